@@ -1,0 +1,1 @@
+"""One reader a format: bytes in, rows and anchors out."""

@@ -1,0 +1,123 @@
+"""What every reader is given and gives back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import pyarrow as pa
+
+from ..errors import BadDataError, bad_data, logger
+from ..storage.file import File, Pace
+from ..storage.settings import Shard, Store
+from ..storage.stream import codec_by_name
+
+Row = Any
+Anchor = dict[str, Any]
+Cast = Callable[[pa.Table, pa.Schema], pa.Table]
+
+
+class Piece(NamedTuple):
+    """A lane's part of one shard: the records whose first byte lies from `lo` up to `hi`."""
+
+    shard: Shard
+    lo: int
+    hi: int
+    grain: int = 0
+    """A cut inside a row group of at most this many bytes moves to the group's edge."""
+    first: int = 0
+    stop: int | None = None
+    """Only records with offsets from `first` up to `stop` are selected, by `take` and `skip`."""
+
+    def rows_of(self, start: int, end: int, total: int) -> range:
+        """Which of a group's rows `start` to `end` are this piece's, with `total` rows spread over the shard."""
+        first, stop = self.first, total if self.stop is None else self.stop
+        start, end = max(start, first), min(end, stop)
+
+        def cut(byte: int) -> int:
+            row = min(end, max(start, first + (stop - first) * byte // self.shard.size))
+            if (end - start) * self.shard.size > self.grain * (stop - first):
+                return row
+            return start if 2 * row < start + end else end
+
+        return range(cut(self.lo), cut(self.hi)) if start < end else range(0)
+
+
+class Records(NamedTuple):
+    rows: list[Row]
+    anchor: Anchor | None
+    """What opens the piece again after these rows. None when they are known to be its last."""
+    consumed: int
+    """How far into the shard these rows reach."""
+    offsets: Callable[[], Sequence[int]] = list
+    """Where each row is. They rise within a file. A call, because few streams ask."""
+    bad: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Reader:
+    name: ClassVar[str]
+    seeks: ClassVar[bool] = True
+    offsets_are_bytes: ClassVar[bool] = False
+
+    store: Store
+    skip_bad: bool = False
+    schema: pa.Schema | None = None
+    """The Arrow types of the rows, where known."""
+
+    def read(self, piece: Piece, anchor: Anchor | None, pace: Pace) -> Iterator[Records]:
+        """The piece's rows after `anchor`. A cold start first gives an anchor that identifies the file."""
+        if piece.shard.size:
+            file = File(piece.shard, self.store, pace)
+            try:
+                yield from self.read_file(file, piece, anchor)
+            finally:
+                file.close()
+
+    def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+        raise NotImplementedError
+
+    def offsets_in(self, shard: Shard) -> Iterator[Sequence[int]]:
+        """The offsets of all the shard's rows, in parts."""
+        return (records.offsets() for records in self.read(Piece(shard, 0, shard.size), None, Pace()))
+
+    def splits(self, shard: Shard) -> bool:
+        """Whether the shard can be entered cold at any byte."""
+        return False
+
+    def learn(self, shard: Shard) -> dict[str, Any]:
+        """Facts from the head of the first file. They are kept in the state, so a resume need not open it."""
+        return {}
+
+    def knowing(self, facts: dict[str, Any]) -> "Reader":
+        return self
+
+    def options(self) -> dict[str, Any]:
+        """The options that decide which records are rows; part of the fingerprint."""
+        return {}
+
+    def origin(self, offset: int) -> dict[str, int]:
+        return {"offset": offset}
+
+    def cost(self, shard: Shard) -> str:
+        """How a resume inside this shard works."""
+        return _STREAM_COSTS.get(codec_by_name(shard.name), _LINEAR)
+
+    def refuse_row(self, file: File, offset: int, problem: str) -> None:
+        """Raise for a bad record, or log it when such records are skipped."""
+        error: BadDataError = bad_data(file.label, offset, f'{problem}. Repair it, or pass on_bad_row="skip".')
+        if not self.skip_bad:
+            raise error from None
+        logger.warning("Skipping a bad row: %s, byte %s: %s", file.label, f"{offset:,}", problem)
+
+
+_LINEAR = "decompresses and discards from the start of the file, so the cost GROWS with the position in the file"
+_STREAM_COSTS = {
+    None: "seeks to a byte offset: about 0.3 MB fetched and 1 MB held per open file",
+    "gzip": "restarts at a deflate block: about 2 MB fetched, and 32 KiB of the data in the state, per open file",
+    "zstd": "restarts at a frame and discards from there, so in a single-frame file the cost GROWS with the position",
+}
+
+
+def rows_of(table: pa.Table) -> list[Row]:
+    rows: list[Row] = table.to_pylist()
+    return rows

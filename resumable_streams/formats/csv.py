@@ -1,0 +1,183 @@
+"""CSV and its relatives. A file is never split: a cut inside quotes gives false rows that look valid."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, ClassVar
+
+import pandas as pd
+import pyarrow as pa
+
+from ..errors import BadDataError, warn
+from ..storage.file import File
+from ..storage.settings import Shard
+from ..storage.stream import ByteStream
+from . import csv_types
+from .base import Anchor, Cast, Piece, Reader, Records, Row, rows_of
+from .csv_records import record_blocks, record_pattern
+from .lines import TextualReader
+
+_HEAD_ROWS = 10_000  # what `datasets` infers its first types from
+_LONGEST_HEAD = 64 << 20  # how far to look for a value in a column that starts empty
+_UNFIT = (ValueError, TypeError, OverflowError, pa.ArrowException)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Csv(TextualReader):
+    name: ClassVar[str] = "csv"
+
+    cast: Cast
+    dialect: Mapping[str, Any]
+    """Arguments of `pandas.read_csv` that apply to every record."""
+    names: list[str] | None = None
+    header: int | None = 0
+    skiprows: int = 0
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    declared: bool = False
+    """Whether `kinds` and `schema` come from the user's features, and so bind."""
+
+    def options(self) -> dict[str, Any]:
+        return {"sep": self.dialect["sep"], "header": self.header, "skiprows": self.skiprows}
+
+    def learn(self, shard: Shard) -> dict[str, Any]:
+        if self.declared:
+            return {}
+        file = File(shard, self.store)
+        try:
+            stream, names = self._open(file)
+            return {"kinds": csv_types.infer_kinds(self._head(stream, names)) if names else {}}
+        finally:
+            file.close()
+
+    def knowing(self, facts: dict[str, Any]) -> Reader:
+        return self if self.declared else replace(self, kinds=facts.get("kinds", {}))
+
+    def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+        if anchor:
+            stream, names = ByteStream(file, anchor, file.size, self.encoding, self.errors), anchor["names"]
+        else:
+            stream, names = self._open(file)
+            if not names:
+                return
+            yield Records([], {**stream.anchor(stream.offset), "names": names}, stream.consumed)
+        kinds = {name: self.kinds.get(name, "any") for name in names}
+        for offsets, records, end, last in record_blocks(stream, self._pattern()):
+            rows: list[Row] = []
+            places: list[int] = []
+            bad = 0
+            for offset, outcome in self._parse(offsets, records, kinds):
+                if not isinstance(outcome, str):
+                    rows.append(outcome)
+                    places.append(offset)
+                    continue
+                if rows and not self.skip_bad:
+                    yield Records(rows, {**stream.anchor(offset), "names": names}, stream.consumed, places.copy)
+                self.refuse_row(file, offset, outcome)
+                bad += 1
+            after = None if last else {**stream.anchor(end), "names": names}
+            yield Records(rows, after, stream.consumed, places.copy, bad)
+
+    def _pattern(self) -> re.Pattern[bytes]:
+        get = self.dialect.get
+        quote = None if get("quoting") == 3 else get("quotechar", '"')
+        return record_pattern(
+            get("sep", ","), quote, get("escapechar"), get("doublequote", True), get("skipinitialspace", False)
+        )
+
+    def _parse(self, offsets: list[int], records: list[bytes], kinds: Mapping[str, str]) -> list[tuple[int, Row | str]]:
+        """Each record's row, or what is wrong with it. A block that fails is halved until the culprit is alone."""
+        try:
+            try:
+                rows = csv_types.parse(records, kinds, self.dialect)
+            except _UNFIT:
+                if self.declared or len(records) > 1:
+                    raise
+                rows = csv_types.parse_loosely(records[0], kinds, self.dialect)
+            kept = offsets
+            if len(rows) < len(records):  # blank lines give no row
+                kept = [offset for offset, record in zip(offsets, records) if record.strip(self._blank)]
+            if len(rows) == len(kept) or len(records) == 1:
+                return list(zip(kept, self._as_declared(rows)))
+        except _UNFIT as error:
+            if len(records) == 1:
+                return [(offsets[0], _diagnose(error))]
+        half = len(records) // 2
+        return self._parse(offsets[:half], records[:half], kinds) + self._parse(offsets[half:], records[half:], kinds)
+
+    @property
+    def _blank(self) -> bytes:
+        return b" \t\r\n".replace(self.dialect["sep"].encode(), b"")
+
+    def _as_declared(self, rows: list[Row]) -> list[Row]:
+        if not (self.declared and rows and self.schema is not None):
+            return rows
+        columns = {name: [row[name] for row in rows] for name in self.schema.names}
+        return rows_of(self.cast(pa.table(columns), self.schema))
+
+    def _open(self, file: File) -> tuple[ByteStream, list[str]]:
+        """The stream at its first row, and the names of its columns."""
+        stream, _ = self.open_start(file, file.size)
+        pattern, data, at, skip = self._pattern(), b"", 0, self.skiprows
+        leading: list[bytes] = []
+        first_row = 0
+        while len(leading) < (self.header or 0) + 1:
+            if match := pattern.match(data, at):
+                if skip:
+                    skip -= 1
+                elif match[0].strip(self._blank):
+                    leading.append(match[0])
+                    first_row = at if self.header is None else match.end()
+                at = match.end()
+            elif more := stream.read(max(4096, len(data))):
+                file.check_record(0, len(data) - at)
+                data += more
+            elif match := pattern.match(data + b"\n", at):
+                leading += [match[0]] if match[0].strip() and not skip else []
+                first_row = at if self.header is None else len(data)
+                break
+            else:
+                raise file.damaged(at, "a quote in the header is never closed")
+        stream.unread(data[first_row:])
+        return stream, self._names(file, leading[-1]) if len(leading) > (self.header or 0) else []
+
+    def _names(self, file: File, record: bytes) -> list[str]:
+        dialect = {key: value for key, value in self.dialect.items() if key != "usecols"}
+        try:
+            found = csv_types.read_csv(record, dialect, header=None if self.header is None else 0).columns
+        except _UNFIT as error:
+            raise file.damaged(0, _diagnose(error)) from None
+        names = self.names or [str(name) for name in found]
+        other = [sep for sep in ";\t|," if sep != dialect["sep"] and sep in names[0]]
+        if len(names) == 1 and other:
+            warn(f"{file.label} has one column, named {names[0]!r}. Pass sep={other[0]!r} to load_dataset to split it.")
+        elif len(names) > 1 and all(name.startswith("Unnamed: ") for name in names[1:]):
+            warn(f"{file.label} seems to start with a title, {names[0]!r}. Pass skiprows=1 to load_dataset to pass it.")
+        if self.declared and (missing := [name for name in self.kinds if name not in names]):
+            raise file.bad(0, f"the header has no column {missing[0]!r}. Check sep=, skiprows= and features=.")
+        return names
+
+    def _head(self, stream: ByteStream, names: list[str]) -> Iterator[pd.DataFrame]:
+        def records() -> Iterator[bytes]:
+            try:
+                for _, block, _, _ in record_blocks(stream, self._pattern()):
+                    yield from block
+            except BadDataError:
+                return  # reading will reach the damage and report it there
+
+        source, dialect = records(), {**self.dialect, "encoding_errors": "replace", "on_bad_lines": "skip"}
+        while chunk := list(islice(source, _HEAD_ROWS)):
+            yield csv_types.read_csv(b"".join(chunk), dialect, header=None, names=names, index_col=False)
+            if stream.offset > _LONGEST_HEAD:
+                return
+
+
+def _diagnose(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return "the record is not UTF-8; check encoding= in load_dataset"
+    if match := re.search(r"Expected (\d+) fields in line \d+, saw (\d+)", str(error)):
+        return (
+            f"the record has {match[2]} fields and the header {match[1]}; a title above the header needs "
+            "skiprows= in load_dataset, and another separator needs sep="
+        )
+    return f"the record does not fit the features ({str(error).strip()[:200]})"

@@ -1,0 +1,72 @@
+"""Parsing CSV records with pandas, under column types that are fixed beforehand."""
+
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from .base import Row
+
+# A column's kind is one of these, or "any": each of its cells then takes the kind that it looks like.
+_DTYPES = {"int": "Int64", "float": "float64", "bool": "boolean", "str": object, "any": object}
+_SAMPLES = {"int": "0", "float": "0", "bool": "True", "str": "x", "any": "x"}
+
+
+def kind_of(kind: pa.DataType) -> str:
+    tests = {"int": pa.types.is_integer, "float": pa.types.is_floating, "bool": pa.types.is_boolean}
+    return next((name for name, test in tests.items() if test(kind)), "str")
+
+
+def read_csv(data: bytes, options: Mapping[str, Any], **more: Any) -> pd.DataFrame:
+    return pd.read_csv(io.BytesIO(data), low_memory=False, **options, **more)
+
+
+def infer_kinds(frames: Iterable[pd.DataFrame]) -> dict[str, str]:
+    """Each column's kind in the first frame where it has a value."""
+    kinds: dict[str, str] = {}
+    for frame in frames:
+        for name in frame:
+            if kinds.setdefault(str(name), "any") == "any" and frame[name].notna().any():
+                found = pd.api.types.infer_dtype(frame[name], skipna=True)
+                kinds[str(name)] = {"integer": "int", "floating": "float", "boolean": "bool"}.get(found, "str")
+        if "any" not in kinds.values():
+            break
+    return kinds
+
+
+def parse(records: list[bytes], kinds: Mapping[str, str], options: Mapping[str, Any]) -> list[Row]:
+    """Raises ValueError, TypeError or OverflowError when a record does not fit `kinds`."""
+    # pandas takes a first record with too many fields for one with an index, so a sound one goes first.
+    sample = options["sep"].join(_SAMPLES[kind] for kind in kinds.values()).encode() + b"\n"
+    dtype = {name: _DTYPES[kind] for name, kind in kinds.items()}
+    frame = read_csv(b"".join([sample, *records]), options, header=None, names=list(kinds), dtype=dtype)
+    columns = {}
+    for name in frame:
+        values = frame[name].astype(object).where(frame[name].notna(), None).tolist()[1:]
+        columns[name] = [_by_its_look(value) for value in values] if kinds[name] == "any" else values
+    return [dict(zip(columns, values)) for values in zip(*columns.values())]
+
+
+def parse_loosely(record: bytes, kinds: Mapping[str, str], options: Mapping[str, Any]) -> list[Row]:
+    """One record, in which a cell that is not of its column's kind takes the kind that it looks like."""
+    fitting = dict.fromkeys(kinds, "any")
+    for name, kind in kinds.items():
+        try:
+            parse([record], {**fitting, name: kind}, options)
+        except (ValueError, TypeError, OverflowError):
+            continue
+        fitting[name] = kind
+    return parse([record], fitting, options)
+
+
+def _by_its_look(cell: str | None) -> Any:
+    if cell is None or "_" in cell:
+        return cell
+    for kind in (int, float):
+        try:
+            return kind(cell)
+        except ValueError:
+            pass
+    return {"true": True, "false": False}.get(cell.lower(), cell)

@@ -1,0 +1,133 @@
+"""Choosing a seeking reader for a builder of `datasets`, with the builder's options."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from datasets.features.features import require_storage_cast
+from datasets.table import table_cast
+
+from ..formats import csv_types
+from ..formats.arrow import Arrow
+from ..formats.base import Reader, Row
+from ..formats.csv import Csv
+from ..formats.jsonl import JsonLines
+from ..formats.parquet import Parquet
+from ..formats.tar import Members, WebDataset
+from ..formats.text import Text
+
+Common = dict[str, Any]  # the arguments that every reader takes
+Fallback = Callable[[str], Reader]
+
+_CSV_DIALECT = (
+    *("sep", "usecols", "true_values", "false_values", "skipinitialspace", "na_values", "keep_default_na"),
+    *("na_filter", "decimal", "quotechar", "quoting", "escapechar", "doublequote", "float_precision"),
+)
+# With any other value, a record's meaning depends on more than itself, or records are not cut as we cut them.
+_CSV_FIXED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("index_col", "prefix", "converters", "nrows", "thousands", "lineterminator"), (None,)),
+    **dict.fromkeys(("comment", "dialect", "date_format"), (None,)),
+    "engine": (None, "c"),
+    "quoting": (0, 1, 3),
+    "skipfooter": (0,),
+    "skip_blank_lines": (True,),
+    "on_bad_lines": ("error",),
+}
+
+
+def schema_of(features: Any) -> pa.Schema | None:
+    return features.arrow_schema if features else None
+
+
+def _json(builder: Any, common: Common, fallback: Fallback) -> Reader:
+    config, features = builder.config, builder.info.features
+    if config.field is not None:
+        return fallback("JSON with field=")
+    if features and features == getattr(sys.modules[type(builder).__module__], "AGENT_TRACES_FEATURES", None):
+        return fallback("agent traces")
+    return JsonLines(
+        **common,
+        schema=schema_of(features),
+        encoding=config.encoding,
+        errors=config.encoding_errors,
+        cast=table_cast,
+        documents=fallback("a JSON document rather than JSON Lines"),
+        special=frozenset(name for name, feature in (features or {}).items() if require_storage_cast(feature)),
+    )
+
+
+def _text(builder: Any, common: Common, fallback: Fallback) -> Reader:
+    config = builder.config
+    if config.sample_by != "line":
+        return fallback(f"text with sample_by={config.sample_by!r}")
+    column = next(iter(config.features or ["text"]))
+    return Text(
+        **common,
+        schema=pa.schema({column: pa.string()}),
+        encoding=config.encoding,
+        errors=config.encoding_errors,
+        column=column,
+        keep_linebreaks=config.keep_linebreaks,
+    )
+
+
+def _csv(builder: Any, common: Common, fallback: Fallback) -> Reader:
+    config = builder.config
+    header = (None if config.names else 0) if config.header == "infer" else config.header
+    unusual = [name for name, usual in _CSV_FIXED.items() if getattr(config, name) not in usual]
+    unusual += [
+        name for name, value in (("header", header), ("skiprows", config.skiprows)) if not isinstance(value or 0, int)
+    ]
+    unusual += ["sep"] * (len((config.sep or "").encode()) != 1)
+    if unusual:
+        return fallback(f"CSV with {unusual[0]}={getattr(config, unusual[0])!r}")
+    schema = schema_of(config.features)
+    kinds = {
+        name: "str" if require_storage_cast(feature) else csv_types.kind_of(schema.field(name).type)  # type: ignore[union-attr]
+        for name, feature in (config.features or {}).items()
+    }
+    return Csv(
+        **common,
+        schema=schema,
+        encoding=config.encoding,
+        errors=config.encoding_errors,
+        cast=table_cast,
+        dialect={name: getattr(config, name) for name in (*_CSV_DIALECT, "encoding_errors")},
+        names=config.names and list(config.names),
+        header=header,
+        skiprows=config.skiprows or 0,
+        kinds=kinds,
+        declared=bool(kinds),
+    )
+
+
+def _parquet(builder: Any, common: Common, fallback: Fallback) -> Reader:
+    config = builder.config
+    if getattr(getattr(config, "fragment_scan_options", None), "decryption_properties", None):
+        return fallback("encrypted Parquet")
+    return Parquet(
+        store=common["store"],
+        skip_bad=common["skip_bad"] or getattr(config, "on_bad_files", "error") != "error",
+        schema=schema_of(builder.info.features),
+        cast=table_cast,
+        columns=config.columns and list(config.columns),
+        filter=pq.filters_to_expression(config.filters) if isinstance(config.filters, list) else config.filters,
+    )
+
+
+def _arrow(builder: Any, common: Common, fallback: Fallback) -> Reader:
+    return Arrow(**common, schema=schema_of(builder.info.features), cast=table_cast)
+
+
+def _webdataset(builder: Any, common: Common, fallback: Fallback) -> Reader:
+    return WebDataset(**common, decode=partial(_decode_sample, builder))
+
+
+def _decode_sample(builder: Any, url: str, members: Members) -> Row:
+    return next(builder._generate_examples(tar_paths=[url], tar_iterators=[members]))[1]
+
+
+READERS = {"Json": _json, "Text": _text, "Csv": _csv, "Parquet": _parquet, "Arrow": _arrow, "WebDataset": _webdataset}

@@ -1,0 +1,160 @@
+"""The leaves of a `datasets` stream, as sources."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import datasets
+from datasets.utils.file_utils import _prepare_path_and_storage_options
+
+from ..errors import ResumableError
+from ..formats.base import Reader
+from ..formats.parquet import Parquet
+from ..stages.file_list import FileList
+from ..stages.files import Files
+from ..stages.randomness import key_of
+from ..storage.listing import list_shards
+from ..storage.settings import Limits, Retry, Shard, Store
+from .formatting import features_summary
+from .readers import READERS, schema_of
+from .replay import Replay, iterate_copy
+
+_COMPRESSIONS = ("gzip://", "zstd://", "bz2://", "xz://", "lz4://")
+_NOMINAL_SIZE = 1 << 20  # of a shard that is no file
+Shuffling = Literal["seeded", "unseeded"] | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The user's choices about reading."""
+
+    skip_bad: bool
+    retry: Retry
+    limits: Limits
+
+
+def generator_of(leaf: Any) -> Any:
+    return getattr(leaf, "generate_tables_fn", None) or leaf.generate_examples_fn
+
+
+def builder_of(leaf: Any) -> Any:
+    return getattr(generator_of(leaf), "__self__", None)
+
+
+def reads_files(leaf: Any) -> bool:
+    kind = type(builder_of(leaf))
+    return kind.__name__ in READERS and kind.__module__.startswith("datasets.packaged_modules.")
+
+
+def source_of(leaf: Any, reading: Reading, shuffle: Shuffling) -> Files:
+    builder = builder_of(leaf)
+    features = getattr(getattr(builder, "info", None), "features", None)
+    recipes = _per_shard(leaf.kwargs)
+    store = Store(retry=reading.retry, limits=reading.limits)
+
+    def fallback(why: str) -> Reader:
+        tables = hasattr(leaf, "generate_tables_fn")
+        schema = schema_of(features) if tables else None
+        return Replay(
+            store=store, skip_bad=reading.skip_bad, schema=schema, generate=generator_of(leaf), tables=tables, why=why
+        )
+
+    if not reads_files(leaf):
+        shards = [Shard(f"shard-{key_of(_outline(recipe)):016x}", _NOMINAL_SIZE, recipe=recipe) for recipe in recipes]
+        if shuffle == "unseeded" and len({shard.name for shard in shards}) < len(shards):
+            raise ResumableError("These shards cannot be told apart after an unseeded shuffle. Pass seed= to shuffle.")
+        name = type(builder).__name__ if builder else generator_of(leaf).__qualname__
+        return Files(files=FileList("", shards), reader=fallback(f"no seeking reader for {name}"))
+
+    if shuffle:
+        listed = {
+            url: index for index, url in enumerate(url for urls in builder.config.data_files.values() for url in urls)
+        }
+        recipes.sort(key=lambda recipe: (listed.get(_url_in(recipe), -1), _url_in(recipe), _groups_in(recipe)))
+    urls, options = _prepared([_url_in(recipe) for recipe in recipes], builder)
+    store = replace(store, options=options)
+    root, shards = list_shards([url.rpartition("::")[2] for url in urls], store)
+    shards = [shard._replace(recipe=recipe) for shard, recipe in zip(shards, recipes)]
+    if any("::" in url for url in urls):
+        reader = fallback("files inside an archive")
+    else:
+        reader = READERS[type(builder).__name__](builder, {"store": store, "skip_bad": reading.skip_bad}, fallback)
+    if isinstance(reader, Parquet):
+        shards = _with_row_groups(shards)
+        if any(shard.recipe for shard in shards):
+            groups = sorted(f"{shard.name}{shard.recipe}" for shard in shards)
+            reader = replace(reader, groups_digest=f"{key_of(*groups):016x}")
+    return Files(files=FileList(root, shards), reader=reader, features=features_summary(features))
+
+
+def opaque(node: Any, reading: Reading) -> Files:
+    """A node that we do not know, with all that is below it, as one shard."""
+    name = type(node).__name__
+    store = Store(retry=reading.retry, limits=reading.limits)
+    reader = Replay(
+        store=store, generate=iterate_copy, tables=False, why=f"{name} is unknown, so the stream is one shard"
+    )
+    shard = Shard(f"{name}-{key_of(_outline_of_tree(node)):016x}", _NOMINAL_SIZE, recipe={"node": node})
+    return Files(files=FileList("", [shard]), reader=reader)
+
+
+def children_of(node: Any) -> list[Any]:
+    return [node.ex_iterable] if hasattr(node, "ex_iterable") else list(getattr(node, "ex_iterables", []))
+
+
+def _per_shard(kwargs: dict[str, Any]) -> list[dict[str, Any]]:
+    lists = [name for name, value in kwargs.items() if isinstance(value, list)]
+    if len({len(kwargs[name]) for name in lists}) > 1:
+        raise ResumableError(f"The lists {lists} in gen_kwargs differ in length. Use tuples for what is not shards.")
+    count = len(kwargs[lists[0]]) if lists else 1
+    return [{**kwargs, **{name: [kwargs[name][index]] for name in lists}} for index in range(count)]
+
+
+def _url_in(recipe: dict[str, Any]) -> str:
+    entry = (recipe.get("files_iterables") or recipe.get("files") or recipe["tar_paths"])[0]
+    url = str(entry if isinstance(entry, str) else entry.args[0])
+    return url.partition("::")[2] if url.startswith(_COMPRESSIONS) else url
+
+
+def _groups_in(recipe: dict[str, Any]) -> tuple[int, ...]:
+    return tuple(recipe.get("row_groups_list", [None])[0] or ())
+
+
+def _prepared(urls: list[str], builder: Any) -> tuple[list[str], dict[str, Any]]:
+    config = datasets.DownloadConfig(token=builder.token, storage_options=dict(builder.storage_options or {}))
+    pairs: list[Any] = [_prepare_path_and_storage_options(url, config) if "://" in url else (url, {}) for url in urls]
+    return [url for url, _ in pairs], {protocol: each for _, options in pairs for protocol, each in options.items()}
+
+
+def _with_row_groups(shards: list[Shard]) -> list[Shard]:
+    """Undo `reshard()`, which lists a file once for each row group. Lanes cut files without its help."""
+    merged: list[Shard] = []
+    for shard in shards:
+        groups = _groups_in(shard.recipe)
+        if groups and merged and merged[-1].url == shard.url and () < merged[-1].recipe[-1:] < groups:
+            groups = merged.pop().recipe + groups
+        merged.append(shard._replace(recipe=groups))
+    return merged
+
+
+def _outline(value: Any) -> str:
+    """What identifies a shard's arguments in any process, on any machine."""
+    if isinstance(value, (str, os.PathLike)):
+        return str(value).rpartition("/")[2]
+    if value is None or isinstance(value, (int, float, range)):
+        return repr(value)
+    if isinstance(value, (list, tuple)):
+        return f"[{len(value)}:{','.join(map(_outline, value[:64]))}]"
+    if isinstance(value, dict):
+        return _outline([[str(name), item] for name, item in value.items()])
+    if isinstance(value, datasets.Dataset):
+        return _outline(
+            [len(value), value.with_format("arrow")[:1].to_pylist(), value.with_format("arrow")[-1:].to_pylist()]
+        )
+    return _outline(getattr(value, "args", [None])[0]) if hasattr(value, "generator") else type(value).__name__
+
+
+def _outline_of_tree(node: Any) -> str:
+    settings = {name: value for name, value in vars(node).items() if isinstance(value, (int, str)) and name[0] != "_"}
+    below = [_outline_of_tree(child) for child in children_of(node)]
+    return f"{type(node).__name__}{settings}{_outline(getattr(node, 'kwargs', None))}{below}"

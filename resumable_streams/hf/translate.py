@@ -1,0 +1,247 @@
+"""Walking the private tree of a `datasets` stream. A node that is not known exactly is never guessed at."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets import iterable_dataset as hf
+
+from ..errors import ResumableError, warn
+from ..formats.base import Row
+from ..stages import select
+from ..stages.concat import Concat
+from ..stages.convert import Convert
+from ..stages.group import Group
+from ..stages.indexed import Indexed
+from ..stages.map import Filter, Map, batch_of, block_size
+from ..stages.mix import Mix
+from ..stages.node import Node
+from ..stages.repeat import Repeat
+from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
+from ..stages.stride import Stride
+from ..stages.zip import Zip
+from .formatting import Formatting, TableFilter, TableMap, TensorBatch, features_summary
+from .readers import schema_of
+from .regroup import regroup
+from .sources import Reading, Shuffling, children_of, opaque, source_of
+
+
+class Translation(NamedTuple):
+    root: Node
+    features: str | None = None
+    epoch: int = 0
+    rank: int | None = None
+    world_size: int | None = None
+
+
+class _Part(NamedTuple):
+    node: Node
+    schema: pa.Schema | None = None
+    """The Arrow types of its rows, where they are known."""
+
+
+def translate(dataset: Any, reading: Reading) -> Translation:
+    if isinstance(dataset, datasets.IterableDataset):
+        split = dataset._distributed
+        root = _Translator(reading).whole(dataset)
+        place = (split.rank, split.world_size) if split else (None, None)
+        return Translation(root, features_summary(dataset.features), int(dataset._epoch), *place)
+    if isinstance(dataset, (datasets.DatasetDict, datasets.IterableDatasetDict)):
+        raise TypeError(f"This is a dict of the splits {list(dataset)}. Pass one of them, or split= to load_dataset.")
+    if isinstance(dataset, (str, bytes, Mapping)) or not (
+        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    ):
+        raise TypeError(
+            f"Cannot wrap a {type(dataset).__name__}. Pass a `datasets` stream or a map-style dataset; "
+            "datasets.IterableDataset.from_generator makes a stream of any generator."
+        )
+    is_table = isinstance(dataset, datasets.Dataset)
+    plain = is_table and dataset.format["type"] is None and not any(dataset.features._column_requires_decoding.values())
+    root = Indexed(dataset=dataset, items=len(dataset), plain=plain)
+    return Translation(root, features_summary(dataset.features) if is_table else None)
+
+
+class _Translator:
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+
+    def whole(self, dataset: Any) -> Node:
+        """Adds the step that `IterableDataset.__iter__` puts on top of the tree."""
+        top, formatting, features = dataset._ex_iterable, dataset._formatting, dataset.features
+        part = self.part(top, None)
+        if formatting and (top.iter_arrow or formatting.is_table):
+            step = Formatting(
+                features, formatting.format_type, dataset._token_per_repo_id, True, part.schema, True, True
+            )
+            return _formatted(part.node, step)
+        if formatting or (features and top.features != features):
+            return self._format(part, top, features, formatting, dataset._token_per_repo_id).node
+        return part.node
+
+    def part(self, node: Any, shuffling: Shuffling) -> _Part:
+        name = type(node).__name__
+        if type(node) is getattr(hf, name, None) and name in _HANDLERS:
+            return _HANDLERS[name](self, node, shuffling)
+        generators = [
+            each.generator for each in _walk(node) if isinstance(getattr(each, "generator", 0), np.random.Generator)
+        ]
+        if shuffling == "unseeded" or any(seed_of(generator) is None for generator in generators):
+            raise ResumableError(f"{name} can only be replayed, which an unseeded shuffle or mix prevents. Pass seed=.")
+        return _Part(opaque(node, self.reading))
+
+    def _leaf(self, node: Any, shuffling: Shuffling) -> _Part:
+        source = source_of(node, self.reading, shuffling)
+        return _Part(source, source.reader.schema)
+
+    def _pass(self, node: Any, shuffling: Shuffling) -> _Part:
+        return self.part(node.ex_iterable, shuffling)
+
+    def _formatted(self, node: Any, shuffling: Shuffling) -> _Part:
+        part = self._pass(node, shuffling)
+        return self._format(part, node.ex_iterable, node.features, node.formatting, node.token_per_repo_id)
+
+    def _format(self, part: _Part, below: Any, features: Any, formatting: Any, tokens: Any) -> _Part:
+        in_arrow, for_tables = bool(below.iter_arrow), bool(formatting and formatting.is_table)
+        format_type = formatting.format_type if formatting and not for_tables else None
+        decode = not below.is_typed and not (for_tables and in_arrow)
+        step = Formatting(features, format_type, tokens, in_arrow, part.schema, decode)
+        schema = (schema_of(features) or part.schema) if in_arrow and not (step.decodes or format_type) else None
+        return _Part(_formatted(part.node, step), schema)
+
+    def _select(self, node: Any, shuffling: Shuffling) -> _Part:
+        parent, schema = self._pass(node, shuffling)
+        names = list(node.column_names)
+        known = schema is not None and set(names) <= set(schema.names)
+        selected = Convert(parents=(parent,), transform=partial(_select, names), columns=f"select {names}")
+        return _Part(selected, pa.schema([schema.field(name) for name in names]) if schema and known else None)
+
+    def _map(self, node: Any, shuffling: Shuffling) -> _Part:
+        parent, schema = self._pass(node, shuffling)
+        filters, formatting = hasattr(node, "mask_function"), node.formatting
+        function = (node.mask_function or bool) if filters else node.function
+        if getattr(node, "is_batch_accumulate_arrow_table_function", False):
+            grouped = Group(parents=(parent,), columns=node.function.keywords["columns"])
+            return _Part(Stride(parents=(grouped,), reason="batch(by_column=)"))
+        if column_change := _column_change(node, parent):
+            return _Part(column_change)
+        concurrency = node.max_num_running_async_map_functions_in_parallel
+        arguments: dict[str, Any] = {
+            "parents": (parent,),
+            "function": function,
+            "size": block_size(node.batched, node.batch_size, function, concurrency),
+            "remove_columns": node.remove_columns or (),
+            **{
+                key: getattr(node, key)
+                for key in ("batched", "with_indices", "drop_last_batch", "input_columns", "fn_kwargs")
+            },
+        }
+        if formatting and formatting.is_table:
+            stage: Map = (TableFilter if filters else TableMap)(
+                **arguments, format_type=formatting.format_type, schema=schema
+            )
+        else:
+            to_batch = TensorBatch(formatting.format_type) if formatting and formatting.is_tensor else batch_of
+            stage = (Filter if filters else Map)(**arguments, to_batch=to_batch)
+        return _Part(stage.dealt(), schema if filters else None)
+
+    def _shuffle(self, node: Any, shuffling: Shuffling) -> _Part:
+        seed = seed_of(node.generator)
+        parent, schema = self.part(
+            node.ex_iterable, "unseeded" if seed is None or shuffling == "unseeded" else "seeded"
+        )
+        # `datasets` leaves the interleaving out when asked for one shard, but also over take and skip, and before 5.
+        counted = any(isinstance(each, (hf.TakeExamplesIterable, hf.SkipExamplesIterable)) for each in _walk(node))
+        default = DEFAULT_STREAMS if counted or not hasattr(hf, "InterleavedShardsExamplesIterable") else 1
+        streams = getattr(node.ex_iterable, "max_input_shards", default)
+        return _Part(shuffle(parent, seed, node.buffer_size, streams), schema)
+
+    def _count(self, node: Any, shuffling: Shuffling) -> _Part:
+        parent, schema = self._pass(node, shuffling)
+        if not node.split_when_sharding:
+            warn("take and skip count the rows of the whole job here, not of each rank as after split_dataset_by_node.")
+        return _Part(
+            (select.take if isinstance(node, hf.TakeExamplesIterable) else select.skip)(parent, node.n), schema
+        )
+
+    def _repeat(self, node: Any, shuffling: Shuffling) -> _Part:
+        parent, schema = self._pass(node, shuffling)
+        return _Part(Repeat(parents=(parent,), times=node.num_times), schema)
+
+    def _several(self, children: Sequence[Any], shuffling: Shuffling) -> tuple[tuple[Node, ...], pa.Schema | None]:
+        parts = [self.part(child, shuffling) for child in children]
+        same = parts and all(part.schema is not None and part.schema == parts[0].schema for part in parts)
+        return tuple(part.node for part in parts), parts[0].schema if same else None
+
+    def _mix(self, node: Any, shuffling: Shuffling) -> _Part:
+        parents, schema = self._several(node.ex_iterables, shuffling)
+        weights, seed = None, None
+        if hasattr(node, "generator"):
+            given = [1.0] * len(parents) if node.probabilities is None else node.probabilities
+            weights, seed = tuple(map(float, given)), seed_of(node.generator)
+            if parents and (len(weights) != len(parents) or not min(weights) >= 0 or not sum(weights) > 0):
+                raise ValueError(
+                    f"probabilities={given} must hold a weight of 0 or more for each of {len(parents)} sources."
+                )
+        return _Part(Mix(parents=parents, strategy=node.stopping_strategy, probabilities=weights, seed=seed), schema)
+
+    def _concat(self, node: Any, shuffling: Shuffling) -> _Part:
+        parents, schema = self._several(regroup(node.ex_iterables) if shuffling else node.ex_iterables, shuffling)
+        return _Part(Concat(parents=parents), schema)
+
+    def _zip(self, node: Any, shuffling: Shuffling) -> _Part:
+        parents, _ = self._several(node.ex_iterables, None)
+        return _Part(Stride(parents=(Zip(parents=parents),), reason="concatenate(axis=1)"))
+
+
+_HANDLERS: dict[str, Callable[[_Translator, Any, Shuffling], _Part]] = {
+    "ExamplesIterable": _Translator._leaf,
+    "ArrowExamplesIterable": _Translator._leaf,
+    "RebatchedArrowExamplesIterable": _Translator._pass,
+    "InterleavedShardsExamplesIterable": _Translator._pass,
+    "FormattedExamplesIterable": _Translator._formatted,
+    "SelectColumnsIterable": _Translator._select,
+    "MappedExamplesIterable": _Translator._map,
+    "FilteredExamplesIterable": _Translator._map,
+    "BufferShuffledExamplesIterable": _Translator._shuffle,
+    "TakeExamplesIterable": _Translator._count,
+    "SkipExamplesIterable": _Translator._count,
+    "RepeatExamplesIterable": _Translator._repeat,
+    "CyclingMultiSourcesExamplesIterable": _Translator._mix,
+    "RandomlyCyclingMultiSourcesExamplesIterable": _Translator._mix,
+    "VerticallyConcatenatedMultiSourcesExamplesIterable": _Translator._concat,
+    "HorizontallyConcatenatedMultiSourcesExamplesIterable": _Translator._zip,
+}
+
+
+def _formatted(parent: Node, step: Formatting) -> Node:
+    # Decoded media are large, so few rows are decoded at a time.
+    return parent if step.does_nothing else Convert(parents=(parent,), transform=step, size=8 if step.decodes else 256)
+
+
+def _column_change(node: Any, parent: Node) -> Node | None:
+    """`remove_columns` and `rename_columns` are maps in `datasets`, but need no blocks and no seeding."""
+    if node.batched or node.with_indices or (node.formatting and node.formatting.is_table):
+        return None
+    removed = list(node.remove_columns or ())
+    if node.function is hf.identity_func:
+        return Convert(parents=(parent,), transform=partial(_rename, {}, removed), columns=f"remove {sorted(removed)}")
+    if getattr(node.function, "func", None) is hf._rename_columns_fn:
+        mapping = dict(node.function.keywords["column_mapping"])
+        return Convert(parents=(parent,), transform=partial(_rename, mapping, removed), columns=f"rename {mapping}")
+    return None
+
+
+def _select(names: list[str], rows: list[Row]) -> list[Row]:
+    return [{name: row[name] for name in names} for row in rows]
+
+
+def _rename(mapping: dict[str, str], removed: list[str], rows: list[Row]) -> list[Row]:
+    kept = [{name: value for name, value in row.items() if name not in removed} for row in rows]
+    return [{**rest, **hf._rename_columns_fn(row, mapping)} for rest, row in zip(kept, rows)] if mapping else kept
+
+
+def _walk(node: Any) -> list[Any]:
+    return [node, *(each for child in children_of(node) for each in _walk(child))]

@@ -1,0 +1,294 @@
+"""The loader's public face."""
+
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import checkpoint
+from ..errors import ResumableError
+from ..lanes import LaneReader
+from ..plan import in_process_group
+from ..point import Point
+from ..progress import Progress, counts_in, progress_of
+from ..state import State, merge_states
+from ..stream import ResumableStream, continues, resumable
+from .collate import CollateFn, Collator, collate
+from .peers import Alone, Peers, Tag
+from .running import Running, batch_key
+from .skipping import skip_rows
+from .steps import LaneFailed
+from .supply import Workers
+
+_MERGE = "For another layout, load the whole job's state: that of save(), gather_state() or rs.merge_states."
+
+
+class ResumableLoader:
+    """Batches in one global order, which depends on the stream's lanes and not on ranks, workers or batch size.
+
+    Iteration, `save`, `skip` and `gather_state` are collective. Everything else is local.
+
+    Args:
+        group: The data-parallel process group, in a job with tensor or pipeline parallelism.
+        timeout: Seconds to wait for another rank or a worker.
+        drop_last: For one process. Several ranks always end on the same full step.
+    """
+
+    def __init__(
+        self,
+        stream: Any,
+        batch_size: int = 1,
+        num_workers: int = 0,
+        collate_fn: CollateFn | None = None,
+        group: Any = None,
+        timeout: float = 1800.0,
+        *,
+        pin_memory: bool = False,
+        prefetch_factor: int | None = None,
+        drop_last: bool = False,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+    ) -> None:
+        if batch_size < 1 or num_workers < 0 or timeout <= 0:
+            raise ValueError(
+                f"Need batch_size >= 1, num_workers >= 0 and timeout > 0; got {batch_size}, {num_workers}, {timeout}."
+            )
+        self.dataset = stream if isinstance(stream, ResumableStream) else resumable(stream)
+        self.batch_size, self.num_workers, self.collate_fn, self.drop_last = (
+            batch_size,
+            num_workers,
+            collate_fn,
+            drop_last,
+        )
+        self._workers = Workers(num_workers, prefetch_factor or 2, worker_init_fn, multiprocessing_context, timeout)
+        self._pin_memory, self._group = pin_memory, group
+        self._joined: tuple[int, int, Alone] | None = None
+        self._point: Point | None = None
+        self._was_loaded = False
+        self._running: Running | None = None
+        self._others_counts: list[tuple[int, int, int]] = []
+        self._release: Callable[[], Any] = list
+
+    @property
+    def _place(self) -> tuple[int, int, Alone]:
+        """Rank, world size and peers. Found on first use, as the process group may start after the loader is made."""
+        if self._joined is None:
+            given = self.dataset._place
+            ambient = (dist.get_rank(self._group), dist.get_world_size(self._group)) if in_process_group() else None
+            if self._group is not None and given not in (None, ambient):
+                raise ResumableError(
+                    f"The stream has (rank, world_size) = {given} and the group gives {ambient}. Drop one."
+                )
+            rank, world_size = given or ambient or (0, 1)
+            together = world_size > 1 and (rank, world_size) == ambient
+            self._joined = (rank, world_size, Peers(self._group, self._workers.timeout) if together else Alone())
+        return self._joined
+
+    def _own_lanes(self, lanes: int) -> range:
+        rank, world_size, peers = self._place
+        if peers.size < world_size and lanes % world_size:
+            raise ResumableError(
+                f"Without a process group no rows can move, so world_size={world_size} must divide the {lanes} lanes. "
+                "Start torch.distributed, or pass group=."
+            )
+        return range(rank, lanes, world_size)
+
+    def _fresh(self) -> Point:
+        world_size = self._place[1]
+        plan = self.dataset._plan_for(world_size, self.num_workers)
+        return replace(Point.start(plan, world_size, self.dataset.epoch, self._own_lanes(plan.lanes)), batches=0)
+
+    def _adopt(self, point: Point) -> None:
+        point = point.only(self._own_lanes(point.plan.lanes), _MERGE)
+        self._stop()
+        self._point, self._was_loaded = replace(point, world_size=self._place[1], batches=point.batches or 0), True
+        self.dataset._go_on_from(point, pending=False)
+
+    def _now(self) -> Point:
+        """Where the next batch comes from."""
+        if loaded := self.dataset._unused_load():
+            self._adopt(loaded)
+        point, epoch = self._running.point() if self._running else self._point, self.dataset.epoch
+        if point is None or not (continues(point, epoch) if self._was_loaded else epoch == point.epoch):
+            self._stop()
+            point = self._point = self._fresh()
+            self._was_loaded = False
+        elif epoch != point.epoch:
+            self.dataset.set_epoch(point.epoch)
+        return point
+
+    def _tag(self, operation: str, point: Point) -> Tag:
+        return Tag(operation, point.plan, self.batch_size, point.epoch, point.rows)
+
+    @contextmanager
+    def _together(self) -> Iterator[Alone]:
+        """Any error here closes the side group, so that the other ranks fail at once and learn why."""
+        rank, _, peers = self._place
+        try:
+            peers.connect()
+            yield peers
+        except (StopIteration, LaneFailed):
+            raise
+        except BaseException as error:
+            self._stop()
+            peers.close(f"Rank {rank} failed with {type(error).__name__}: {error}", failed=True)
+            raise
+
+    def __iter__(self) -> Iterator[Any]:
+        """Goes on where the last iteration stopped. After the end, it starts a new pass."""
+        return _Batches(self)
+
+    def _next(self, first: bool) -> Any:
+        try:
+            with self._together() as peers:
+                point = self._now() if first or not self._running else None
+                if point and not self._running:
+                    self._start(point, peers)
+                assert self._running is not None
+                return self._running.next_batch()
+        except StopIteration:
+            self._stop()
+            assert self._point is not None
+            if first and self._point.finished and self._point.rows:
+                self._point, self._was_loaded = self._fresh(), False
+                return self._next(False)
+            self._point, self._was_loaded = replace(self._point, finished=True), False
+            raise
+        except LaneFailed as failure:
+            self._stop()
+            error = failure.error
+        raise error
+
+    def _start(self, point: Point, peers: Alone) -> None:
+        rank, world_size, _ = self._place
+        if point.finished and not self._was_loaded:
+            point = self._point = self._fresh()
+        self.dataset._epoch_is_new = False
+        if rank == 0:
+            point.plan.warn_of_idle(world_size * max(1, self.num_workers))
+        collator = Collator(self.collate_fn, point.plan.origin_column, self._workers, self._pin_memory)
+        self._running = Running(point, rank, self.batch_size, self.drop_last, peers, self._workers, collator)
+        self._release = weakref.finalize(self, self._running.close)
+
+    def _stop(self) -> None:
+        if self._running:
+            self._point, self._others_counts = self._running.point(), self._running.others_counts()
+            self._running = None
+            self._release()
+
+    def set_epoch(self, epoch: int) -> None:
+        self.dataset.set_epoch(epoch)
+
+    def state_dict(self) -> State:
+        """This rank's lanes, after the last batch that was yielded. It loads on the same rank of the same world."""
+        return self._now().state()
+
+    def load_state_dict(
+        self, state: Any, allow: Collection[str] = (), manifest: Mapping[str, str] | None = None
+    ) -> None:
+        """Takes this rank's state, the whole job's, a list of every rank's, or those of a StatefulDataLoader."""
+        self._adopt(self.dataset._restore(state, allow, manifest))
+
+    def gather_state(self) -> State:
+        """The whole job's state, on every rank. It loads on any layout."""
+        if self._place[2].size < self._place[1]:
+            raise ResumableError("gather_state() needs a process group. Pass every rank's state to rs.merge_states.")
+        with self._together() as peers:
+            point = self._now()
+            return merge_states(peers.gather(self._tag("gather_state", point), point.state()))
+
+    def save(
+        self, folder: checkpoint.Folder, *, extra: dict[str, Any] | None = None, write: bool | None = None
+    ) -> None:
+        """Write the whole job's state to `folder`, atomically. All ranks return once it is on disk.
+
+        Args:
+            extra: JSON to keep with the state; `load` returns it.
+            write: Whether this rank writes. Rank 0 does by default; set it on one rank a node for local disks.
+        """
+        with self._together() as peers:
+            point, (rank, world_size, _) = self._now(), self._place
+            if peers.size < world_size:
+                name = checkpoint.rank_file(rank, world_size)
+                return checkpoint.write(
+                    folder, name, point.state(), {} if rank else self.dataset.manifest(), extra or {}
+                )
+            tag = self._tag("save", point)
+            writers = peers.gather(tag, rank == 0 if write is None else write)
+            if states := peers.exchange({other: point.state() for other, writes in enumerate(writers) if writes}):
+                state = merge_states(states.values())
+                checkpoint.write(folder, checkpoint.STATE_FILE, state, self.dataset.manifest(), extra or {})
+            peers.gather(tag, None)
+
+    def load(self, folder: checkpoint.Folder, allow: Collection[str] = ()) -> dict[str, Any]:
+        """Go on from what `save` wrote, on any layout. Returns its `extra`."""
+        state, manifest, extra = checkpoint.read(folder)
+        self.load_state_dict(state, allow, manifest)
+        return extra
+
+    def skip(self, batches: int) -> int:
+        """Pass `batches` micro-steps without collating or running trailing plain maps. Returns how many there were."""
+        if batches < 0:
+            raise ValueError(f"A loader cannot go back ({batches} batches). Load an earlier state.")
+        with self._together() as peers:
+            point, step_rows = self._now(), self.batch_size * peers.size
+            self._stop()
+            point = self._fresh() if point.finished else point
+            point, rows = skip_rows(point, batches * step_rows, peers, self._tag("skip", point))
+        passed = rows // step_rows + bool(rows % step_rows and peers.size == 1 and not self.drop_last)
+        self._point = replace(point, batches=(point.batches or 0) + passed)
+        return passed
+
+    def peek(self) -> Any:
+        """A batch of this rank's next rows, which stay unread. It is the next batch unless rows move between ranks."""
+        point = self._now()
+        if self._running and (upcoming := self._running.upcoming_batch()):
+            return upcoming()
+        point = self._fresh() if point.finished else point
+        rows = list(islice(LaneReader(point), self.batch_size))
+        key = batch_key(point, point.rows, self._place[0])
+        return collate(self.collate_fn, point.plan.origin_column, rows, key) if rows else None
+
+    def progress(self) -> Progress:
+        """The whole job's. The other ranks' bytes are those of the last agreement, a few steps ago."""
+        point = self._now()
+        others = self._running.others_counts() if self._running else self._others_counts
+        own = counts_in(lane.position for lane in point.lanes.values())
+        return progress_of(point.plan.description, point.rows, map(sum, zip(own, *others)))
+
+    def close(self) -> None:
+        """Stop the workers and leave the other ranks. The position is kept."""
+        self._leave("closed its loader while others went on. All ranks must leave the loop at the same step.")
+
+    def _leave(self, why: str) -> None:
+        self._stop()
+        if self._joined:
+            self._joined[2].close(f"Rank {self._joined[0]} {why}", failed=False)
+
+    def __enter__(self) -> "ResumableLoader":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._leave(f"left its loop with {type(error).__name__}: {error}")
+
+
+class _Batches(Iterator[Any]):
+    def __init__(self, loader: ResumableLoader) -> None:
+        self._loader, self._first, self._ended = loader, True, False
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        first, self._first = self._first, False
+        try:
+            return self._loader._next(first)
+        except StopIteration:
+            self._ended = True
+            raise

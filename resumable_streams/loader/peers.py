@@ -1,0 +1,149 @@
+"""The ranks' side channel: a gloo group of its own, so it works beside NCCL and can be closed to end a wait."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..errors import ResumableError
+from ..plan import Plan
+from . import wire
+
+_OPERATIONS = ("iterate", "save", "skip", "gather_state")
+
+
+class Tag(NamedTuple):
+    """What all ranks must have in common at a collective call."""
+
+    operation: str
+    plan: Plan
+    batch_size: int
+    epoch: int
+    rows: int
+
+
+class Alone:
+    """The peers of a process that has none."""
+
+    rank, size = 0, 1
+
+    def connect(self) -> None:
+        pass
+
+    def gather(self, tag: Tag, value: Any) -> list[Any]:
+        return [value]
+
+    def exchange(self, outgoing: Mapping[int, Any]) -> dict[int, Any]:
+        return dict(outgoing)
+
+    def close(self, reason: str, *, failed: bool) -> None:
+        pass
+
+
+class Peers(Alone):
+    def __init__(self, group: Any, timeout: float) -> None:
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self._members, self._timeout = dist.get_process_group_ranks(group or dist.group.WORLD), timeout
+        self._group: Any = None
+        self._store: Any = None
+        self._failure: str | None = None
+
+    def connect(self) -> None:
+        if self._failure:
+            raise ResumableError(f"The ranks have lost each other: {self._failure} state_dict() still works on each.")
+        if self._group is None:
+            # Not dist.new_group, which all ranks of the job must call, and which cannot be closed by one alone.
+            store, name = dist.distributed_c10d._get_default_store(), f"resumable_streams/{hash(tuple(self._members))}"
+            self._store = dist.PrefixStore(f"{name}/{store.add(f'{name}/rank{self.rank}', 1)}", store)
+            timeout = timedelta(seconds=self._timeout)
+            self._group = self._guarded(lambda: dist.ProcessGroupGloo(self._store, self.rank, self.size, timeout))
+
+    def gather(self, tag: Tag, value: Any) -> list[Any]:
+        """Every rank's value, once all are found to be at the same call."""
+        self.connect()
+        data = wire.dumps(value)
+        mine = [_OPERATIONS.index(tag.operation), int(tag.plan.fingerprint, 16) >> 1, *tag[2:], len(data)]
+        headers = np.frombuffer(b"".join(self._all_gather(np.array(mine, np.int64).tobytes())), np.int64).reshape(
+            self.size, -1
+        )
+        if len(others := np.flatnonzero((headers[:, :-1] != headers[0, :-1]).any(axis=1))):
+            raise ResumableError(self._mismatch(tag, headers, int(others[0])))
+        return [wire.loads(each) for each in self._all_gather(data.ljust(headers[:, -1].max()))]
+
+    def _mismatch(self, tag: Tag, headers: Any, other: int) -> str:
+        (operation, plan, batch_size, *place, _), theirs = headers[0].tolist(), headers[other].tolist()
+        if operation != theirs[0]:
+            calls = f"Rank 0 called {_OPERATIONS[operation]} while rank {other} called {_OPERATIONS[theirs[0]]}"
+            return f"{calls}. Iteration, save(), skip() and gather_state() are collective: call them on every rank."
+        if plan != theirs[1]:
+            summary = {
+                "lanes": tag.plan.lanes,
+                "seed": tag.plan.seed,
+                "features": tag.plan.features,
+                **tag.plan.description,
+            }
+            plans = self.exchange(dict.fromkeys(range(self.size), summary) if self.rank in (0, other) else {})
+            return f"Ranks 0 and {other} have different pipelines: {_difference(plans[0], plans[other])}."
+        if batch_size != theirs[2]:
+            return f"Rank 0 has batch_size={batch_size} and rank {other} has {theirs[2]}. Use the same on all."
+        return (
+            f"Rank 0 is at [epoch, row] = {place} and rank {other} at {theirs[3:-1]}. Load the same checkpoint on all."
+        )
+
+    def _all_gather(self, data: bytes) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        gathered = torch.empty(self.size, len(data), dtype=torch.uint8)
+        self._guarded(lambda: self._group.allgather([list(gathered)], [mine]).wait())
+        return [row.tobytes() for row in gathered.numpy()]
+
+    def exchange(self, outgoing: Mapping[int, Any]) -> dict[int, Any]:
+        """Send a value to some ranks, and get what was sent here. It follows a `gather`, which checked the tag."""
+        parts = [wire.dumps(outgoing[rank]) if rank in outgoing else b"" for rank in range(self.size)]
+        sizes, incoming = torch.tensor([len(part) for part in parts]), torch.empty(self.size, dtype=torch.int64)
+        self._guarded(lambda: self._group.alltoall_base(incoming, sizes, [], []).wait())
+        sent = torch.from_numpy(np.frombuffer(bytearray().join(parts), np.uint8))
+        received = torch.empty(int(incoming.sum()), dtype=torch.uint8)
+        self._guarded(lambda: self._group.alltoall_base(received, sent, incoming.tolist(), sizes.tolist()).wait())
+        pieces = received.split(incoming.tolist())
+        return {rank: wire.loads(piece.numpy().data) for rank, piece in enumerate(pieces) if len(piece)}
+
+    def _guarded(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except RuntimeError as error:
+            if "DataLoader worker" in str(error):  # raised by torch's signal handler, wherever this thread is
+                raise
+            text = str(error)
+        cause = "Another rank has exited or was killed; see its log."
+        if "timed out" in text.lower() or "timeout" in text.lower():
+            cause = (
+                f"Not every rank came within {self._timeout:g} s. Iteration and save() are collective: one rank may "
+                "have left the loop early, or called one of them alone. If a rank is only slow, raise timeout=."
+            )
+        with contextlib.suppress(RuntimeError):  # the store may have gone with its host
+            if self._store.check(["reason"]):
+                cause = self._store.get("reason").decode()
+        self.close(cause, failed=True)
+        raise ResumableError(f"Rank {self.rank} cannot go on. {cause}")
+
+    def close(self, reason: str, *, failed: bool) -> None:
+        """Dropping the group closes its sockets, so ranks that wait for this one fail at once, and find the reason."""
+        if self._group is not None:
+            with contextlib.suppress(RuntimeError):
+                self._store.compare_set("reason", "", reason)
+        self._group = None
+        self._failure = self._failure or (reason if failed else None)
+
+
+def _difference(a: Any, b: Any, path: str = "") -> str | None:
+    if isinstance(a, list) and isinstance(b, list):
+        a, b = dict(enumerate(a)), dict(enumerate(b))
+    if not (isinstance(a, dict) and isinstance(b, dict)):
+        return None if a == b else f"{path} is {a!r:.100} and {b!r:.100}"
+    prefix = f"{a['kind']} " if "kind" in a else f"{path} "
+    found = (_difference(a.get(key), b.get(key), f"{prefix}{key}") for key in {**a, **b} if key != "root")
+    return next(filter(None, found), None)

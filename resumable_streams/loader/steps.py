@@ -1,0 +1,133 @@
+"""Turning the lanes of all ranks into micro-steps."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import ResumableError, logger
+from ..point import Point
+from ..stages.blocks import Block, Row
+from ..stages.randomness import Indices
+from . import order
+from .peers import Alone, Tag
+from .supply import Supply, Workers, WorkerSupply
+
+
+class Step(NamedTuple):
+    rows: list[Row]
+    """This rank's."""
+    used: dict[int, tuple[int, Block, int]]
+    """For each own lane with rows in this step, on whichever rank: how many, and the last one's block and count."""
+    turn: int
+    rows_before: int
+    rows_after: int
+
+
+class LaneFailed(Exception):
+    """All ranks have reached a lane's error together, so they can still talk."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class Steps:
+    """Once in many steps the ranks agree on each lane's rows at hand, and those with a surplus pass rows on."""
+
+    def __init__(
+        self, point: Point, batch_size: int, drop_last: bool, peers: Alone, workers: Workers, gossip: Callable[[], Any]
+    ) -> None:
+        self._point, self._batch_size, self._drop_last, self._peers = point, batch_size, drop_last, peers
+        self._gossip = gossip
+        self.heard: list[Any] = []
+        """What `gossip` gave on each rank at the last agreement."""
+        self._turn, self._rows = point.turn, point.rows
+        self._step_rows = batch_size * peers.size
+        self._live = point.plan.lanes if peers.size > 1 else len(point.lanes)
+        self._horizon = max(2, min(16, 256 // batch_size))  # steps between agreements
+        chunk = max(8, self._need(self._horizon // 2))
+        in_workers = workers.count and point.lanes
+        self._supply = WorkerSupply(point, workers, self._need(1), chunk) if in_workers else Supply(point)
+
+    def _need(self, steps: int) -> int:
+        """Rows at hand in each lane that fill `steps`. When few lanes are left, their owners' memory bounds it."""
+        one, wanted = (-(-count * self._step_rows // max(1, self._live)) for count in (1, steps))
+        return max(one, min(wanted, 4 * steps * self._batch_size))
+
+    def __iter__(self) -> Iterator[Step]:
+        horizon = 1  # a resume waits for its first step only
+        while True:
+            # A lane that is found to have ended raises the others' need, so this cannot spin.
+            reports = self._agree(self._need(horizon))
+            lanes, waiting = order.sequence(reports, self._turn)
+            if count := len(lanes) // self._step_rows:
+                horizon = min(2 * horizon, self._horizon)
+                for number, step in enumerate(self._deal(lanes[: count * self._step_rows].reshape(count, -1))):
+                    self._supply.fill(self._need(horizon) * number // count)  # spreads the wait over the steps
+                    yield step
+            elif waiting is None:
+                if len(lanes) and self._peers.size == 1 and not self._drop_last:
+                    yield from self._deal(lanes[None])
+                elif len(lanes):
+                    logger.warning(
+                        "%d rows are too few for a last step of %d; they stay in the state.",
+                        len(lanes),
+                        self._step_rows,
+                    )
+                return
+            elif order.has_failed(reports, waiting):
+                raise LaneFailed(self._error_of(waiting))
+
+    def _tag(self) -> Tag:
+        return Tag("iterate", self._point.plan, self._batch_size, self._point.epoch, self._rows)
+
+    def _agree(self, need: int) -> Indices:
+        self._supply.fill(need)
+        buffers, peers = self._supply.buffers, self._peers
+        mine = [buffers[lane].report(need) for lane in sorted(buffers)]
+        reports = np.full(self._point.plan.lanes, order.report(0, order.ENDED))
+        if peers.size == 1:
+            reports[sorted(buffers)] = mine
+        else:
+            told, self.heard = map(list, zip(*peers.gather(self._tag(), (mine, self._gossip()))))
+            for rank, theirs in enumerate(told):
+                reports[rank :: peers.size] = theirs
+        self._live = order.live_lanes(reports)
+        return reports
+
+    def _deal(self, lanes: Any) -> list[Step]:
+        """The steps whose rows come from `lanes`, of shape (steps, rows)."""
+        rank, buffers = self._peers.rank, self._supply.buffers
+        owners = lanes % self._peers.size
+        targets = order.destinations(owners, self._peers.size)
+        outgoing: dict[int, list[Row]] = {}
+        used: list[dict[int, tuple[int, Block, int]]] = [{} for _ in lanes]
+        own = owners == rank
+        for step, lane, target in zip(np.nonzero(own)[0].tolist(), lanes[own].tolist(), targets[own].tolist()):
+            row, block, place = buffers[lane].rows.popleft()
+            outgoing.setdefault(target, []).append(row)
+            used[step][lane] = (used[step][lane][0] + 1 if lane in used[step] else 1, block, place)
+        kept = outgoing.pop(rank, [])
+        incoming = self._peers.exchange(outgoing) if (owners != targets).any() else {}
+        sources = {owner: iter(rows) for owner, rows in {**incoming, rank: kept}.items()}
+        steps = []
+        for step, senders in enumerate(owners[targets == rank].reshape(len(lanes), -1).tolist()):
+            before, self._turn = self._rows, int(lanes[step, -1]) + 1
+            self._rows += lanes.shape[1] * self._point.world_size // self._peers.size
+            steps.append(
+                Step([next(sources[sender]) for sender in senders], used[step], self._turn, before, self._rows)
+            )
+        return steps
+
+    def _error_of(self, lane: int) -> Exception:
+        error = self._supply.buffers[lane].error if lane in self._supply.buffers else None
+        told = error and (
+            type(error) if isinstance(error, ResumableError) else ResumableError,
+            f"{type(error).__name__}: {error}",
+        )
+        owner = lane % self._peers.size
+        kind, text = self._peers.gather(self._tag(), told)[owner]
+        return error or kind(f"Lane {lane}, on rank {owner}, failed with {text}")
+
+    def close(self) -> None:
+        self._supply.close()

@@ -1,0 +1,41 @@
+"""How far a state has come. A stream has no length, so this goes by bytes."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from .stages.blocks import Position
+from .stages.node import Description
+from .stages.several import sources_of
+from .state import anchors
+
+
+class Progress(NamedTuple):
+    rows: int
+    """Rows handed out in this epoch."""
+    read: int
+    """Bytes of files, or items of map-style data, before the blocks in hand."""
+    total: int
+    bad_rows: int = 0
+    bad_files: int = 0
+
+    @property
+    def share(self) -> float:
+        return min(1.0, self.read / self.total) if self.total else 1.0
+
+
+def counts_in(positions: Iterable[Position]) -> tuple[int, int, int]:
+    """Read, bad rows and bad files."""
+    found = [each for position in positions for each in anchors(position, "read")]
+    read, rows, files = (
+        round(sum(a.get(key, 0) * part for a, part in found)) for key in ("read", "bad_rows", "bad_files")
+    )
+    return read, rows, files
+
+
+def progress_of(plan: Description, rows: int, counts: Iterable[int]) -> Progress:
+    read, bad_rows, bad_files = counts
+    return Progress(rows, read, sum(map(_size, sources_of(plan))), bad_rows, bad_files)
+
+
+def _size(source: dict[str, Any]) -> int:
+    return int(source["files"]["bytes"] if "files" in source else source.get("items", 0))

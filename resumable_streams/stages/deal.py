@@ -1,0 +1,66 @@
+"""Dealing files to lanes: end to end, cut into spans of equal bytes."""
+
+import heapq
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from ..formats.base import Piece
+from ..storage.settings import Shard
+from .randomness import GOLDEN, key_of
+
+_EVEN_GRAIN = 8  # an even deal moves a cut by at most this fraction of a span
+
+
+class Deal:
+    """Cuts `pieces` into `count` disjoint shares.
+
+    A shard that does not split goes whole to one share. In an `even` deal a large one is shared instead: each
+    share that it reaches into reads all of it and keeps its part of the rows (`keeps`).
+    """
+
+    def __init__(
+        self, pieces: Sequence[Piece], count: int, splits: Callable[[Shard], bool], even: bool = False
+    ) -> None:
+        self._pieces, self._count, self._splits, self._even = pieces, count, splits, even
+        self._starts = [0, *accumulate(piece.hi - piece.lo for piece in pieces)]
+        self.grain = self._starts[-1] // count // (_EVEN_GRAIN if even else 1)
+        self._whole: list[list[Piece]] | None = None
+        if pieces and not even and not any(splits(piece.shard) for piece in pieces):
+            self._whole = self._lightest_first()
+
+    def share(self, index: int) -> list[Piece]:
+        if self._whole is not None:
+            return self._whole[index]
+        low, high = (self._starts[-1] * edge // self._count for edge in (index, index + 1))
+        share = []
+        for number in range(bisect_right(self._starts, low) - 1, len(self._pieces)):
+            piece, start, stop = self._pieces[number], self._starts[number], self._starts[number + 1]
+            if start >= high or low == high:
+                break
+            if self._splits(piece.shard) or (self._even and stop - start > self.grain):
+                share.append(piece._replace(lo=piece.lo + max(0, low - start), hi=piece.hi - max(0, stop - high)))
+            elif low <= (start + stop - 1) // 2 < high:
+                share.append(piece)
+        return share
+
+    def _lightest_first(self) -> list[list[Piece]]:
+        shares: list[list[Piece]] = [[] for _ in range(self._count)]
+        # Many sources of one file each would otherwise all fall to the first lane.
+        first = key_of(basename(self._pieces[0].shard)) if len(self._pieces) < self._count else 0
+        loads = [(0, index) for index in range(self._count)]
+        for piece in self._pieces:
+            load, index = loads[0]
+            shares[(first + index) % self._count].append(piece)
+            heapq.heapreplace(loads, (load + piece.hi - piece.lo, index))
+        return shares
+
+
+def keeps(piece: Piece, row: int) -> bool:
+    """Whether a piece of a shared shard owns its row number `row`. Golden-ratio steps fill every span evenly."""
+    return piece.lo <= (row * GOLDEN & (1 << 64) - 1) * piece.shard.size >> 64 < piece.hi
+
+
+def basename(shard: Shard) -> str:
+    """Unlike the name, this stays the same when a file in another folder joins the source."""
+    return shard.name.rpartition("/")[2]

@@ -1,0 +1,114 @@
+"""A source's files as a state knows them, and what has become of them since."""
+
+import base64
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import xxhash
+
+from ..storage.listing import hub_revision
+from ..storage.settings import Shard
+
+_LONGEST_INLINE = 600  # characters of a file list that a state carries itself
+
+
+@dataclass(frozen=True, eq=False)
+class FileList:
+    root: str
+    shards: Sequence[Shard]
+
+    @cached_property
+    def digest(self) -> str:
+        return _digest(self.shards)
+
+    @cached_property
+    def packed(self) -> str:
+        columns = [[shard.name for shard in self.shards], [shard.size for shard in self.shards], self._tags]
+        return base64.b64encode(zlib.compress(json.dumps(columns).encode())).decode()
+
+    @cached_property
+    def _tags(self) -> list[str]:
+        return [short_tag(shard.tag) for shard in self.shards]
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """Of bounded size, however many files there are."""
+        root, revision = hub_revision(self.root)
+        short = len(self.shards) < _LONGEST_INLINE and len(self.packed) <= _LONGEST_INLINE
+        optional = {
+            "revision": revision,
+            "tags": any(self._tags) and xxhash.xxh64_hexdigest("".join(self._tags).encode()),
+            "list": short and self.packed,
+        }
+        totals = {"count": len(self.shards), "bytes": sum(shard.size for shard in self.shards)}
+        return {"root": root, **totals, "digest": self.digest, **{k: v for k, v in optional.items() if v}}
+
+    def same_as(self, saved: Mapping[str, Any]) -> bool:
+        # A copy in another place has other tags for the same bytes.
+        tags_agree = saved["root"] != self.summary["root"] or saved.get("tags") == self.summary.get("tags")
+        return bool(saved["digest"] == self.digest and tags_agree)
+
+    def earlier(self, saved: Mapping[str, Any], manifest: Mapping[str, str]) -> list[Shard] | None:
+        """The saved list, named from this root, if the state, the manifest or this list tells it."""
+        if packed := saved.get("list") or manifest.get(saved["digest"]):
+            shards = unpack(packed)
+        elif len(self.shards) > saved["count"] and _digest(self.shards[: saved["count"]]) == saved["digest"]:
+            shards = [shard._replace(tag="") for shard in self.shards[: saved["count"]]]
+        else:
+            return None
+        old, new = saved["root"], self.summary["root"]
+        if not (old.startswith(new) or new.startswith(old)):
+            return [shard._replace(tag="") for shard in shards]
+        renamed = [shard._replace(name=(old + shard.name).removeprefix(new)) for shard in shards]
+        # Data moved into a folder of its old place keeps its names; a folder that joined or left shifts them.
+        names = {shard.name for shard in self.shards}
+        return max(renamed, shards, key=lambda each: sum(shard.name in names for shard in each))
+
+    def places(self, earlier: Sequence[Shard]) -> list[int | None]:
+        """Where each earlier file is in this list; None if it is gone or has changed."""
+        free: dict[tuple[str, int], list[int]] = {}
+        for index, shard in enumerate(self.shards):
+            free.setdefault((shard.name, shard.size), []).append(index)
+        places: list[int | None] = []
+        for shard in earlier:
+            candidates = free.get((shard.name, shard.size))
+            same = candidates and shard.tag in ("", self._tags[candidates[0]])
+            places.append(candidates.pop(0) if candidates and same else None)
+        return places
+
+    def differences(self, earlier: Sequence[Shard]) -> list[str]:
+        places, sizes = self.places(earlier), {shard.name: shard.size for shard in self.shards}
+        found = [change_of(old.name, old.size, sizes.get(old.name)) for old, at in zip(earlier, places) if at is None]
+        names = {shard.name for shard in earlier}
+        found += [
+            f"{shard.name} was added after this state was saved" for shard in self.shards if shard.name not in names
+        ]
+        return found or [
+            "The files are listed in another order, or another number of times, than when this state was saved"
+        ]
+
+
+def change_of(name: str, size: int, present: int | None) -> str:
+    if present is None:
+        return f"{name} was there when this state was saved and is gone now"
+    if present == size:
+        return f"{name} has the size it had when this state was saved, but other content"
+    return f"{name} had {size:,} bytes when this state was saved and has {present:,} now"
+
+
+def short_tag(tag: str) -> str:
+    return tag and xxhash.xxh32_hexdigest(tag.encode())
+
+
+def unpack(packed: str) -> list[Shard]:
+    return [
+        Shard(name, size, tag=tag) for name, size, tag in zip(*json.loads(zlib.decompress(base64.b64decode(packed))))
+    ]
+
+
+def _digest(shards: Sequence[Shard]) -> str:
+    return xxhash.xxh64_hexdigest(json.dumps([shard[:2] for shard in shards]).encode())

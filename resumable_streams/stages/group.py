@@ -1,0 +1,29 @@
+"""`batch(by_column=...)`: each run of rows with equal keys becomes one row of lists."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from .blocks import START, Block, Lane
+from .map import batch_of
+from .node import Description, Stage
+from .origins import carried
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Group(Stage):
+    kind: ClassVar[str] = "batch_by_column"
+
+    columns: Sequence[str]
+
+    def blocks(self, lane: Lane, anchor: Any) -> Iterator[Block]:
+        parent = self.parent.cursor(lane, anchor["parent"] if anchor else START)
+        while parent.ready():
+            start, rows = {"at": {"parent": parent.position()}}, parent.take(1)
+            while parent.ready() and all(parent.look(1)[0][column] == rows[0][column] for column in self.columns):
+                rows += parent.take(1)
+            batch = carried(lambda rows: [batch_of(rows)], rows, lane.origin_column)
+            yield Block(batch, start, {"at": {"parent": parent.position()}})
+
+    def arguments(self) -> Description:
+        return {"by_column": list(self.columns)}

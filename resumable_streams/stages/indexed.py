@@ -1,0 +1,85 @@
+"""A map-style dataset as a source. Lanes take its indices in turn, so the global order is the same on any number."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .blocks import Block, Lane, Position, Row
+from .node import Description, Node, within
+from .origins import attach
+from .randomness import permute, seeded
+
+_AT_ONCE = 1024  # indices permuted
+_BATCH = 32  # rows fetched from a plain table
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Indexed(Node):
+    kind: ClassVar[str] = "indexed"
+
+    dataset: Any
+    items: int
+    plain: bool = False
+    """Whether it is a table that runs no code of the user's and gives the same rows in batches as singly."""
+    rows: tuple[int, int | None] = (0, None)
+    shuffle: bool = False
+    seed: int | None = None
+
+    @property
+    def length(self) -> int:
+        start, stop = within((0, self.items), *self.rows)
+        return (stop or 0) - start
+
+    @property
+    def weight(self) -> int:
+        return self.length
+
+    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
+        done, step = _count(position), _BATCH if self.plain else 1
+        places = range(lane.index, self.length, lane.count)
+        while ahead := places[done : done + _AT_ONCE]:
+            indices = np.arange(ahead.start, ahead.stop, ahead.step)
+            indices = permute(lane.key(self.salt), indices, self.length) if self.shuffle else indices
+            chosen = (indices + self.rows[0]).tolist()
+            for start in range(0, len(chosen), step):
+                rows = self._load(chosen[start : start + step], lane)
+                yield Block(rows, _position(done), _position(done + len(rows)))
+                done += len(rows)
+
+    def _load(self, indices: list[int], lane: Lane) -> list[Row]:
+        if self.plain:
+            rows: list[Row] = self.dataset.__getitems__(indices)
+        else:
+            with seeded(lane.key(self.salt, "item", indices[0])):
+                item = self.dataset[indices[0]]
+            rows = [dict(item) if type(item) is dict else item]  # later stages may change it, and it may be stored
+        if lane.origin_column:
+            attach(rows, lane.origin_column, [{"file": "", "offset": index} for index in indices])
+        return rows
+
+    def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
+        done = _count(position)
+        count = min(count, len(range(lane.index, self.length, lane.count)) - done)
+        return _position(done + count), count
+
+    def shuffled(self, seed: int | None, streams: int) -> Node:
+        return replace(self, shuffle=True, seed=seed)
+
+    def narrowed(self, start: int, stop: int | None) -> Node | None:
+        return replace(self, rows=within(self.rows, start, stop))
+
+    def arguments(self) -> Description:
+        return {"items": self.items, "rows": list(self.rows), **({"seed": self.seed} if self.shuffle else {})}
+
+    def explain(self, lanes: int) -> str | None:
+        return f"map-style source of {self.length:,} items: the state is a count, and no passed item is loaded"
+
+
+def _position(done: int) -> Position:
+    return {"at": {"read": done}}
+
+
+def _count(position: Position) -> int:
+    return int((position["at"] or {"read": 0})["read"] + position.get("skip", 0))

@@ -1,0 +1,174 @@
+"""`map` and `filter`, with the arguments and the merging rules of `datasets`."""
+
+import asyncio
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, ClassVar
+
+from ..errors import ResumableError
+from .blocks import Lane, Position, Row
+from .blockwise import BEGINNING, Blockwise
+from .node import Description, Node
+from .origins import carried
+from .randomness import seeded
+from .stride import Stride
+
+# Seeding the global generators costs as much as mapping a dozen small rows, so plain maps share a seeding too.
+PLAIN_BLOCK = 16
+Batch = dict[str, Any]
+
+
+def batch_of(rows: list[Row]) -> Batch:
+    columns = dict.fromkeys(column for row in rows for column in row)
+    return {column: [row.get(column) for row in rows] for column in columns}
+
+
+def rows_in(batch: Batch) -> list[Row]:
+    lengths = {column: len(values) for column, values in batch.items()}
+    if len(set(lengths.values())) > 1:
+        raise ResumableError(
+            f"A batched map gave columns of different lengths: {lengths}. Return every column at one length, "
+            "or name the input columns in remove_columns."
+        )
+    return [dict(zip(batch, values)) for values in zip(*batch.values())]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Map(Blockwise):
+    kind: ClassVar[str] = "map"
+
+    function: Callable[..., Any]
+    batched: bool = False
+    with_indices: bool = False
+    drop_last_batch: bool = False
+    input_columns: Sequence[str] | None = None
+    remove_columns: Sequence[str] = ()
+    fn_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    to_batch: Callable[[list[Row]], Any] = batch_of
+
+    def build(self, rows: list[Row], lane: Lane, first_row: int) -> list[Row]:
+        if self.batched and self.drop_last_batch and len(rows) < self.size < sys.maxsize:
+            return []
+        with seeded(self.key(lane, first_row)):
+            return self.transform(rows, lane.origin_column, first_row)
+
+    def transform(self, rows: list[Row], origin_column: str | None, first_row: int) -> list[Row]:
+        return carried(partial(self._mapped, first_row=first_row), rows, origin_column)
+
+    def _mapped(self, rows: list[Row], first_row: int) -> list[Row]:
+        inputs = [self.to_batch(rows)] if self.batched else rows
+        given = [dict(item) if isinstance(item, dict) else item for item in inputs]
+        merged = list(map(self._merge, inputs, given, self.call(given, first_row, len(rows))))
+        return rows_in(merged[0]) if self.batched else merged
+
+    def call(self, inputs: list[Any], first_row: int, count: int) -> list[Any]:
+        indices = range(first_row, first_row + count)
+        results = []
+        for item, index in zip(inputs, [list(indices)] if self.batched else indices):
+            arguments = [item] if self.input_columns is None else [item[column] for column in self.input_columns]
+            results.append(self.function(*arguments, *[index][: self.with_indices], **self.fn_kwargs))
+        if inspect.isawaitable(results[0]):
+            return asyncio.run_coroutine_threadsafe(_gather(results), _event_loop(os.getpid())).result()
+        return results
+
+    def _merge(self, original: Any, given: Any, result: Any) -> Any:
+        if not isinstance(original, dict):  # an item of a map-style dataset
+            return result
+        if not isinstance(result, Mapping):
+            raise ResumableError(
+                f"{name_of(self.function)} returned {type(result).__name__}; a map must return a dict."
+            )
+        for column in self.remove_columns:
+            original.pop(column, None)
+            if result is given and isinstance(result, dict):
+                result.pop(column, None)
+        return {**original, **result}
+
+    @property
+    def one_to_one(self) -> bool:
+        return not self.batched
+
+    @property
+    def length(self) -> int | None:
+        return self.parent.length if self.one_to_one else None
+
+    def narrowed(self, start: int, stop: int | None) -> Node | None:
+        parent = self.parent.narrowed(start, stop) if self.one_to_one else None
+        return parent and self.on(parent)
+
+    def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
+        if not self.one_to_one or "changed" in position:
+            return super().advance(lane, position, count)
+        anchor, skip = position["at"] or BEGINNING, position.get("skip", 0)
+        rest = (skip + count) % self.size
+        parent, whole = self.parent.advance(lane, anchor["parent"], skip + count - rest)
+        rest = rest and self.parent.advance(lane, parent, rest)[1]
+        return {"at": {"parent": parent, "row": anchor["row"] + whole}, "skip": rest}, whole + rest - skip
+
+    def arguments(self) -> Description:
+        flags = {"batched": self.batched, "drop_last_batch": self.drop_last_batch, "with_indices": self.with_indices}
+        return {"batch_size": self.size, **{name: True for name, value in flags.items() if value}}
+
+    def remarks(self) -> Description:
+        return {"function": name_of(self.function)}
+
+    def explain(self, lanes: int) -> str | None:
+        if self.size == sys.maxsize:
+            return f"{self.kind}: the whole lane is one batch, so a resume reads and maps ALL of it again"
+        return f"{self.kind}: a resume calls {name_of(self.function)} again on one block of {self.size:,} rows"
+
+    def dealt(self) -> Node:
+        """Indices count along one sequence, so every lane must run all of it."""
+        return Stride(parents=(self,), reason=f"{self.kind} with indices") if self.with_indices else self
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Filter(Map):
+    kind: ClassVar[str] = "filter"
+
+    @property
+    def one_to_one(self) -> bool:
+        return False
+
+    def transform(self, rows: list[Row], origin_column: str | None, first_row: int) -> list[Row]:
+        origins = [row.pop(origin_column) for row in rows] if origin_column else []
+        mask = self.mask(rows, first_row)
+        if len(mask) != len(rows):
+            raise ResumableError(f"{name_of(self.function)} gave {len(mask)} answers for a batch of {len(rows)} rows.")
+        for row, origin in zip(rows, origins):
+            row[origin_column] = origin
+        return [row for row, keep in zip(rows, mask) if keep]
+
+    def mask(self, rows: list[Row], first_row: int) -> Any:
+        given = [self.to_batch(rows)] if self.batched else [dict(row) if type(row) is dict else row for row in rows]
+        results = self.call(given, first_row, len(rows))
+        return results[0] if self.batched else results
+
+
+def block_size(batched: bool, batch_size: int | None, function: Any, concurrency: int = 1000) -> int:
+    if batched:
+        return batch_size if batch_size and batch_size > 0 else sys.maxsize
+    return concurrency if inspect.iscoroutinefunction(function) else PLAIN_BLOCK
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+async def _gather(awaitables: list[Any]) -> list[Any]:
+    return await asyncio.gather(*awaitables)
+
+
+@cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One loop a process, since users' sessions and semaphores stay bound to the first that they meet."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True, name="resumable_streams").start()
+    return loop

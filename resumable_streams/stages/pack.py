@@ -1,0 +1,84 @@
+"""Packing documents into rows of a fixed number of tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..errors import ResumableError
+from .blocks import START, Block, Cursor, Lane, Position, Row, resume
+from .node import Description, Stage
+from .origins import joined
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pack(Stage):
+    """Its blocks are documents, so a position's "skip" counts tokens."""
+
+    kind: ClassVar[str] = "pack"
+
+    size: int
+    column: str
+    eos_token_id: int | None
+    labels: bool
+    position_ids: bool
+
+    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
+        parent = self.parent.cursor(lane, position["at"]["parent"] if position["at"] else START)
+        origin: list[Any] = [None]  # of the document in hand
+        tokens = Cursor(resume(self._documents(parent, lane.origin_column, origin), position, lane), position)
+        return self._rows(tokens, lane.origin_column, origin)
+
+    def _documents(self, parent: Cursor, origin_column: str | None, origin: list[Any]) -> Iterator[Block]:
+        while parent.ready():
+            start, (row,) = parent.position(), parent.take(1)
+            origin[0], tokens = origin_column and row[origin_column], self._tokens(row)
+            yield Block(
+                tokens, {"at": {"parent": start}, "of": [1, len(tokens)]}, {"at": {"parent": parent.position()}}
+            )
+
+    def _tokens(self, row: Row) -> Any:
+        if self.column not in row:
+            raise ResumableError(f"pack needs the column {self.column!r}, and the row has {list(row)}. Tokenize first.")
+        tokens = np.asarray(row[self.column])
+        if tokens.ndim != 1 or (len(tokens) and tokens.dtype.kind not in "iu"):
+            raise ResumableError(
+                f"pack needs a flat list of token ids in {self.column!r}, and got {str(row[self.column])[:60]}."
+            )
+        tokens = tokens.astype(np.int64, copy=False)
+        return tokens if self.eos_token_id is None else np.append(tokens, self.eos_token_id)
+
+    def _rows(self, tokens: Cursor, origin_column: str | None, origin: list[Any]) -> Iterator[Block]:
+        while True:
+            start, parts, origins, missing = tokens.position(), [], [], self.size
+            while missing and tokens.ready():
+                parts.append(part := tokens.look(missing))
+                origins.append(origin[0])
+                tokens.advance(len(part))
+                missing -= len(part)
+            if missing:
+                yield Block([], start, tokens.position())
+                return
+            row = self._row(parts)
+            yield Block([{**row, origin_column: joined(origins)} if origin_column else row], start, tokens.position())
+
+    def _row(self, parts: list[Any]) -> Row:
+        row = {self.column: np.concatenate(parts)}
+        if self.labels or self.position_ids:
+            lengths = np.array([len(part) for part in parts])
+            starts = np.cumsum(lengths) - lengths
+            if self.labels:  # no document is predicted from the one before it
+                row["labels"] = row[self.column].copy()
+                row["labels"][starts] = IGNORED_LABEL
+            if self.position_ids:
+                row["position_ids"] = np.arange(self.size) - np.repeat(starts, lengths)
+        return row
+
+    def arguments(self) -> Description:
+        return {"length": self.size, "column": self.column, "eos_token_id": self.eos_token_id}
+
+    def explain(self, lanes: int) -> str | None:
+        return "pack: a resume enters the document in hand at its next token"

@@ -1,0 +1,100 @@
+"""Randomness as a pure function of keys. The arithmetic is our own, so no library upgrade can change an order."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import xxhash
+
+_MASK = (1 << 64) - 1
+GOLDEN = 0x9E3779B97F4A7C15
+Indices = npt.NDArray[np.int64]
+
+
+def key_of(*parts: int | str | None) -> int:
+    return xxhash.xxh64_intdigest("\0".join(map(str, parts)).encode(errors="surrogatepass"))
+
+
+def _scramble(key: int, counter: Any) -> Any:
+    """SplitMix64's output number `counter`, for an int or a uint64 array."""
+    x = (counter * GOLDEN + key) & _MASK
+    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _MASK
+    x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _MASK
+    return x ^ x >> 31
+
+
+def uniform(key: int, counter: int) -> float:
+    return float(_scramble(key, counter) >> 11) / (1 << 53)
+
+
+def stratified_permutation(key: int, size: int, strata: int) -> Indices:
+    """A random order of range(size) in which every run of `strata` holds one index of each residue."""
+    indices = np.arange(size, dtype=np.uint64)
+    by_stratum = np.lexsort((_scramble(key, indices), indices % np.uint64(strata)))
+    residues = by_stratum % strata
+    rank = np.empty(size, dtype=np.int64)
+    rank[by_stratum] = np.arange(size) - np.searchsorted(residues, residues)
+    return np.lexsort((_scramble(key_of(key), indices), rank))
+
+
+def permute(key: int, indices: Indices, size: int) -> Indices:
+    """Where a keyed permutation of range(size) sends `indices`: a Feistel network with cycle walking."""
+    half = max(3, ((size - 1).bit_length() + 1) // 2)
+    keys, mask = [key_of(key, turn) for turn in range(6)], (1 << half) - 1
+    values: Any = indices.astype(np.uint64)
+    todo = np.ones(len(values), dtype=bool)
+    while todo.any():
+        left, right = values[todo] >> half, values[todo] & mask
+        for round_key in keys:
+            left, right = right, left ^ _scramble(round_key, right) & mask
+        values[todo] = left << half | right
+        todo = values >= size
+    return np.asarray(values, dtype=np.int64)
+
+
+class Generators:
+    """A private state for the global generators of `random`, NumPy and torch."""
+
+    def __init__(self, key: int) -> None:
+        self._key = key
+        self._state: tuple[Any, ...] | None = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Go on from where the last use stopped."""
+        with seeded(self._key):
+            if self._state:
+                _restore(self._state)
+            yield
+            self._state = _capture()
+
+
+@contextmanager
+def seeded(key: int) -> Iterator[None]:
+    """Seed the global generators around a user's function, and put them back after."""
+    outer = _capture()
+    random.seed(key)
+    np.random.set_bit_generator(np.random.PCG64(key))
+    torch.default_generator.manual_seed(key)
+    try:
+        yield
+    finally:
+        _restore(outer)
+
+
+def _capture() -> tuple[Any, ...]:
+    numpy = (np.random.get_bit_generator(), np.random.get_state(legacy=False))
+    return random.getstate(), numpy, torch.default_generator.get_state()
+
+
+def _restore(state: tuple[Any, ...]) -> None:
+    python, (bit_generator, numpy), cpu = state
+    random.setstate(python)
+    np.random.set_bit_generator(bit_generator)
+    if numpy["has_gauss"]:  # the spare normal variate is all that the bit generator does not hold
+        np.random.set_state(numpy)
+    torch.default_generator.set_state(cpu)

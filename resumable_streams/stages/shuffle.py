@@ -1,0 +1,78 @@
+"""`shuffle`: shards in a random order, several open at a time, and each window of rows permuted."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from .blocks import Block, Cursor, Lane, Position, Row
+from .blockwise import Blockwise
+from .convert import Convert
+from .indexed import Indexed
+from .map import Map
+from .node import Description, Node
+from .randomness import stratified_permutation
+
+DEFAULT_STREAMS = 10
+_SLICE = 64
+
+
+def seed_of(generator: np.random.Generator) -> int | None:
+    """The seed that a generator stands for; None for one that was seeded by the system."""
+    bits = copy.deepcopy(generator.bit_generator)
+    entropy = getattr(bits.seed_seq, "entropy", 0)
+    if isinstance(entropy, (int, np.integer)):
+        if entropy >= 1 << 64:
+            return None
+        if entropy < 1 << 63 and str(bits.state) == str(np.random.PCG64(entropy).state):
+            return int(entropy)
+    return int(bits.random_raw()) >> 1
+
+
+def shuffle(node: Node, seed: int | None, buffer_size: int, streams: int) -> Node:
+    if buffer_size < 1:
+        raise ValueError(f"buffer_size must be at least 1, and is {buffer_size}.")
+    streams = max(1, streams)
+    node = node.shuffled(seed, streams)
+    if all(
+        isinstance(each, (Indexed, Convert)) or (isinstance(each, Map) and not each.batched) for each in node.walk()
+    ):
+        return node  # already a permutation of everything
+    return Shuffle(parents=(node,), seed=seed, size=buffer_size, streams=streams)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Shuffle(Blockwise):
+    kind: ClassVar[str] = "shuffle"
+
+    seed: int | None
+    streams: int
+
+    def build(self, rows: list[Row], lane: Lane, first_row: int) -> list[Row]:
+        # The open files take turns, so a stratum is one file's rows, and every batch gets its share of each.
+        strata = self.streams if len(rows) >= 10 * self.streams else 1
+        return [rows[i] for i in stratified_permutation(self.key(lane, first_row), len(rows), strata).tolist()]
+
+    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
+        return self._reading_ahead(*self.open_with_parent(lane, position))
+
+    def _reading_ahead(self, windows: Iterator[Block], parent: Cursor) -> Iterator[Block]:
+        """Fill the next window as this one drains, so that no step waits for a whole window."""
+        for window in windows:
+            handed_on = 0
+            for part in window.slices(_SLICE):
+                parent.read_ahead(handed_on)
+                yield part
+                handed_on += len(part.rows)
+
+    @property
+    def length(self) -> int | None:
+        return self.parent.length
+
+    def arguments(self) -> Description:
+        return {"seed": self.seed, "buffer_size": self.size, "max_buffer_input_shards": self.streams}
+
+    def explain(self, lanes: int) -> str | None:
+        return f"shuffle: a resume reads one window of {self.size:,} rows a lane, as a cold start does; two are held"

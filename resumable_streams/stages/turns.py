@@ -1,0 +1,52 @@
+"""One row from each live part in turn: the order of lanes, and of the open files under a shuffle."""
+
+from collections.abc import Mapping
+from itertools import chain
+
+import numpy as np
+
+from .blocks import Cursor, Row
+from .randomness import Indices
+
+ENDLESS = 1 << 48
+
+
+class Turns:
+    """`turn` is the lowest number whose turn it may be. `given` counts each part's rows."""
+
+    def __init__(self, cursors: Mapping[int, Cursor], turn: int) -> None:
+        self.cursors, self.turn = cursors, turn
+        self.given = dict.fromkeys(cursors, 0)
+        self._live = sorted(cursors)
+
+    def look(self) -> list[Row]:
+        """As many whole rounds as are at hand; none at the end."""
+        ready = {number: count for number in self._live if (count := self.cursors[number].ready())}
+        self._live = sorted(ready, key=lambda number: (number < self.turn, number))
+        rounds = min(ready.values(), default=0)
+        parts = [self.cursors[number].look(rounds) for number in self._live]
+        return parts[0] if len(parts) == 1 else list(chain.from_iterable(zip(*parts)))
+
+    def advance(self, count: int) -> None:
+        """Pass `count` of the rows that `look` gave and that are not passed yet."""
+        if count:
+            rounds, extra = divmod(count, len(self._live))
+            for place, number in enumerate(self._live):
+                self.cursors[number].advance(rounds + (place < extra))
+                self.given[number] += rounds + (place < extra)
+            self.turn = self._live[extra - 1] + 1
+            self._live = self._live[extra:] + self._live[:extra]
+
+
+def shares_of(count: int, sizes: Indices, turn: int) -> tuple[Indices, int]:
+    """How many of the next `count` rows each part gives, if they hold `sizes` rows, and the turn after them."""
+    count = min(count, int(np.minimum(sizes, count).sum()))
+    low, high = 0, count  # the number of rounds that come before the last row's
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if np.minimum(sizes, middle).sum() < count else (low, middle - 1)
+    shares = np.minimum(sizes, low)
+    order = np.roll(np.arange(len(sizes)), -turn)
+    last_round = order[sizes[order] > low][: count - shares.sum()]
+    shares[last_round] += 1
+    return shares, int(last_round[-1]) + 1 if count else turn

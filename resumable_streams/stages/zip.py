@@ -1,0 +1,39 @@
+"""`concatenate_datasets` along columns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..errors import StateMismatchError
+from .blocks import START, Block, Lane, Row
+from .node import Description, Move, Node, Terms, another_pipeline
+from .origins import joined
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Zip(Node):
+    kind: ClassVar[str] = "concatenate_columns"
+
+    def blocks(self, lane: Lane, anchor: Any) -> Iterator[Block]:
+        cursors = [parent.cursor(lane, at) for parent, at in zip(self.parents, anchor or [START] * len(self.parents))]
+        while live := [cursor for cursor in cursors if cursor.ready()]:
+            start = {"at": [cursor.position() for cursor in cursors]}
+            count = min(cursor.ready() for cursor in live)
+            rows = [_merged(parts, lane.origin_column) for parts in zip(*(cursor.take(count) for cursor in live))]
+            yield Block(rows, start, {"at": [cursor.position() for cursor in cursors]})
+
+    def fit(self, saved: Description, terms: Terms) -> tuple[Node, Move]:
+        if saved["kind"] == self.kind and len(saved["from"]) != len(self.parents):
+            raise another_pipeline(f"it joins the columns of {len(saved['from'])} sources, not {len(self.parents)}")
+        before = (terms.additions, terms.removals)
+        fitted = super().fit(saved, terms)
+        if (terms.additions, terms.removals) != before:
+            raise StateMismatchError(
+                "Files have changed below concatenate(axis=1), whose rows would no longer line up."
+            )
+        return fitted
+
+
+def _merged(parts: tuple[Row, ...], origin_column: str | None) -> Row:
+    row = {column: value for part in parts for column, value in part.items()}
+    return {**row, origin_column: joined([part[origin_column] for part in parts])} if origin_column else row

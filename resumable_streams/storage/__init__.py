@@ -1,0 +1,1 @@
+"""Bytes: listings, ranged reads, retries, file identity and decompression."""

@@ -1,0 +1,71 @@
+"""The unit in which bytes travel from a file through its decoders."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .file import File, mark_of
+from .ranges import Ranges
+
+CHUNK = 64 << 10
+Restart = dict[str, Any]
+
+
+class Chunk(NamedTuple):
+    data: bytes
+    restart: Restart | None
+    """Where decoding can begin again, if this chunk starts at such a place."""
+
+
+class Damage(Exception):
+    """A decoder met bytes that it cannot decode."""
+
+
+def raw_chunks(file: File, start: int, stop: int) -> Iterator[Chunk]:
+    """The file from `start` to its end. Past `stop` only the rest of one record is expected, so reads are small."""
+    overhang = 1 << 9
+    while start < file.size:
+        stop = min(file.size, max(start, stop) + overhang)
+        ranges = Ranges(file, [(start, stop)])
+        # Chunks end on a fixed grid, so what a decoder gets out of a damaged file does not depend on where it began.
+        while data := ranges.read(CHUNK - start % CHUNK):
+            yield Chunk(data, {"raw": start, "out": start, "mark": mark_of(start, data)})
+            start += len(data)
+        overhang = min(8 * overhang, 4 << 20)
+
+
+class Feed:
+    """A decoder's compressed input: `data` holds the bytes from `offset` on."""
+
+    def __init__(self, file: File, offset: int) -> None:
+        self._chunks = raw_chunks(file, offset, file.size)
+        self.data, self.offset = b"", offset
+
+    def have(self, size: int) -> bool:
+        while len(self.data) < size and (chunk := next(self._chunks, None)):
+            self.data += chunk.data
+        return len(self.data) >= size
+
+    def take(self, size: int) -> bytes:
+        if not self.have(size):
+            raise Damage("the file is cut off")
+        data, self.data = self.data[:size], self.data[size:]
+        self.offset += size
+        return data
+
+    def take_chunk(self) -> bytes:
+        self.have(1)
+        return self.take(max(1, min(len(self.data), CHUNK - self.offset % CHUNK)))
+
+    def give_back(self, data: bytes) -> None:
+        self.data = data + self.data
+        self.offset -= len(data)
+
+    def skip_padding(self) -> bool:
+        """Pass the zeros that may follow a member, and tell whether anything comes after them."""
+        while self.have(1) and self.data[0] == 0:
+            self.take(len(self.data) - len(self.data.lstrip(b"\0")))
+        return bool(self.data)
+
+    def restart(self, out: int) -> Restart:
+        self.have(1)
+        return {"raw": self.offset, "out": out, "mark": mark_of(self.offset, self.data[:CHUNK])}

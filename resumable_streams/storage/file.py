@@ -1,0 +1,104 @@
+"""A file being read: checked, retried ranges, and the marks that identify it in a state."""
+
+import os
+import threading
+from typing import Any
+
+import xxhash
+
+from ..errors import BadDataError, LimitError, bad_data
+from .backends import S3, Backend, Fsspec, Local
+from .background import Abandoned, exiting
+from .http import Http
+from .retry import MissingError, retrying
+from .settings import Shard, Store, protocol_of, redact
+
+FIRST_READ = 256 << 10
+_BACKENDS: dict[str, type[Backend]] = {"file": Local, "http": Http, "https": Http, "hf": Http, "s3": S3, "s3a": S3}
+
+
+class Pace:
+    """How far a run of files has been read, which sets how far ahead it is worth reading."""
+
+    def __init__(self, neighbours: int = 1) -> None:
+        self.consumed = 0
+        self.most_ahead = max(2 << 20, (16 << 20) // neighbours)
+
+    @property
+    def ahead(self) -> int:
+        return min(2 * self.consumed, self.most_ahead)
+
+
+def mark_of(offset: int, data: bytes) -> list[Any]:
+    return [offset, len(data), xxhash.xxh3_64_hexdigest(data)]
+
+
+class File:
+    def __init__(self, shard: Shard, store: Store, pace: Pace | None = None) -> None:
+        self.shard, self.store, self.size = shard, store, shard.size
+        self.label = redact(shard.url) or shard.name
+        self.pace = pace or Pace()
+        self.backend = _BACKENDS.get(protocol_of(shard.url), Fsspec)(shard, store)
+        self._closed = threading.Event()
+        self._kept = (0, b"")
+        self._pid = os.getpid()
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Exactly the bytes from `start` to `stop` or the end of the file."""
+        stop = min(stop, self.size)
+        parts = [kept] if (kept := self.kept(start, stop)) else []
+
+        def reached() -> int:
+            return start + sum(map(len, parts))
+
+        def attempt() -> None:
+            if self._closed.is_set() or (exiting.is_set() and threading.current_thread().daemon):
+                raise Abandoned
+            if reached() < stop:
+                self.backend.fetch(reached(), stop, parts)
+            if reached() < stop:
+                raise ConnectionError
+
+        try:
+            retrying(attempt, self.label, self.store.retry, reached, self._closed.wait)
+        except MissingError as error:
+            raise self.backend.changed(f"was removed after the stream was made: {error}".rstrip(".")) from None
+        return b"".join(parts)
+
+    def keep(self, start: int, stop: int) -> bytes:
+        """Read a range that is about to be asked for again."""
+        self._kept = (start, self.read(start, stop))
+        return self._kept[1]
+
+    def kept(self, start: int, stop: int) -> bytes:
+        offset, data = self._kept
+        return data[start - offset : stop - offset] if start >= offset else b""
+
+    def verify(self, mark: list[Any], limit: int = 0) -> None:
+        """Refuse unless the marked bytes are as they were. Bytes up to `limit` may be fetched with them."""
+        start, length, _ = mark
+        data = self.keep(start, max(start + length, min(limit, start + FIRST_READ)))
+        if mark_of(start, data[:length]) != mark:
+            raise self.backend.changed(f"has the size it had when this state was saved, but other bytes at {start:,}")
+
+    def bad(self, offset: int, problem: str) -> BadDataError:
+        return bad_data(self.label, offset, problem)
+
+    def damaged(self, offset: int, problem: str) -> BadDataError:
+        return self.bad(offset, f'{problem}. Repair or remove the file and resume with allow={{"files"}}, {_OR_SKIP}')
+
+    def check_record(self, offset: int, size: int) -> None:
+        if size > (limit := self.store.limits.record_bytes):
+            problem = (
+                f"a record is longer than {limit:,} bytes. Look for missing newlines or an unclosed quote; "
+                "if the record is real, pass limits=Limits(record_bytes=...)."
+            )
+            raise bad_data(self.label, offset, problem, LimitError)
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self._closed.set()
+            self.backend.close()
+
+
+_OR_SKIP = 'or pass on_bad_row="skip" to go on without the rest of it.'

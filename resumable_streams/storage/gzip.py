@@ -1,0 +1,115 @@
+"""gzip, with restarts at member starts and at deflate blocks inside a member."""
+
+import base64
+import struct
+import zlib
+from collections.abc import Iterator
+
+from . import deflate
+from .chunks import CHUNK, Chunk, Damage, Feed, Restart
+from .file import mark_of
+
+CHECKPOINT_EVERY = 1 << 20  # compressed bytes
+_SEARCH = 256 << 10  # stored and fixed blocks have no header to find, so a search must give up
+_STEP = 16
+_PROOF = 4096  # compressed bytes whose output a restart must repeat
+_MOST_OUTPUT = 512 << 10
+
+
+def read_gzip(feed: Feed, restart: Restart) -> Iterator[Chunk]:
+    out = restart["out"]
+    try:
+        if "window" in restart:
+            member = _Member(feed, restart)
+            yield from member.chunks(restart)
+            out = member.out
+        while feed.skip_padding():
+            restart = feed.restart(out)
+            _skip_header(feed)
+            member = _Member(feed, restart)
+            yield from member.chunks(restart)
+            out = member.out
+    except deflate.ERRORS as error:
+        raise Damage(f"the gzip data is corrupt ({error})") from None
+
+
+def _skip_header(feed: Feed) -> None:
+    header = feed.take(10)
+    if not header.startswith(b"\x1f\x8b\x08"):
+        raise Damage("these bytes are not the start of a gzip member")
+    flags = header[3]
+    if flags & 4:  # extra field
+        feed.take(int.from_bytes(feed.take(2), "little"))
+    for text in (8, 16):  # name, comment
+        while flags & text and feed.take(1) != b"\0":
+            pass
+    if flags & 2:  # header checksum
+        feed.take(2)
+
+
+class _Member:
+    def __init__(self, feed: Feed, restart: Restart) -> None:
+        self.feed, self.out = feed, restart["out"]
+        self.window, self.crc, self.size = b"", restart.get("crc", 0), restart.get("size", 0)
+        self.due = (feed.offset // CHECKPOINT_EVERY + 1) * CHECKPOINT_EVERY
+        if "window" in restart:
+            self.window = zlib.decompress(base64.b64decode(restart["window"]))
+            feed.give_back(deflate.realign(feed.take(1), restart["bit"]))
+        self.inflater = deflate.inflater(self.window)
+
+    def chunks(self, restart: Restart | None) -> Iterator[Chunk]:
+        while not self.inflater.eof:
+            searching = self.feed.offset >= self.due and self.feed.have(2 * _PROOF)
+            for data, found in self._search() if searching else self._inflate():
+                if data:
+                    self._count(data)
+                    yield Chunk(data, found or restart)
+                    restart = None
+        self.feed.give_back(self.inflater.unused_data)
+        if self.feed.take(8) != struct.pack("<II", self.crc, self.size & 0xFFFFFFFF):
+            raise Damage("the gzip checksum is wrong, so rows before this place may be damaged too")
+
+    def _count(self, data: bytes) -> None:
+        self.crc = deflate.engine.crc32(data, self.crc)
+        self.size, self.out = self.size + len(data), self.out + len(data)
+        self.window = (self.window + data[-deflate.WINDOW :])[-deflate.WINDOW :]
+
+    def _inflate(self) -> Iterator[Chunk]:
+        compressed = self.feed.take_chunk()
+        while not self.inflater.eof:
+            data = self.inflater.decompress(compressed, _MOST_OUTPUT)
+            yield Chunk(data, None)
+            compressed = self.inflater.unconsumed_tail
+            if not compressed and len(data) < _MOST_OUTPUT:
+                return
+
+    def _search(self) -> Iterator[Chunk]:
+        """Decode in small steps until one gives nothing, then look for the block that starts there."""
+        data, origin, inflater = self.feed.data, self.feed.offset, self.inflater
+        parts, at, size, quiet = [], 0, 0, False
+        while at + _STEP + _PROOF <= len(data) and size < _MOST_OUTPUT and not (quiet or inflater.eof):
+            part = inflater.decompress(data[at : at + _STEP])
+            quiet = not part and at > 2 * _STEP
+            parts.append(part)
+            at, size = at + _STEP, size + len(part)
+        self.feed.take(at)
+        yield Chunk(b"".join(parts), None)
+        found = None
+        if quiet and not inflater.eof:
+            proof = inflater.decompress(self.feed.take(_PROOF))
+            near = at - 2 * _STEP - 8
+            # The live decoder may be a few symbols ahead of a fresh one at the end of the same input.
+            expected = proof[: len(proof) // 2]
+            if len(expected) >= 1024:
+                bit = deflate.find_block(data[near : at + _PROOF], _STEP + 12, self.window, expected)
+                if bit is not None:
+                    start = near + bit // 8
+                    found = self._checkpoint(origin + start, bit % 8, data[start : start + CHUNK])
+            yield Chunk(proof, found)
+        if found or self.feed.offset > self.due + _SEARCH:
+            self.due = (self.feed.offset // CHECKPOINT_EVERY + 1) * CHECKPOINT_EVERY
+
+    def _checkpoint(self, offset: int, bit: int, data: bytes) -> Restart:
+        window = base64.b64encode(zlib.compress(self.window, 1)).decode()
+        place = {"raw": offset, "bit": bit, "out": self.out, "mark": mark_of(offset, data)}
+        return {**place, "window": window, "crc": self.crc, "size": self.size}

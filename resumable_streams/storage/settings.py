@@ -1,0 +1,61 @@
+"""What a user can set about reading, and the description of one file."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Retry:
+    """The policy for every remote read and listing. All values are seconds."""
+
+    patience: float = 900.0
+    """Give up after this long without receiving a byte."""
+    first_delay: float = 0.5
+    max_delay: float = 30.0
+    stall: float = 30.0
+    """A connection that is silent for this long counts as failed."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Bounds on one record, which keep memory bounded on damaged or hostile files."""
+
+    record_bytes: int = 256 << 20
+    nesting: int = 100
+
+
+@dataclass(frozen=True)
+class Store:
+    """How to reach the files of one source."""
+
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
+    """fsspec's storage options by protocol. They hold credentials, so they never reach a state or a message."""
+    retry: Retry = Retry()
+    limits: Limits = Limits()
+
+
+class Shard(NamedTuple):
+    """One file, or one shard of a generator."""
+
+    name: str
+    """Relative to the source's common root, so that it survives a move."""
+    size: int
+    url: str = ""
+    tag: str = ""
+    """The storage's own hash of the content, where a listing gives one."""
+    recipe: Any = None
+    """What the source's reader needs beside the bytes."""
+
+
+def protocol_of(url: str) -> str:
+    return url.partition("://")[0] if "://" in url else "file"
+
+
+def redact(url: str) -> str:
+    """`url` without the parts that can hold a credential."""
+    if "://" not in url:
+        return url
+    url = re.sub(r"://[^/]*@", "://", url)
+    return url.partition("?")[0] if "http" in url.rpartition("://")[0] else url

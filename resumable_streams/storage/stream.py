@@ -1,0 +1,141 @@
+"""A file's content as one stream of bytes, decompressed and in UTF-8, that can be entered again at any offset."""
+
+import codecs
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from .chunks import Chunk, Damage, Feed, Restart, raw_chunks
+from .file import FIRST_READ, File
+from .frames import read_frames
+from .gzip import read_gzip
+
+_MAGIC = {
+    "gzip": rb"\x1f\x8b\x08",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\x00",
+    "lz4": rb"\x04\x22\x4d\x18",
+}
+_EXTENSIONS = {"gz": "gzip", "gzip": "gzip", "tgz": "gzip", "zst": "zstd", "zstd": "zstd", "lzma": "xz"}
+Anchor = dict[str, Any]
+
+
+def codec_by_name(name: str) -> str | None:
+    extension = name.rpartition(".")[2].lower()
+    return extension if extension in _MAGIC else _EXTENSIONS.get(extension)
+
+
+def sniff_codec(file: File, read_to: int = 0) -> str | None:
+    """The compression that the first bytes show. Bytes up to `read_to` may be fetched with them."""
+    head = file.kept(0, 256) or file.keep(0, max(256, min(read_to, FIRST_READ)))
+    return next((codec for codec, magic in _MAGIC.items() if re.match(magic, head)), codec_by_name(file.shard.name))
+
+
+def is_utf8(encoding: str | None) -> bool:
+    return encoding is None or codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+
+
+class ByteStream:
+    """Offsets count the stream's own bytes. They are the file's unless it is compressed or not in UTF-8."""
+
+    def __init__(
+        self, file: File, anchor: Anchor, stop: int, encoding: str | None = None, errors: str | None = None
+    ) -> None:
+        self.file, self.codec = file, anchor.get("codec")
+        self.offset: int = anchor["offset"]
+        self.plain = not self.codec and is_utf8(encoding)
+        restart: Restart = anchor.get("restart") or {
+            "raw": self.offset if self.plain else 0,
+            "out": self.offset if self.plain else 0,
+        }
+        if mark := anchor.get("mark"):
+            file.verify(mark, stop)
+        self._restarts = deque([{**restart, "mark": mark}])
+        self._feed: Feed | None = None
+        self._chunks = self._decompress(restart.get("inner", restart), stop)
+        if not is_utf8(encoding):
+            self._chunks = _transcode(self._chunks, restart, encoding or "", errors or "strict")
+        self._chunks = _from_offset(self._chunks, restart["out"], self.offset)
+        self._rest = b""
+
+    def _decompress(self, restart: Restart, stop: int) -> Iterator[Chunk]:
+        if not self.codec:
+            return raw_chunks(self.file, restart["raw"], stop)
+        self._feed = Feed(self.file, restart["raw"])
+        if self.codec == "gzip":
+            return read_gzip(self._feed, restart)
+        return read_frames(self.codec, self._feed, restart["out"])
+
+    def more(self) -> bytes:
+        """The next bytes, as many as are at hand; none at the end."""
+        data, self._rest = self._rest, b""
+        try:
+            while not data and (chunk := next(self._chunks, None)):
+                data = chunk.data
+                if chunk.restart:
+                    self._restarts.append(chunk.restart)
+        except Damage as damage:
+            raise self.file.damaged(self._feed.offset if self._feed else self.offset, str(damage)) from None
+        self.offset += len(data)
+        return data
+
+    def read(self, size: int) -> bytes:
+        parts = []
+        while size > 0 and (data := self.more()):
+            parts.append(data[:size])
+            self.unread(data[size:])
+            size -= len(data)
+        return b"".join(parts)
+
+    def unread(self, data: bytes) -> None:
+        self._rest = data + self._rest
+        self.offset -= len(data)
+
+    def ended(self) -> bool:
+        """Whether the end is known to be here. No read is made for the answer unless the file is used up."""
+        if self.plain or self._rest or self.consumed < self.file.size - 16:
+            return self.plain and self.offset >= self.file.size
+        self.unread(data := self.more())
+        return not data
+
+    @property
+    def consumed(self) -> int:
+        """How far into the file itself the stream has come."""
+        if self.plain:
+            return self.offset
+        return self._feed.offset if self._feed else int(sum((self._restarts[-1]["mark"] or [0])[:2]))
+
+    def anchor(self, offset: int) -> Anchor:
+        """What opens the stream again at `offset`. Offsets must be asked for in order."""
+        while len(self._restarts) > 1 and self._restarts[1]["out"] <= offset:
+            self._restarts.popleft()
+        restart = dict(self._restarts[0])
+        anchor = {"offset": offset, "mark": restart.pop("mark")}
+        return anchor if self.plain else {**anchor, "codec": self.codec, "restart": restart}
+
+
+def _from_offset(chunks: Iterator[Chunk], at: int, offset: int) -> Iterator[Chunk]:
+    for data, restart in chunks:
+        yield Chunk(data[offset - at :] if at < offset else data, restart)
+        at += len(data)
+
+
+def _transcode(chunks: Iterator[Chunk], restart: Restart, encoding: str, errors: str) -> Iterator[Chunk]:
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    if "decoder" in restart:
+        decoder.setstate((bytes(restart["decoder"][0]), restart["decoder"][1]))
+    out = restart["out"]
+    try:
+        for data, inner in chunks:
+            pending, flags = decoder.getstate()
+            here = None
+            if inner:
+                here = {"out": out, "mark": inner["mark"], "inner": inner, "decoder": [list(pending), flags]}
+            data = decoder.decode(data).encode()
+            out += len(data)
+            yield Chunk(data, here)
+        yield Chunk(decoder.decode(b"", final=True).encode(), None)
+    except UnicodeError as error:
+        raise Damage(f"the text is not {encoding} ({error}); check encoding= in load_dataset") from None

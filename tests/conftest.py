@@ -1,0 +1,47 @@
+import os
+import tempfile
+
+# Before anything imports `datasets`: tests reach loopback only, and leave no cache behind.
+_cache = tempfile.TemporaryDirectory(prefix="resumable-streams-tests-")
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_DATASETS_DISABLE_PROGRESS_BARS="1",
+    HF_DATASETS_CACHE=_cache.name,
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_EC2_METADATA_DISABLED="true",
+    TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",
+)
+
+import pytest  # noqa: E402
+
+from tests.support.server import FileServer  # noqa: E402
+
+
+@pytest.fixture
+def server(tmp_path):
+    with FileServer(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture
+def small_reads(monkeypatch):
+    """Make every record straddle several reads."""
+
+    def choose(size=7):
+        monkeypatch.setattr("resumable_streams.storage.chunks.CHUNK", size)
+
+    return choose
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    from huggingface_hub import try_to_load_from_cache
+    from tokenizers import Tokenizer
+
+    path = try_to_load_from_cache("openai-community/gpt2", "tokenizer.json")
+    if not isinstance(path, str):
+        pytest.skip("the gpt2 tokenizer is not in the cache; `make test` fetches it")
+    return Tokenizer.from_file(path)
