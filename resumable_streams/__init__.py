@@ -4,7 +4,7 @@ from .batch_size import accumulation_steps
 from .errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, StateMismatchError, StorageError
 from .loader.distributed_checkpoint import CheckpointEntry
 from .loader.loader import ResumableLoader
-from .progress import Progress
+from .progress import Progress, with_progress
 from .state import merge_states
 from .storage.settings import Limits, Retry
 from .stream import ResumableStream, resumable
@@ -25,4 +25,5 @@ __all__ = [
     "accumulation_steps",
     "merge_states",
     "resumable",
+    "with_progress",
 ]

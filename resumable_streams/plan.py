@@ -86,9 +86,7 @@ class Plan:
             node = node.parents[0]
         fed = self.lanes - node.idle_lanes(self.lanes) if isinstance(node, Files) else self.lanes
         if self.lanes < readers:
-            warn(
-                f"There are {self.lanes} lanes for {readers} ranks and workers, so some sit idle."
-            )
+            warn(f"There are {self.lanes} lanes for {readers} ranks and workers, so some sit idle.")
         elif fed < readers:
             warn(f"There are {fed} shards that cannot be split for {readers} ranks and workers, so some sit idle.")
 

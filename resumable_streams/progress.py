@@ -1,6 +1,7 @@
 """How far a state has come. A stream has no length, so this goes by bytes."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .stages.blocks import Position
@@ -39,3 +40,17 @@ def progress_of(plan: Description, rows: int, counts: Iterable[int]) -> Progress
 
 def _size(source: dict[str, Any]) -> int:
     return int(source["files"]["bytes"] if "files" in source else source.get("items", 0))
+
+
+def with_progress(rows: Any, **options: Any) -> Iterator[Any]:
+    """Iterate a stream or a ResumableLoader under a tqdm bar of bytes, with the time left. `options` go to tqdm."""
+    from tqdm.auto import tqdm
+
+    start, due = rows.progress(), 0.0
+    with tqdm(total=start.total, initial=start.read, **{"unit": "B", "unit_scale": True, **options}) as bar:
+        for item in rows:
+            if time.monotonic() >= due:  # a position costs more than a row
+                bar.update(rows.progress().read - bar.n)
+                due = time.monotonic() + 0.2
+            yield item
+        bar.update(rows.progress().read - bar.n)

@@ -39,9 +39,8 @@ def small_reads(monkeypatch):
 @pytest.fixture(scope="session")
 def gpt2():
     from huggingface_hub import try_to_load_from_cache
-    from tokenizers import Tokenizer
 
     path = try_to_load_from_cache("openai-community/gpt2", "tokenizer.json")
     if not isinstance(path, str):
         pytest.skip("the gpt2 tokenizer is not in the cache; `make test` fetches it")
-    return Tokenizer.from_file(path)
+    return pytest.importorskip("tokenizers").Tokenizer.from_file(path)

@@ -15,6 +15,7 @@ from .base import Anchor, Cast, Piece, Reader, Records, rows_of
 from .random_access import RandomAccess, identify
 
 _FILE_MAGIC = b"ARROW1"
+_END = b"\xff\xff\xff\xff\0\0\0\0"
 _DICTIONARY, _BATCH = 2, 3  # MessageHeader in Arrow's Message.fbs
 _SLICE = 1 << 20  # bytes turned into Python rows at a time
 
@@ -98,7 +99,7 @@ class Arrow(Reader):
             yield Records([], here, 0)
         for batch in reader:
             after = {**stream.anchor(stream.offset), "needs": source.needs, "batch": here["batch"] + 1, "row": 0}
-            last = stream.offset >= file.size - 8
+            last = stream.offset == file.size - len(_END) and stream.peek(len(_END)) == _END
             yield from self._slices(batch, range(here["row"], len(batch)), here, None if last else after, stream.offset)
             here = after
 

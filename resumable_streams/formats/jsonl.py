@@ -13,7 +13,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.json
 
-from ..errors import BadDataError, LimitError, bad_data
+from ..errors import BadDataError, LimitError, bad_data, warn
 from ..storage.file import File, Pace
 from ..storage.settings import Shard
 from .base import Anchor, Cast, Piece, Reader, Records, Row
@@ -60,7 +60,7 @@ class JsonLines(LineReader):
             lines: list[bytes] = []
             try:
                 for offset, data, _ in line_blocks(stream, None):
-                    lines += filter(_is_object, data.splitlines())
+                    lines += filter(None, map(_for_inference, data.splitlines()))
                     if offset + len(data) >= _HEAD:
                         break
             except BadDataError:
@@ -68,8 +68,11 @@ class JsonLines(LineReader):
             options = pyarrow.json.ReadOptions(block_size=max(_HEAD, sum(map(len, lines)) + len(lines)))
             schema = pyarrow.json.read_json(io.BytesIO(b"\n".join(lines)), read_options=options).schema
             return {"schema": base64.b64encode(schema.serialize()).decode()}
-        except pa.ArrowInvalid:
-            return {}  # no one type fits, so the values stay as JSON has them
+        except pa.ArrowInvalid as error:
+            warn(
+                f"No one schema fits the head of {file.label} ({error}). Values stay as JSON has them, and read slower."
+            )
+            return {}
         finally:
             file.close()
 
@@ -132,8 +135,10 @@ def _row_types(reader: JsonLines) -> RowTypes:
     return RowTypes(reader.schema, reader.special, reader.cast)
 
 
-def _is_object(line: bytes) -> bool:
+def _for_inference(line: bytes) -> bytes | None:
+    """The line with a plain float for each number that Arrow's parser refuses; None for a bad line."""
     try:
-        return isinstance(json.loads(line), dict)
+        record = json.loads(line, parse_constant=lambda _: 0.5, parse_int=lambda n: 0 if abs(int(n)) < 2**63 else 0.5)
+        return json.dumps(record, ensure_ascii=False).encode(errors="replace") if isinstance(record, dict) else None
     except (ValueError, RecursionError):
-        return False
+        return None

@@ -46,7 +46,9 @@ def _json(builder: Any, common: Common, fallback: Fallback) -> Reader:
     config, features = builder.config, builder.info.features
     if config.field is not None:
         return fallback("JSON with field=")
-    if features and features == getattr(sys.modules[type(builder).__module__], "AGENT_TRACES_FEATURES", None):
+    if features and features == getattr(
+        sys.modules[builder._generate_tables.__module__], "AGENT_TRACES_FEATURES", None
+    ):
         return fallback("agent traces")
     return JsonLines(
         **common,

@@ -12,6 +12,7 @@ from ..formats.base import Reader
 from ..formats.parquet import Parquet
 from ..stages.file_list import FileList
 from ..stages.files import Files
+from ..stages.map import name_of
 from ..stages.randomness import key_of
 from ..storage.listing import list_shards
 from ..storage.settings import Limits, Retry, Shard, Store
@@ -41,15 +42,21 @@ def builder_of(leaf: Any) -> Any:
     return getattr(generator_of(leaf), "__self__", None)
 
 
+def _format_of(leaf: Any) -> str:
+    """By the class that defines the generator: a Hub dataset's builder is a subclass with a name of its own."""
+    function = generator_of(leaf)
+    packaged = getattr(function, "__module__", "").startswith("datasets.packaged_modules.")
+    return str(function.__qualname__).partition(".")[0] if packaged else ""
+
+
 def reads_files(leaf: Any) -> bool:
-    kind = type(builder_of(leaf))
-    return kind.__name__ in READERS and kind.__module__.startswith("datasets.packaged_modules.")
+    return _format_of(leaf) in READERS
 
 
 def source_of(leaf: Any, reading: Reading, shuffle: Shuffling) -> Files:
     builder = builder_of(leaf)
     features = getattr(getattr(builder, "info", None), "features", None)
-    recipes = _per_shard(leaf.kwargs)
+    recipes = _per_shard(leaf)
     store = Store(retry=reading.retry, limits=reading.limits)
 
     def fallback(why: str) -> Reader:
@@ -63,7 +70,7 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling) -> Files:
         shards = [Shard(f"shard-{key_of(_outline(recipe)):016x}", _NOMINAL_SIZE, recipe=recipe) for recipe in recipes]
         if shuffle == "unseeded" and len({shard.name for shard in shards}) < len(shards):
             raise ResumableError("These shards cannot be told apart after an unseeded shuffle. Pass seed= to shuffle.")
-        name = type(builder).__name__ if builder else generator_of(leaf).__qualname__
+        name = type(builder).__name__ if builder else name_of(generator_of(leaf))
         return Files(files=FileList("", shards), reader=fallback(f"no seeking reader for {name}"))
 
     if shuffle:
@@ -78,7 +85,7 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling) -> Files:
     if any("::" in url for url in urls):
         reader = fallback("files inside an archive")
     else:
-        reader = READERS[type(builder).__name__](builder, {"store": store, "skip_bad": reading.skip_bad}, fallback)
+        reader = READERS[_format_of(leaf)](builder, {"store": store, "skip_bad": reading.skip_bad}, fallback)
     if isinstance(reader, Parquet):
         shards = _with_row_groups(shards)
         if any(shard.recipe for shard in shards):
@@ -102,11 +109,14 @@ def children_of(node: Any) -> list[Any]:
     return [node.ex_iterable] if hasattr(node, "ex_iterable") else list(getattr(node, "ex_iterables", []))
 
 
-def _per_shard(kwargs: dict[str, Any]) -> list[dict[str, Any]]:
+def _per_shard(leaf: Any) -> list[dict[str, Any]]:
+    kwargs = leaf.kwargs
     lists = [name for name, value in kwargs.items() if isinstance(value, list)]
     if len({len(kwargs[name]) for name in lists}) > 1:
         raise ResumableError(f"The lists {lists} in gen_kwargs differ in length. Use tuples for what is not shards.")
-    count = len(kwargs[lists[0]]) if lists else 1
+    count = len(kwargs[lists[0]]) if lists else 0
+    if not count:
+        return [] if reads_files(leaf) else [kwargs]
     return [{**kwargs, **{name: [kwargs[name][index]] for name in lists}} for index in range(count)]
 
 

@@ -7,8 +7,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import torch.distributed as dist
-
 from .. import checkpoint
 from ..errors import ResumableError
 from ..lanes import LaneReader
@@ -33,7 +31,7 @@ class ResumableLoader:
     Iteration, `save`, `skip` and `gather_state` are collective. Everything else is local.
 
     Args:
-        group: The data-parallel process group, in a job with tensor or pipeline parallelism.
+        group: The data-parallel process group, or a list of its global ranks, in a job with tensor or pipeline parallelism.
         timeout: Seconds to wait for another rank or a worker.
         drop_last: For one process. Several ranks always end on the same full step.
     """
@@ -78,14 +76,15 @@ class ResumableLoader:
         """Rank, world size and peers. Found on first use, as the process group may start after the loader is made."""
         if self._joined is None:
             given = self.dataset._place
-            ambient = (dist.get_rank(self._group), dist.get_world_size(self._group)) if in_process_group() else None
+            peers = Peers(self._group, self._workers.timeout) if in_process_group() else None
+            ambient = peers and (peers.rank, peers.size)
             if self._group is not None and given not in (None, ambient):
                 raise ResumableError(
                     f"The stream has (rank, world_size) = {given} and the group gives {ambient}. Drop one."
                 )
             rank, world_size = given or ambient or (0, 1)
             together = world_size > 1 and (rank, world_size) == ambient
-            self._joined = (rank, world_size, Peers(self._group, self._workers.timeout) if together else Alone())
+            self._joined = (rank, world_size, peers if peers and together else Alone())
         return self._joined
 
     def _own_lanes(self, lanes: int) -> range:
@@ -156,7 +155,7 @@ class ResumableLoader:
             if first and self._point.finished and self._point.rows:
                 self._point, self._was_loaded = self._fresh(), False
                 return self._next(False)
-            self._point, self._was_loaded = replace(self._point, finished=True), False
+            self._finish_epoch()
             raise
         except LaneFailed as failure:
             self._stop()
@@ -179,6 +178,11 @@ class ResumableLoader:
             self._point, self._others_counts = self._running.point(), self._running.others_counts()
             self._running = None
             self._release()
+
+    def _finish_epoch(self) -> None:
+        """Leave the rest of this epoch on purpose."""
+        self._stop()
+        self._point, self._was_loaded = self._point and replace(self._point, finished=True), False
 
     def set_epoch(self, epoch: int) -> None:
         self.dataset.set_epoch(epoch)

@@ -46,8 +46,9 @@ class Alone:
 
 class Peers(Alone):
     def __init__(self, group: Any, timeout: float) -> None:
-        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        self._members, self._timeout = dist.get_process_group_ranks(group or dist.group.WORLD), timeout
+        listed = isinstance(group, (list, tuple, range))
+        self._members = list(group) if listed else dist.get_process_group_ranks(group or dist.group.WORLD)
+        self.rank, self.size, self._timeout = self._members.index(dist.get_rank()), len(self._members), timeout
         self._group: Any = None
         self._store: Any = None
         self._failure: str | None = None

@@ -83,17 +83,20 @@ class Lane:
         return replace(self, lap=key_of(self.lap, lap)) if lap else self
 
 
-def resume(blocks: Iterator[Block], position: Position, lane: Lane) -> Iterator[Block]:
-    """`blocks`, which begin at the position's anchor, without what was handed on."""
-    return _rebuild(blocks, position, lane) if position.get("skip") or "of" in position else blocks
+def resume(blocks: Iterator[Block], position: Position, lane: Lane, *, one_file: bool = False) -> Iterator[Block]:
+    """`blocks`, which begin at the position's anchor, without what was handed on.
+
+    `one_file` says that a block holds rows of one file only, so that nothing repeats when that file is gone.
+    """
+    return _rebuild(blocks, position, lane, one_file) if position.get("skip") or "of" in position else blocks
 
 
-def _rebuild(blocks: Iterator[Block], position: Position, lane: Lane) -> Iterator[Block]:
+def _rebuild(blocks: Iterator[Block], position: Position, lane: Lane, one_file: bool) -> Iterator[Block]:
     skip, made, calm = position.get("skip", 0), position.get("of"), lane.rebuilding.disturbances
     with lane.rebuilding():
         first = next(blocks, None)
     if position.get("changed") and lane.rebuilding.disturbances > calm:
-        if made and skip:
+        if skip and not one_file:
             warn(
                 f"Lane {lane.index} was {skip:,} items into a block (a shuffle window, a map batch or a document) "
                 "that the changed files reach into. That block starts over: nothing is lost, but those may repeat."

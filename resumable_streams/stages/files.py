@@ -9,7 +9,7 @@ from ..errors import DataChangedError, logger
 from ..formats.base import Piece, Reader
 from ..storage.settings import Shard
 from . import file_changes
-from .blocks import START, Block, Cursor, Lane
+from .blocks import START, Block, Cursor, Lane, Position
 from .deal import Deal, basename
 from .file_list import FileList
 from .node import Description, Move, Node, Terms, another_pipeline, within
@@ -60,7 +60,7 @@ class Files(Node):
 
         def position() -> dict[str, Any]:
             streams = [cursor.position() for cursor in turns.cursors.values()]
-            return {"at": {**anchor, "streams": streams, "turn": turns.turn, "given": given}}
+            return {"at": {**anchor, "streams": streams, "turn": turns.turn, "live": turns.live, "given": given}}
 
         while True:
             while given != limit and (rows := turns.look()):
@@ -177,7 +177,7 @@ class Files(Node):
             facts["history"] = {"epoch": terms.epoch, "generations": self._history(facts, earlier, terms)}
         elif self.features and saved["features"] not in (None, self.features):
             raise another_pipeline(f"the features were {saved['features']} and are {self.features} now")
-        return replace(self, facts=facts), lambda position: position
+        return replace(self, facts=facts), _by_stream if "history" in facts else dict
 
     def _history(self, facts: dict[str, Any], earlier: list[Shard], terms: Terms) -> file_changes.History:
         places = self.files.places(earlier)
@@ -207,3 +207,18 @@ class Files(Node):
         whole = not all(map(reader.splits, self.files.shards))
         lines.append("  a shard goes whole to one lane" if whole else "  split between lanes by bytes")
         return "\n".join(lines)
+
+
+def _by_stream(position: Position) -> Position:
+    """The same position with its skipped rows charged to the open files, so that each can go on by itself."""
+    anchor, skip = position["at"], position.get("skip")
+    if not skip:
+        return position
+    streams, live = list(anchor["streams"]), anchor["live"]
+    for place, number in enumerate(live):
+        streams[number] = {
+            **streams[number],
+            "skip": streams[number].get("skip", 0) + len(range(place, skip, len(live))),
+        }
+    turn = live[(skip - 1) % len(live)] + 1
+    return {"at": {**anchor, "streams": streams, "turn": turn, "given": anchor["given"] + skip}}

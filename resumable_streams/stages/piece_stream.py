@@ -28,14 +28,18 @@ class PieceStream:
     def open(self, position: Position) -> Iterator[Block]:
         anchor = position["at"] or _FIRST
         self._open_early(anchor["piece"], anchor.get("place"))
-        return resume(self._blocks(anchor), position, self._lane)
+        return resume(self._blocks(anchor), position, self._lane, one_file=True)
 
     def _open_early(self, number: int, place: Any) -> None:
         if number in self._early or number >= len(self._pieces) or not self._reader.seeks:
             return
         piece = self._pieces[number]
         if piece.shard.recipe != GONE and protocol_of(piece.shard.url) != "file":
-            self._early[number] = Task(lambda: _primed(self._reader.read(piece, place, self._pace)), decodes=True)
+            self._early[number] = Task(lambda: _primed(self._read(piece, place)), decodes=True)
+
+    def _read(self, piece: Piece, place: Any) -> Iterator[Records]:
+        whole = piece._replace(lo=0, hi=piece.shard.size)
+        return self._reader.read(piece if self._reader.splits(piece.shard) else whole, place, self._pace)
 
     def _blocks(self, anchor: dict[str, Any]) -> Iterator[Block]:
         for number in range(anchor["piece"], len(self._pieces)):
@@ -82,7 +86,7 @@ class PieceStream:
             return
         shared = not self._reader.splits(piece.shard) and piece.hi - piece.lo < piece.shard.size
         early = self._early.pop(number, None)
-        for records in early.result() if early else self._reader.read(piece, anchor.get("place"), self._pace):
+        for records in early.result() if early else self._read(piece, anchor.get("place")):
             rows, first_row, row = records.rows, row, row + len(records.rows)
             if rows and (shared or column or piece.first or piece.stop is not None):
                 offsets = records.offsets()

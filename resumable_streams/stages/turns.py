@@ -17,25 +17,25 @@ class Turns:
     def __init__(self, cursors: Mapping[int, Cursor], turn: int) -> None:
         self.cursors, self.turn = cursors, turn
         self.given = dict.fromkeys(cursors, 0)
-        self._live = sorted(cursors)
+        self.live = sorted(cursors)
 
     def look(self) -> list[Row]:
         """As many whole rounds as are at hand; none at the end."""
-        ready = {number: count for number in self._live if (count := self.cursors[number].ready())}
-        self._live = sorted(ready, key=lambda number: (number < self.turn, number))
+        ready = {number: count for number in self.live if (count := self.cursors[number].ready())}
+        self.live = sorted(ready, key=lambda number: (number < self.turn, number))
         rounds = min(ready.values(), default=0)
-        parts = [self.cursors[number].look(rounds) for number in self._live]
+        parts = [self.cursors[number].look(rounds) for number in self.live]
         return parts[0] if len(parts) == 1 else list(chain.from_iterable(zip(*parts)))
 
     def advance(self, count: int) -> None:
         """Pass `count` of the rows that `look` gave and that are not passed yet."""
         if count:
-            rounds, extra = divmod(count, len(self._live))
-            for place, number in enumerate(self._live):
+            rounds, extra = divmod(count, len(self.live))
+            for place, number in enumerate(self.live):
                 self.cursors[number].advance(rounds + (place < extra))
                 self.given[number] += rounds + (place < extra)
-            self.turn = self._live[extra - 1] + 1
-            self._live = self._live[extra:] + self._live[:extra]
+            self.turn = self.live[extra - 1] + 1
+            self.live = self.live[extra:] + self.live[:extra]
 
 
 def shares_of(count: int, sizes: Indices, turn: int) -> tuple[Indices, int]:

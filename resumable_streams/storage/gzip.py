@@ -21,7 +21,7 @@ def read_gzip(feed: Feed, restart: Restart) -> Iterator[Chunk]:
     try:
         if "window" in restart:
             member = _Member(feed, restart)
-            yield from member.chunks(restart)
+            yield from member.chunks(None)
             out = member.out
         while feed.skip_padding():
             restart = feed.restart(out)

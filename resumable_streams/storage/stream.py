@@ -89,6 +89,10 @@ class ByteStream:
             size -= len(data)
         return b"".join(parts)
 
+    def peek(self, size: int) -> bytes:
+        self.unread(data := self.read(size))
+        return data
+
     def unread(self, data: bytes) -> None:
         self._rest = data + self._rest
         self.offset -= len(data)

@@ -77,7 +77,10 @@ def test_json_types(tmp_path):
 
 
 def test_json_features(tmp_path):
-    rows = [{"x": 0.1, "label": "dog", "n": 3, "s": 7, "v": [1, 2]}, {"x": 1, "label": "cat", "n": 4.0, "s": 8, "v": [3, 4]}]
+    rows = [
+        {"x": 0.1, "label": "dog", "n": 3, "s": 7, "v": [1, 2]},
+        {"x": 1, "label": "cat", "n": 4.0, "s": 8, "v": [3, 4]},
+    ]
     (path := tmp_path / "a.jsonl").write_bytes(encode(rows, "jsonl"))
     features = Features(
         x=Value("float32"),

@@ -23,7 +23,7 @@ NEW_DATASETS = int(datasets.__version__.split(".")[0]) >= 5
 
 
 def make_rows(count, start=0):
-    return [{"id": i, "text": f"row {i} " + "é, \"x\" " * (i % 5) + "end"} for i in range(start, start + count)]
+    return [{"id": i, "text": f"row {i} " + 'é, "x" ' * (i % 5) + "end"} for i in range(start, start + count)]
 
 
 @cache
@@ -49,7 +49,9 @@ def compress(data, extension):
         import lz4.frame
 
         return lz4.frame.compress(data)
-    return {"gz": lambda data: gzip.compress(data, 6, mtime=0), "bz2": bz2.compress, "xz": lzma.compress}[extension](data)
+    return {"gz": lambda data: gzip.compress(data, 6, mtime=0), "bz2": bz2.compress, "xz": lzma.compress}[extension](
+        data
+    )
 
 
 def encode(rows, kind, group=4, **options):

@@ -12,7 +12,8 @@ import cloudpickle
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["resumable_streams", "tests.support.data"])
+# A module that is not installed is passed over.
+_context.set_forkserver_preload(["resumable_streams", "tests.support.data", "tests.support.training"])
 
 
 def on_ranks(world_size, function, timeout=120):

@@ -21,7 +21,7 @@ class FileServer(ThreadingHTTPServer):
         self.root, self.latency, self.rate = Path(root), latency, rate
         self.address = f"http://127.0.0.1:{self.server_address[1]}"
         self.honours_range = True
-        self.forced_status = None
+        self.forced_status, self.retry_after = None, "0"
         self._lock = threading.Lock()
         self.fail_every(0)
         self.reset()
@@ -93,7 +93,9 @@ class _Handler(BaseHTTPRequestHandler):
         server.requests.append((self.command, self.path, self.headers.get("Range")))
         fault = server.forced_status or server.next_fault()
         time.sleep(server.latency)
-        status, headers, body = (int(fault), {"Retry-After": "0"}, b"") if str(fault).isdigit() else server.answer(self)
+        status, headers, body = (
+            (int(fault), {"Retry-After": server.retry_after}, b"") if str(fault).isdigit() else server.answer(self)
+        )
         size = len(body) if isinstance(body, bytes) else body[2] - body[1]
         if fault in ("stall", "cut"):
             self.close_connection = True

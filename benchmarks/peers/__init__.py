@@ -1,0 +1,1 @@
+"""Benchmark adapters for peer data loaders. Each module has `FORMATS`, `prepare` and `open_rows`."""

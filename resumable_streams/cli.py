@@ -1,0 +1,138 @@
+"""The `resumable-streams` command."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import checkpoint
+from .errors import DataChangedError, ResumableError
+from .progress import counts_in, progress_of
+from .stages.file_list import change_of, short_tag, unpack
+from .stages.several import sources_of
+from .state import State, anchors, merge_states
+from .storage.file import File
+from .storage.listing import measure
+from .storage.settings import Shard, Store
+
+FITS, CHANGED, UNKNOWN = range(3)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="resumable-streams", description="Look inside a saved data state.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    inspect = commands.add_parser("inspect", help="show the step, the rows, the share read and each lane's files")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    verify = commands.add_parser("verify", help="check that the data still fits; exit 0 if so, 1 if not, 2 if unknown")
+    verify.add_argument("--storage-options", type=json.loads, default={}, metavar="JSON", help="fsspec's, by protocol")
+    for command in (inspect, verify):
+        command.add_argument("checkpoint", type=Path, help="a folder of save() or Trainer, or a state as JSON or .pt")
+    options = parser.parse_args(arguments)
+    try:
+        state, manifest, extra = _read(options.checkpoint)
+        if options.command == "verify":
+            return _verify(state, manifest, Store(options.storage_options))
+    except (ResumableError, OSError) as error:
+        print(f"resumable-streams: {error}", file=sys.stderr)
+        return UNKNOWN
+    summary = summarize(state, extra)
+    print(json.dumps(summary, indent=2) if options.json else "\n".join(_lines(summary)))
+    return 0
+
+
+def _read(path: Path) -> tuple[State, dict[str, str], dict[str, Any]]:
+    if path.suffix not in (".pt", ".pth"):
+        return checkpoint.read(path)
+    import torch
+
+    return merge_states([torch.load(path, weights_only=True)]), {}, {}
+
+
+def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
+    lanes = state["lanes"]
+    progress = progress_of(state["plan"], state["rows"], counts_in(lane["position"] for lane in lanes.values()))
+    sources = [
+        {
+            "format": each.get("format", "map-style"),
+            **{k: each.get("files", {}).get(k) for k in ("root", "count", "bytes", "revision")},
+        }
+        for each in sources_of(state["plan"])
+    ]
+    return {
+        "step": extra.get("step", state["batches"]),
+        **{key: state[key] for key in ("epoch", "batches", "world_size")},
+        **progress._asdict(),
+        "share": progress.share,
+        "sources": sources,
+        "lanes": [{"lane": int(n), "rows": lane["rows"], "open": list(_open_files(lane))} for n, lane in lanes.items()],
+    }
+
+
+def _open_files(lane: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for anchor, _ in anchors(lane["position"], "place"):
+        yield {"file": anchor["file"], **{k: v for k, v in anchor["place"].items() if k in ("offset", "batch", "row")}}
+
+
+def _lines(summary: dict[str, Any]) -> Iterator[str]:
+    step = "" if summary["step"] is None else f"step {summary['step']:,}, "
+    yield f"{step}epoch {summary['epoch']}, {summary['rows']:,} rows, {summary['share']:.2%} read, on {summary['world_size']} ranks"
+    if summary["bad_rows"] or summary["bad_files"]:
+        yield f"skipped: {summary['bad_rows']:,} bad rows, and the rest of {summary['bad_files']:,} damaged files"
+    for source in summary["sources"]:
+        files = (
+            f", {source['count']:,} files, {source['bytes'] / 1e6:,.1f} MB in {source['root']}"
+            if source["root"]
+            else ""
+        )
+        yield f"source: {source['format']}{files}" + (f" at {source['revision']}" if source["revision"] else "")
+    for lane in summary["lanes"]:
+        yield f"lane {lane['lane']}: {lane['rows']:,} rows"
+        for place in lane["open"]:
+            yield f"  {place['file']}  " + ", ".join(f"{name} {at:,}" for name, at in place.items() if name != "file")
+
+
+def _verify(state: State, manifest: dict[str, str], store: Store) -> int:
+    problems, unchecked, checked = [], [], 0
+    opened = [anchor for anchor, _ in anchors(state["lanes"], "place")]
+    for source in sources_of(state["plan"]):
+        files = source.get("files", {})
+        if not files.get("root"):
+            unchecked.append("a source that has no files")
+            continue
+        own = [anchor for anchor in opened if anchor["file"].startswith(files["root"])]
+        if packed := files.get("list") or manifest.get(files["digest"]):
+            shards = unpack(packed)
+        else:
+            shards = [Shard(anchor["file"].removeprefix(files["root"]), anchor["size"]) for anchor in own]
+            unchecked.append(f"the files in {files['root']} that are not open, as this state has no list of them")
+        problems += _differences(files, shards, own, store)
+        checked += len(shards)
+    for line in [*dict.fromkeys(problems), *(f"Not checked: {each}." for each in unchecked)]:
+        print(line)
+    if not problems:
+        print(f"{checked:,} files fit the state.")
+    return CHANGED if problems else UNKNOWN if unchecked else FITS
+
+
+def _differences(
+    files: dict[str, Any], shards: list[Shard], opened: list[dict[str, Any]], store: Store
+) -> Iterator[str]:
+    root = files["root"]
+    present = measure([root + shard.name for shard in shards], store)
+    for shard in shards:
+        url = root + shard.name
+        size, tag = present.get(url, (None, ""))
+        if size != shard.size or shard.tag not in ("", short_tag(tag)):
+            yield f"{change_of(url, shard.size, size)}."
+            continue
+        for mark in filter(None, (anchor["place"].get("mark") for anchor in opened if anchor["file"] == url)):
+            try:
+                File(Shard(shard.name, shard.size, url), store).verify(mark)
+            except DataChangedError:
+                yield f"{change_of(url, shard.size, size)}."
+
+
+if __name__ == "__main__":
+    sys.exit(main())

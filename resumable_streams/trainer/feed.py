@@ -1,0 +1,69 @@
+"""A ResumableLoader as Trainer wants a loader."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import logger
+from ..loader.loader import ResumableLoader
+
+
+class Feed:
+    """Keeps its own epoch, because Trainer's is 0 after any resume of data without a length.
+
+    It has no `set_epoch` for that reason, and it must never go through `accelerator.prepare`, which shards again.
+    """
+
+    def __init__(self, loader: ResumableLoader, rows_per_step: int) -> None:
+        self.loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
+        self.rows_per_step = rows_per_step
+        self.exhausted = False
+        self._passes = 0
+
+    def leave_a_finished_epoch(self) -> None:
+        if self.loader._now().finished:
+            self.next_epoch()
+
+    def next_epoch(self) -> None:
+        self.loader._finish_epoch()
+        self.loader.set_epoch(self.dataset.epoch + 1)
+
+    def epochs_done(self) -> float:
+        return self.dataset.epoch + self.loader.progress().share
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._passes:
+            self.next_epoch()
+        self._passes, self.exhausted = self._passes + 1, False
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
+        column, empty = self.dataset._plan.origin_column, True
+        for batch in self.loader:
+            if column:  # the model's forward would refuse it
+                logger.debug("Origins: %s", batch.pop(column))
+            empty = False
+            yield batch
+        if empty and self.loader._now().rows:  # saved on the epoch's last batch; Trainer would stop at an empty pass
+            self.next_epoch()
+            yield from self._batches()
+        self.exhausted = True
+
+
+class SizedFeed(Feed):
+    """For map-style data, whose length lets Trainer count in epochs."""
+
+    def __init__(self, loader: ResumableLoader, rows_per_step: int, rows: int) -> None:
+        super().__init__(loader, rows_per_step)
+        self.dataset_rows = rows
+
+    def __len__(self) -> int:
+        whole, rest = divmod(self.dataset_rows, self.rows_per_step)
+        return whole + bool(rest and self.rows_per_step == self.batch_size and not self.loader.drop_last)
+
+    def epochs_done(self) -> float:
+        last_row = min(self.dataset_rows, len(self) * self.rows_per_step)
+        return self.dataset.epoch + min(1.0, self.loader._now().rows / max(1, last_row))
+
+    def leave_a_finished_epoch(self) -> None:
+        if self.epochs_done() == self.dataset.epoch + 1:
+            self.next_epoch()

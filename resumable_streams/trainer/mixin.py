@@ -1,0 +1,232 @@
+"""The overrides that put the data state into Trainer's checkpoints."""
+
+import json
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import datasets
+from torch.utils.data import IterableDataset
+
+from .. import checkpoint
+from ..errors import ResumableError, StateMismatchError, logger, warn
+from ..loader.loader import ResumableLoader
+from ..state import State
+from ..stream import ResumableStream, resumable
+from . import checkpoints
+from .feed import Feed, SizedFeed
+from .global_batch import keep_global_batch
+
+if TYPE_CHECKING:
+    _Trainer: Any
+else:
+    _Trainer = object
+
+
+class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
+    """Put it before a Trainer class: `class MyTrainer(ResumableTrainerMixin, SFTTrainer): ...`
+
+    Args:
+        lanes: As in `resumable`. Choose at least the most ranks times workers that the run will ever have.
+        on_missing_state: For a checkpoint of stock Trainer: "replay" its data in the old order, or "restart" the data.
+        change_global_batch: Take the global batch of the present arguments instead of the checkpoint's.
+        skip_steps: Optimizer steps whose data is passed over, numbered as in a run that skips none.
+        allow: As in `load_state_dict`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        lanes: int | None = None,
+        on_missing_state: Literal["error", "replay", "restart"] = "error",
+        change_global_batch: bool = False,
+        skip_steps: Iterable[int] = (),
+        allow: Collection[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        if on_missing_state not in ("error", "replay", "restart"):
+            raise ValueError(f'on_missing_state must be "error", "replay" or "restart", and is {on_missing_state!r}.')
+        self._lanes, self._on_missing_state, self._allow = lanes, on_missing_state, allow
+        self._change_global_batch, self._skip_steps = change_global_batch, set(skip_steps)
+        self._resume_from: Path | None = None
+        self._feed: Feed | None = None
+        self._steps_skipped = 0
+        self._before_fetch: tuple[int, State] | None = None
+        super().__init__(*args, **kwargs)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        own = self.args
+        if resume_from_checkpoint:
+            self._resume_from = checkpoints.choose(resume_from_checkpoint, own.output_dir, not own.save_on_each_node)
+        ignore_data_skip, own.ignore_data_skip = own.ignore_data_skip, True  # the generators are still restored
+        try:
+            output = super().train(self._resume_from and str(self._resume_from), *args, **kwargs)
+        except BaseException as error:
+            if self._feed is not None:
+                self._feed.loader.__exit__(None, error, None)
+            raise
+        finally:
+            own.ignore_data_skip, self._resume_from = ignore_data_skip, None
+        if self._feed is not None:
+            self._feed.loader.close()
+        return output
+
+    def get_train_dataloader(self) -> Any:
+        if self.train_dataset is None:
+            raise ValueError("Trainer: training requires a train_dataset.")
+        if self.get_sp_size() > 1:
+            raise ResumableError(
+                "Ulysses sequence parallelism buffers batches, so no position could be saved. Turn it off."
+            )
+        if self.is_in_train:
+            if self._feed is not None:
+                self._feed.loader.close()
+            self._feed, self._steps_skipped, self._before_fetch = None, 0, None
+        if self._resume_from and not checkpoint.files_in(self._resume_from):
+            return self._after_stock_trainer(self._resume_from)
+        feed = self._new_feed(self._lanes)
+        if self._resume_from:
+            self._load(feed, self._resume_from)
+        return self._use(feed)
+
+    def _use(self, feed: Feed) -> Feed:
+        if self.is_in_train:  # a loader that is only asked for to look at must not be saved
+            self._feed = feed
+        return feed
+
+    @property
+    def _data_parallel_ranks(self) -> range:
+        replicas = self.get_tp_size() * self.get_cp_size()
+        return range(self.args.process_index % replicas, self.args.world_size, replicas)
+
+    def _new_feed(self, lanes: int | None) -> Feed:
+        args, dataset, collator = self.args, self.train_dataset, self.data_collator
+        if isinstance(dataset, datasets.Dataset):
+            dataset = self._remove_unused_columns(dataset, description="Training")
+        else:
+            collator = self._get_collator_with_removed_columns(collator, description="Training")
+        seed = args.seed if args.data_seed is None else args.data_seed
+        stream = dataset if isinstance(dataset, ResumableStream) else resumable(dataset)
+        if not isinstance(dataset, (IterableDataset, datasets.IterableDataset)):
+            if args.train_sampling_strategy not in ("random", "sequential"):
+                raise ResumableError(
+                    f'train_sampling_strategy={args.train_sampling_strategy!r} cannot be resumed. Use "random".'
+                )
+            stream = stream.shuffle(seed) if args.train_sampling_strategy == "random" else stream
+        plan = replace(stream._plan, seed=seed, seed_is_shared=True)
+        ranks = self._data_parallel_ranks
+        loader = ResumableLoader(
+            ResumableStream(plan, lanes or stream._lanes, stream._place, stream.epoch),
+            self._train_batch_size,
+            args.dataloader_num_workers,
+            collator,
+            group=ranks if args.world_size > 1 else None,
+            timeout=args.ddp_timeout,
+            pin_memory=args.dataloader_pin_memory,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            drop_last=args.dataloader_drop_last,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+        )
+        rows_per_step, rows = self._train_batch_size * len(ranks), plan.root.length
+        return Feed(loader, rows_per_step) if rows is None else SizedFeed(loader, rows_per_step, rows)
+
+    def _load(self, feed: Feed, folder: Path) -> None:
+        extra = feed.loader.load(folder, self._allow)
+        if not self._change_global_batch:
+            keep_global_batch(self, extra["global_batch"], len(self._data_parallel_ranks))
+        self._skip_steps |= set(extra["skip_steps"])
+        self._steps_skipped = extra["steps_skipped"]
+        feed.leave_a_finished_epoch()
+
+    def _after_stock_trainer(self, folder: Path) -> Any:
+        if self._on_missing_state == "error":
+            raise StateMismatchError(
+                f'{folder} has no data state: stock Trainer made it. Pass on_missing_state="replay" to the trainer to '
+                'read up to its step in the old order, with the old GPU count and batch size; or "restart" to begin '
+                "the data afresh."
+            )
+        if self._on_missing_state == "restart":
+            warn(f"{folder} has no data state, so the data starts again at its first row.")
+            return self._use(self._new_feed(self._lanes))
+        feed, step = self._new_feed(1), json.loads((folder / checkpoints.TRAINER_STATE).read_bytes())["global_step"]
+        stream = feed.dataset
+        if stream._plan.root.random or stream._place or self.args.dataloader_num_workers > 1:
+            warn(
+                "The old order came from a shuffle, a split or several workers, and only Trainer's own loader has it. "
+                "This run replays with that loader, and its checkpoints have no data state either."
+            )
+            self.args.ignore_data_skip = False
+            return super().get_train_dataloader()
+        warn(f"Replaying {step:,} steps once, on one lane. The checkpoints from here on resume at once.")
+        batches = step * self.args.gradient_accumulation_steps
+        if feed.loader.skip(batches) < batches:
+            raise StateMismatchError(
+                f'{folder} is past the first epoch, so its row is unknown. Pass on_missing_state="restart".'
+            )
+        return self._use(feed)
+
+    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        epochs, steps = super()._init_training_state(max_steps, *args, **kwargs)
+        has_epoch = self._feed is not None and self._resume_from and checkpoint.files_in(self._resume_from)
+        if self._feed is not None and has_epoch and self.state.global_step < max_steps:
+            return self._feed.dataset.epoch, steps
+        return epochs, steps
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        if self._feed is not None and not self._feed.exhausted:
+            self._skip_due_steps(self._feed.loader)
+            self._before_fetch = (self.state.global_step, self._feed.loader.state_dict())
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _skip_due_steps(self, loader: ResumableLoader) -> None:
+        first, count = self.state.global_step + self._steps_skipped + 1, 0
+        while first + count in self._skip_steps:
+            count += 1
+        if count:
+            accumulation = self.args.gradient_accumulation_steps
+            count = -(-loader.skip(count * accumulation) // accumulation)  # fewer at the end of an epoch
+            self._steps_skipped += count
+            logger.warning("Passed over the data of %d steps, from step %d.", count, first)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """The data state goes first, so it is there before the checkpoint is complete, pushed, or rotates others out."""
+        if self._feed is not None:
+            folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+            # An earlier try at this step must not make this one look complete, nor incomplete once it is.
+            stale = [checkpoints.TRAINER_STATE, *[checkpoints.SENTINEL] * self.control.should_save]
+            for name in stale if self.args.should_save else []:
+                (folder / name).unlink(missing_ok=True)
+            if self.control.should_save:
+                self._feed.loader.save(folder, extra=self._extra(self._feed), write=self.args.should_save)
+            else:
+                self._save_alone(self._feed, folder)
+        super()._save_checkpoint(model, trial)
+
+    def _save_alone(self, feed: Feed, folder: Path) -> None:
+        """On SIGTERM each rank saves on its own timer, perhaps with the next step's batches already fetched."""
+        step, state = self._before_fetch or (None, {})
+        state = state if step == self.state.global_step else feed.loader.state_dict()
+        ranks = self._data_parallel_ranks
+        rank = ranks.index(self.args.process_index)
+        manifest = {} if rank else feed.dataset.manifest()
+        checkpoint.write(folder, checkpoint.rank_file(rank, len(ranks)), state, manifest, self._extra(feed))
+        if self.args.should_save:
+            (folder / checkpoint.STATE_FILE).unlink(missing_ok=True)
+
+    def _extra(self, feed: Feed) -> dict[str, Any]:
+        size = self.args.world_size
+        generators = [f"rng_state_{rank}.pth" for rank in range(size)] if size > 1 else ["rng_state.pth"]
+        return {
+            "step": self.state.global_step,
+            "global_batch": feed.rows_per_step * self.args.gradient_accumulation_steps,
+            "skip_steps": sorted(self._skip_steps),
+            "steps_skipped": self._steps_skipped,
+            "last_files": [] if self.args.save_only_model else generators,
+        }
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._feed is not None and "loss" in logs:
+            progress, self.state.epoch = self._feed.loader.progress(), self._feed.epochs_done()
+            logs.update(data_rows=progress.rows, data_share=round(progress.share, 6))
+        super().log(logs, *args, **kwargs)

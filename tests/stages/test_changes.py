@@ -1,0 +1,167 @@
+"""Going on with other files or weights."""
+
+import random
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from datasets import concatenate_datasets, interleave_datasets
+
+import resumable_streams as rs
+from resumable_streams.testing import assert_resumes
+from tests.support.data import NEW_DATASETS, encode, ids, load, make_rows, through_json, write_shards
+
+pytestmark = pytest.mark.filterwarnings("error:.*may repeat")
+may_repeat = pytest.mark.filterwarnings("ignore:.*may repeat")
+
+
+def stopped(dataset, count, lanes=1):
+    stream = rs.resumable(dataset, lanes=lanes)
+    return ids(islice(stream, count)), through_json(stream.state_dict())
+
+
+def going_on(dataset, state, allow=("files",), limit=None, **options):
+    """The remaining ids, checked to resume exactly from every later position too."""
+
+    def make():
+        stream = rs.resumable(dataset)
+        stream.load_state_dict(state, allow=allow, **options)
+        return stream
+
+    return ids(assert_resumes(make, limit=limit))
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("stop", [0, 4, 15, 29, 30])
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_unchanged_files_go_on_at_their_next_row(tmp_path, kind, stop, lanes):
+    files = write_shards(tmp_path / "old", kind, [10, 10, 10])
+    seen, state = stopped(load(files), stop, lanes)
+    added = write_shards(tmp_path / "new", kind, [5], 100)
+    Path(files[2]).write_bytes(encode(make_rows(7, 200), kind))
+    present = load([*added, files[0], files[2]])
+    with pytest.raises(rs.DataChangedError, match=r"part-001.* is gone now.*part-002.* had \d+ bytes.*was added"):
+        rs.resumable(present).load_state_dict(state)
+    unread = [i for i in range(10) if i not in seen]
+    assert sorted(going_on(present, state)) == [*unread, *range(100, 105), *range(200, 207)]
+
+
+@pytest.mark.parametrize("buffer_size", [4, 1000])
+@pytest.mark.parametrize("stop", [1, 13, 28, 30])
+def test_added_files_under_shuffle_and_map(tmp_path, stop, buffer_size):
+    files = write_shards(tmp_path, "jsonl", [10] * 5)
+
+    def build(files):
+        return load(files).shuffle(seed=0, buffer_size=buffer_size).map(dict, batched=True, batch_size=4)
+
+    seen, state = stopped(build(files[1:4]), stop)
+    assert sorted(seen + going_on(build(files), state)) == list(range(50))
+
+
+@may_repeat
+@pytest.mark.parametrize("seed", range(12))
+def test_a_removed_file_loses_nothing_and_any_repeat_is_announced(tmp_path, seed, recwarn):
+    rng, files = random.Random(seed), write_shards(tmp_path, "jsonl", [12] * 5)
+    gone, lanes = rng.randrange(5), rng.choice([1, 2])
+
+    def build(files):
+        return load(files).shuffle(seed=seed, buffer_size=6).map(dict, batched=True, batch_size=4)
+
+    seen, state = stopped(build(files), rng.randrange(60), lanes)
+    counts = Counter(i for i in seen + going_on(build(files[:gone] + files[gone + 1 :]), state) if i // 12 != gone)
+    assert len(counts) == 48 and counts.total() - 48 <= lanes * 10
+    assert counts.total() == 48 or any("may repeat" in str(warning.message) for warning in recwarn)
+
+
+def test_changes_twice_and_the_next_epoch_has_just_the_present_files(tmp_path):
+    files = write_shards(tmp_path, "jsonl", [10] * 4)
+    seen, state = stopped(load(files[:2]), 5, lanes=2)
+    for present in (files[:3], files[1:]):
+        stream = rs.resumable(load(present))
+        stream.load_state_dict(state, allow={"files"})
+        seen += ids(islice(stream, 3))
+        state = stream.state_dict()
+    assert sorted(i for i in seen + going_on(load(files[1:]), state, allow=()) if i >= 10) == list(range(10, 40))
+    stream.set_epoch(1)
+    assert sorted(ids(stream)) == list(range(10, 40))
+
+
+def test_a_file_rewritten_at_the_same_size(tmp_path):
+    files = write_shards(tmp_path, "jsonl", [10, 10], start=10)
+    _, state = stopped(load(files), 4)
+    Path(files[0]).write_bytes(encode(make_rows(10, 50), "jsonl"))
+    assert going_on(load(files), state) == [*range(20, 30), *range(50, 60)]
+
+
+def test_a_long_file_list_stays_out_of_the_state(tmp_path):
+    rng = random.Random(0)
+    files = [write_shards(tmp_path, "jsonl", [1], i, f"{i:03d}{rng.getrandbits(64):x}")[0] for i in range(200)]
+    seen, state = stopped(load(files[:199]), 190)
+    assert len(str(state)) < 1200
+    assert going_on(load(files), state) == list(range(190, 200))  # appended files need no manifest
+    with pytest.raises(rs.DataChangedError, match=r"had 199 files.*manifest="):
+        going_on(load(files[1:]), state)
+    assert going_on(load(files[1:]), state, manifest=rs.resumable(load(files[:199])).manifest()) == list(
+        range(190, 200)
+    )
+
+
+def test_files_below_skip_may_only_change_after_its_rows(tmp_path):
+    files = write_shards(tmp_path, "jsonl", [10] * 3)
+    seen, state = stopped(load(files[:2]).skip(5), 3, lanes=2)
+    assert sorted(seen + going_on(load(files).skip(5), state)) == list(range(5, 30))
+    with pytest.raises(rs.DataChangedError, match="would now select others"):
+        going_on(load(files[1:]).skip(5), state)
+
+
+@pytest.fixture
+def sources(tmp_path):
+    return [load(write_shards(tmp_path / name, "parquet", [300], 1000 * i)) for i, name in enumerate("abc")]
+
+
+def assert_each_source_goes_on(found):
+    for source in {i // 1000 for i in found}:
+        own = [i % 1000 for i in found if i // 1000 == source]
+        assert own == list(range(len(own)))
+
+
+def test_new_weights(sources):
+    seen, state = stopped(interleave_datasets(sources[:2], [0.9, 0.1], seed=0), 50)
+    changed = interleave_datasets(sources[:2], [0.1, 0.9], seed=0)
+    with pytest.raises(rs.StateMismatchError, match=r"were \[0.9, 0.1\].*allow=."):
+        rs.resumable(changed).load_state_dict(state)
+    rest = going_on(changed, state, {"weights"}, limit=60)
+    assert_each_source_goes_on(seen + rest)
+    assert sum(i >= 1000 for i in rest) > 45
+
+
+@pytest.mark.skipif(not NEW_DATASETS, reason="needs the strategy that reads every row once")
+@pytest.mark.parametrize("stop", [1, 17, 40])
+@pytest.mark.parametrize("probabilities", [[0.1, 0.9], [0.2, 0.3, 0.5]])
+def test_new_weights_or_a_new_source_under_blocks_in_hand(sources, stop, probabilities):
+    def build(weights):
+        parts = [source.take(40) for source in sources[: len(weights)]]
+        mixed = interleave_datasets(parts, weights, seed=0, stopping_strategy="all_exhausted_without_replacement")
+        return mixed.shuffle(seed=0, buffer_size=10).map(dict, batched=True, batch_size=7)
+
+    seen, state = stopped(build([0.9, 0.1]), stop)
+    rest = going_on(build(probabilities), state, {"weights", "files"})
+    assert sorted(seen + rest) == [1000 * source + i for source in range(len(probabilities)) for i in range(40)]
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_source_removed_and_one_added(sources, weighted):
+    a, b, c = sources
+    seen, state = stopped(interleave_datasets([a, b], [0.5, 0.5] if weighted else None, seed=0), 31)
+    changed = interleave_datasets([c, b], [0.4, 0.6] if weighted else None, seed=0)
+    rest = going_on(changed, state, limit=40)
+    assert {i // 1000 for i in rest} == {1, 2}
+    assert_each_source_goes_on(seen + rest)
+
+
+@pytest.mark.parametrize("stop", [3, 14])
+def test_a_concatenation_finds_files_added_to_a_finished_source(tmp_path, stop):
+    a, b, c = (write_shards(tmp_path / name, "jsonl", [10, 10], 20 * i) for i, name in enumerate("abc"))
+    seen, state = stopped(concatenate_datasets([load(a[:1]), load(b)]), stop)
+    assert sorted(seen + going_on(concatenate_datasets([load(c), load(a), load(b)]), state)) == list(range(60))

@@ -1,0 +1,319 @@
+"""Random pipelines against an unbroken run and against `datasets`, and the hard cases by name."""
+
+import json
+import random
+from collections import Counter
+from itertools import islice
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from datasets import concatenate_datasets, interleave_datasets
+from torch.utils.data import DataLoader
+
+import resumable_streams as rs
+from resumable_streams.testing import assert_resumes
+from tests.support.data import FORMATS, NEW_DATASETS, flat, ids, load, make_rows, text_rows, write_shards
+
+STRATEGIES = ["first_exhausted", "all_exhausted", *["all_exhausted_without_replacement"] * NEW_DATASETS]
+KINDS = [kind for kind in FORMATS if kind not in ("txt", "tar")] + ["jsonl.gz", "csv.zst"]
+
+
+def noisy(row):
+    return {"noise": random.random() + float(np.random.randn()) + float(torch.rand(()))}
+
+
+def uneven(batch):
+    kept = [i for i in batch["id"] for _ in range(i % 3)]
+    return {"id": kept, "text": ["again"] * len(kept)}
+
+
+def tokens(row):
+    return {"input_ids": [row["id"]] * (row["id"] % 23)}
+
+
+def random_pipeline(rng, folder):
+    """A dataset, whether its order is that of `datasets`, and whether its rows are, on any lanes."""
+
+    def source(prefix, start):
+        sizes = [rng.randint(1, 25) for _ in range(rng.randint(1, 4))]
+        return load(write_shards(folder, rng.choice(KINDS), sizes, start, prefix)).select_columns(["id", "text"])
+
+    dataset, ordered, same_rows = source("a", 0), True, True
+    for number in range(rng.randint(1, 4)):
+        stage = rng.choice(
+            ["shuffle", "shuffle", "uneven", "filter", "noise", "mix", "concat", "take", "skip", "repeat"]
+        )
+        if stage == "shuffle":
+            dataset, ordered = dataset.shuffle(seed=rng.randrange(9), buffer_size=rng.choice([1, 3, 10, 500])), False
+        elif stage == "uneven":
+            dataset = dataset.map(uneven, batched=True, batch_size=rng.randint(1, 9))
+        elif stage == "filter":
+            dataset = dataset if NEW_DATASETS else dataset.map(dict)  # `datasets` 4 cannot filter twice in a row
+            dataset = dataset.filter(lambda row, every=rng.choice([2, 10]): row["id"] % every == 1)
+        elif stage == "noise":
+            dataset, ordered = dataset.map(lambda row: {"text": str(noisy(row))}), False
+        elif stage == "repeat":
+            dataset = dataset.repeat(2)
+        elif stage in ("take", "skip") and ordered and same_rows:
+            dataset = getattr(dataset, stage)(rng.randint(0, 20))
+        elif stage in ("mix", "concat"):
+            other = source(f"b{number}", 1000 * (number + 1))
+            features = datasets.Features(id=datasets.Value("int64"), text=datasets.Value("string"))
+            parts = [dataset.cast(features), other.cast(features)]
+            weights = rng.choice([None, [0.7, 0.3]])
+            if stage == "concat":
+                dataset = concatenate_datasets(parts)
+            else:
+                dataset = interleave_datasets(parts, weights, 5, stopping_strategy=rng.choice(STRATEGIES))
+                ordered, same_rows = ordered and not weights, False
+    return dataset, ordered, same_rows
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_pipelines(tmp_path, seed, small_reads):
+    rng = random.Random(seed)
+    small_reads(rng.choice([30, 200, 1 << 16]))
+    dataset, ordered, same_rows = random_pipeline(rng, tmp_path)
+    lanes, packed = rng.choice([1, 1, 2, 3, 8]), rng.random() < 0.25
+
+    def make():
+        stream = rs.resumable(dataset, lanes=lanes)
+        return stream.map(tokens).pack(7, eos_token_id=-1, position_ids=True) if packed else stream
+
+    count = sum(1 for _ in make())
+    rows = assert_resumes(make, stops=[count, *rng.sample(range(count), min(count, 12))])
+    if not packed and ordered and lanes == 1:
+        assert rows == list(dataset)
+    elif not packed and same_rows:
+        assert Counter(ids(rows)) == Counter(ids(rs.resumable(dataset)))
+
+
+@pytest.mark.parametrize("buffer_size", [1, 7, 20, 1000])
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_a_buffer_that_is_filling_full_draining_or_larger_than_the_data(tmp_path, buffer_size, lanes):
+    dataset = load(write_shards(tmp_path, "jsonl", [20, 3, 25])).shuffle(seed=0, buffer_size=buffer_size)
+    found = ids(assert_resumes(lambda: rs.resumable(dataset, lanes=lanes)))
+    assert sorted(found) == list(range(48)) != found
+
+
+def test_more_rows_fewer_rows_and_random_numbers(tmp_path):
+    dataset = load(write_shards(tmp_path, "jsonl", [200, 100])).shuffle(seed=0, buffer_size=30)
+    dataset = dataset.filter(lambda row: row["id"] % 10 == 1).map(uneven, batched=True, batch_size=4).map(noisy)
+    rows = assert_resumes(lambda: rs.resumable(dataset, lanes=2))
+    assert Counter(ids(rows)) == {i: i % 3 for i in range(1, 300, 10) if i % 3}
+    assert len({row["noise"] for row in rows}) == len(rows)
+
+
+def test_the_users_random_generators_are_left_as_they_were(tmp_path):
+    stream = rs.resumable(load(write_shards(tmp_path, "jsonl", [40])).map(noisy))
+
+    def draws(between):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        return [noisy(None), between(), noisy(None), noisy(None)]
+
+    assert draws(lambda: bool(list(stream))) == draws(lambda: True)
+
+
+def test_pack(tmp_path):
+    documents = [{"input_ids": [1, 2]}, {"input_ids": []}, {"input_ids": list(range(10, 19))}, {"input_ids": [3, 4, 5]}]
+    rows = assert_resumes(lambda: rs.resumable(documents).pack(4, eos_token_id=0, labels=True, position_ids=True))
+    assert [row["input_ids"].tolist() for row in rows] == [
+        [1, 2, 0, 0],
+        [10, 11, 12, 13],
+        [14, 15, 16, 17],
+        [18, 0, 3, 4],
+    ]
+    assert [rows[i]["position_ids"].tolist() for i in (0, 3)] == [[0, 1, 2, 0], [0, 1, 0, 1]]
+    assert [rows[i]["labels"].tolist() for i in (0, 3)] == [[-100, 2, 0, -100], [-100, 0, -100, 4]]
+    for wrong, message in (({"text": "a"}, "Tokenize first"), ({"input_ids": [[1]]}, "flat list of token ids")):
+        with pytest.raises(rs.ResumableError, match=message):
+            list(rs.resumable([wrong]).pack(4))
+
+
+def test_pack_drops_only_each_lanes_last_partial_row(tmp_path):
+    dataset = load(write_shards(tmp_path, "parquet", [60, 40])).map(tokens)
+    packed = Counter(flat(row["input_ids"].tolist() for row in rs.resumable(dataset, lanes=3).pack(16)))
+    every = Counter(flat(row["input_ids"] for row in dataset))
+    assert not packed - every and (every - packed).total() < 3 * 16
+
+
+@pytest.mark.parametrize("lanes", [1, 8])
+@pytest.mark.parametrize("kind", ["parquet", "jsonl.gz", "feather.arrow"])
+def test_a_mix_holds_its_ratio_when_a_source_is_one_small_file(tmp_path, lanes, kind):
+    big, small = (
+        write_shards(tmp_path, "parquet", [2000] * 8, group=500),
+        write_shards(tmp_path, kind, [2000], 10**6, "s", group=1000),
+    )
+    found = ids(rs.resumable(interleave_datasets([load(big), load(small)], [0.8, 0.2], seed=0), lanes=lanes))
+    assert len(set(found)) == len(found) > 9000
+    assert sum(i >= 10**6 for i in found) / len(found) == pytest.approx(0.2, abs=0.015)
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_zero_weight_or_an_empty_source_never_spins(tmp_path, strategy, lanes):
+    a, b = load(write_shards(tmp_path, "parquet", [20])), load(write_shards(tmp_path, "parquet", [9], 50, "b"))
+    zero = interleave_datasets([a, b], [1.0, 0.0], seed=0, stopping_strategy=strategy)
+    assert sorted(ids(rs.resumable(zero, lanes=lanes))) == list(range(20))
+    nothing = b.filter(lambda row: False)
+    found = ids(
+        rs.resumable(interleave_datasets([a, nothing], [0.5, 0.5], seed=0, stopping_strategy=strategy), lanes=lanes)
+    )
+    assert len(found) < 20 if (strategy, lanes) == ("first_exhausted", 1) else sorted(found) == list(range(20))
+    assert list(rs.resumable(nothing.repeat(None), lanes=lanes)) == []
+
+
+@pytest.mark.parametrize("lanes", [2, 5, 30])
+@pytest.mark.parametrize("kind", [*FORMATS, "jsonl.gz", "txt.zst"])
+def test_an_even_deal_holds_each_row_once(tmp_path, kind, lanes):
+    stream = rs.resumable(load(write_shards(tmp_path, kind, [70, 3, 30])).repeat(None), lanes=lanes)
+    first_lap = []
+    for row in islice(stream, 20 * 103):
+        positions = [lane["position"]["at"] for lane in stream.state_dict()["lanes"].values()]
+        first_lap += ids([row]) if positions[stream.state_dict()["turn"] - 1]["lap"] == 0 else []
+        if all(position is None or position["lap"] for position in positions) and len(first_lap) >= 103:
+            break
+    assert sorted(first_lap) == list(range(103))
+
+
+BEFORE = {
+    "nothing": lambda d: d,
+    "filter": lambda d: d.filter(lambda row: row["id"] % 3),
+    "random filter": lambda d: d.filter(lambda row: random.random() < 0.7),
+    "two batch sizes": lambda d: d.filter(lambda row: row["id"] % 7).map(dict, batched=True, batch_size=5),
+    "concatenate": lambda d: concatenate_datasets([d.take(4), d.skip(4)]),
+}
+
+
+@pytest.mark.parametrize("before", BEFORE)
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "csv.gz", "feather.arrow"])
+def test_skip_never_yields_a_row_of_take(tmp_path, kind, before):
+    dataset = BEFORE[before](load(write_shards(tmp_path, kind, [14, 30, 20])))
+    for count in (1, 14, 19):
+        held_out = set(ids(rs.resumable(dataset.take(count))))
+        assert len(held_out) == count
+        for lanes, epoch in ((1, 0), (3, 0), (3, 1), (8, 2)):
+            take, rest = (
+                rs.resumable(each.shuffle(seed=0, buffer_size=5), lanes=lanes)
+                for each in (dataset.take(count), dataset.skip(count))
+            )
+            take.set_epoch(epoch), rest.set_epoch(epoch)
+            others = ids(rest)
+            assert set(ids(take)) == held_out and not held_out & set(others) and len(set(others)) == len(others)
+            assert before == "random filter" or sorted([*held_out, *others]) == ids(dataset)
+
+
+def test_skip_is_resolved_once(server):
+    paths = write_shards(server.root, "jsonl", [50, 50, 50])
+    dataset = load(server.urls(paths)).map(dict, batched=True, batch_size=10).skip(60)
+    stream = rs.resumable(dataset, lanes=2)
+    rows = iter(stream)
+    list(islice(rows, 70))
+    resumed, state, rest = rs.resumable(dataset), stream.state_dict(), ids(rows)
+    server.reset()
+    resumed.load_state_dict(state)
+    assert ids(resumed) == rest and "part-000.jsonl" not in server.opened()
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_take_and_skip_after_a_shuffle(tmp_path, kind):
+    dataset = load(write_shards(tmp_path, kind, [3, 40])).shuffle(seed=0, buffer_size=5)
+    with pytest.raises(rs.ResumableError, match="Split before you shuffle"):
+        rs.resumable(dataset.skip(3))
+    with pytest.warns(rs.ResumableWarning, match="global order"):
+        found = assert_resumes(lambda: rs.resumable(dataset.take(30), lanes=4))
+    assert found == list(rs.resumable(dataset, lanes=4))[:30]
+
+
+def test_the_streams_own_stages_are_the_translated_ones(tmp_path):
+    dataset = load(write_shards(tmp_path, "jsonl", [20, 20]))
+
+    def build(each):
+        return each.take(30).shuffle(seed=2, buffer_size=6).map(noisy).filter(lambda row: row["id"] % 4).repeat(2)
+
+    assert list(build(rs.resumable(dataset, lanes=2))) == list(rs.resumable(build(dataset), lanes=2))
+
+
+class Items:
+    def __init__(self, count):
+        self.count, self.loaded = count, []
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return index, torch.rand(2)
+
+
+def test_map_style_data_is_fully_shuffled_and_loads_nothing_that_was_passed():
+    rows = assert_resumes(lambda: rs.resumable(Items(37), lanes=3).shuffle(seed=0))
+    order = [index for index, _ in rows]
+    assert sorted(order) == list(range(37)) and order == [i for i, _ in rs.resumable(Items(37)).shuffle(seed=0)]
+    stream, items = rs.resumable(Items(10**12)).shuffle(seed=0), Items(10**12)
+    passed = [index for index, _ in islice(stream, 2000)]
+    assert max(passed) > 9 * 10**11 and min(passed) < 10**11
+    resumed = rs.resumable(items).shuffle(seed=0)
+    resumed.load_state_dict(stream.state_dict())
+    assert [next(iter(resumed))[0]] == items.loaded and items.loaded[0] not in passed
+
+
+def test_a_datasets_table():
+    table = datasets.Dataset.from_list(make_rows(70))
+    assert assert_resumes(lambda: rs.resumable(table, lanes=2)) == list(table)
+    assert isinstance(next(iter(rs.resumable(table.with_format("torch"))))["id"], torch.Tensor)
+
+
+def test_origins(tmp_path):
+    files = write_shards(tmp_path, "jsonl", [9, 9])
+    dataset = load(files).shuffle(seed=0, buffer_size=4).filter(lambda row: list(row) == ["id", "text"]).map(tokens)
+    stream = rs.resumable(dataset.select_columns(["id", "input_ids"]), lanes=2, origin_column="origin")
+
+    def id_at(origin):
+        with open(origin["file"], "rb") as file:
+            file.seek(origin["offset"])
+            return json.loads(file.readline())["id"]
+
+    rows = list(stream)
+    assert len(rows) == 18 and all(id_at(row["origin"]) == row["id"] for row in rows)
+    for loader in (DataLoader, rs.ResumableLoader):
+        for batch in loader(stream.pack(20), batch_size=2):
+            for row, origins in zip(batch["input_ids"].tolist(), batch["origin"], strict=True):
+                assert list(dict.fromkeys(row)) == [id_at(origin) for origin in origins]
+
+
+def test_resume_cost_does_not_depend_on_progress(server, gpt2):
+    urls = server.urls(write_shards(server.root, "jsonl", [2500] * 4, rows=lambda n, start: text_rows(n, 800, start)))
+    calls = []
+
+    def tokenize(batch):
+        calls.append(len(batch["text"]))
+        return {"input_ids": [each.ids for each in gpt2.encode_batch_fast(batch["text"])]}
+
+    def make(buffer_size=1000):
+        return rs.resumable(
+            dataset.shuffle(seed=0, buffer_size=buffer_size).map(tokenize, batched=True, batch_size=100)
+        ).pack(512)
+
+    def first_batch(state):
+        stream = make()
+        server.settle(), server.reset(), calls.clear()
+        if state:
+            stream.load_state_dict(state)
+        list(islice(stream, 8))
+        return server.settle(), len(calls)
+
+    dataset = load(urls, features=datasets.Features(id=datasets.Value("int64"), text=datasets.Value("string")))
+    stream = make()
+    states = [stream.state_dict() for _ in stream]
+    cold = first_batch(None)
+    for share in (0.01, 0.099, 0.5, 0.99):
+        state = states[int(share * len(states))]
+        fetched, tokenized = first_batch(state)
+        assert fetched <= 2 * cold[0] and tokenized <= 2 * cold[1]
+        assert len(json.dumps(state)) < 4 * 1000
+    large = make(10_000)
+    next(iter(large))
+    assert len(json.dumps(large.state_dict())) < 4 * 1000
