@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
@@ -119,5 +120,9 @@ _STREAM_COSTS = {
 
 
 def rows_of(table: pa.Table) -> list[Row]:
-    rows: list[Row] = table.to_pylist()
+    """`table.to_pylist()`, in less time."""
+    rows = list(map(dict.copy, repeat(dict.fromkeys(table.column_names), len(table))))
+    for name, column in zip(table.column_names, table.columns):
+        for row, value in zip(rows, column.to_pylist()):
+            row[name] = value
     return rows

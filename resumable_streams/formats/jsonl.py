@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
@@ -89,7 +90,7 @@ class JsonLines(LineReader):
         try:
             rows = msgspec.to_builtins(types.decoder.decode_lines(data))
             # decode_lines lets a record run over several lines, which must not depend on where a block ends.
-            if len(rows) != data.count(b"\n") + (not data.endswith(b"\n")):
+            if len(rows) != np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")) + (not data.endswith(b"\n")):
                 return None
             if types.inexact and depth_exceeds(rows, self.store.limits.nesting + 1):
                 return None

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from ..storage.background import Task
 from ..storage.chunks import CHUNK
-from ..storage.file import File
+from ..storage.file import File, Pace
 from ..storage.settings import Shard
 from .base import Anchor, Cast, Piece, Reader, Records, rows_of
 from .parquet_groups import Groups, Wanted
@@ -62,12 +62,12 @@ class Parquet(Reader):
                 yield Records([], {"mark": mark, "row": wanted[0].rows.start}, piece.lo)
             groups = Groups(file, footer, metadata, self._needed(metadata.schema.to_arrow_schema()))
             place = piece.lo
-            for start, table in _decoded_ahead(groups.tables(wanted)):
+            for start, table, pages in _decoded_ahead(groups.tables(wanted, (anchor or {}).get("pages", {})), file.pace):
                 stop = start + len(table)
                 table, offsets = self._select(table, start)
-                after = {"mark": mark, "row": stop} if stop < wanted[-1].rows.stop else None
+                after = {"mark": mark, "row": stop, **({"pages": pages} if pages else {})}
                 place = file.size * stop // metadata.num_rows
-                yield Records(rows_of(table), after, place, offsets.tolist)
+                yield Records(rows_of(table), after if stop < wanted[-1].rows.stop else None, place, offsets.tolist)
         except (pa.ArrowException, OSError, ValueError, TypeError, LookupError) as error:
             problem = f"the Parquet data near here is corrupt or does not fit the features ({str(error)[:300]})"
             raise file.damaged(place, problem) from None
@@ -125,13 +125,11 @@ def _groups_that_may_match(footer: bytes, condition: Any) -> list[int]:
     return [group.id for group in fragment.subset(filter=condition).row_groups]
 
 
-def _decoded_ahead(tables: Iterator[tuple[int, pa.Table]]) -> Iterator[tuple[int, pa.Table]]:
-    """Decode the next table while rows of this one are handed out. The first two come on demand, as a resume wants."""
+def _decoded_ahead(tables: Iterator[Any], pace: Pace) -> Iterator[Any]:
+    """Decode the next table while rows of this one are handed out."""
     step = partial(next, tables, None)
-    if first := step():
-        yield first
-        table = step()
-        while table:
-            ahead = Task(step, decodes=True)
-            yield table
-            table = ahead.result()
+    table = step()
+    while table:
+        ahead = Task(step, decodes=True).result if pace.flowing else step
+        yield table
+        table = ahead()

@@ -61,6 +61,7 @@ class PieceStream:
                         }
                     yield Block(rows, {"at": anchor}, {"at": after})
                     anchor = after
+                    self._pace.blocks += bool(rows)
                     if rows and piece.hi - piece.lo - anchor.get("into", piece.hi - piece.lo) <= self._pace.ahead:
                         self._open_early(number + 1, None)
             except BadDataError as error:

@@ -1,16 +1,20 @@
 """Work done ahead of the reader, on threads that never keep a process from exiting."""
 
 import atexit
+import contextlib
 import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 exiting = threading.Event()
-_decoding: set[threading.Thread] = set()
+_IDLE_SECONDS = 5
+_decoding: set[threading.Event] = set()
+_idle: "list[SimpleQueue[Task[Any]]]" = []
 
 
 class Abandoned(Exception):
@@ -18,23 +22,32 @@ class Abandoned(Exception):
 
 
 class Task(Generic[T]):
-    """Calls `work` on a thread of its own. Set `decodes` when it may run inside Arrow."""
+    """Calls `work` on another thread at once. Set `decodes` when it may run inside Arrow."""
 
     def __init__(self, work: Callable[[], T], *, decodes: bool = False) -> None:
+        self._work: Callable[[], T] | None = work
         self._done = threading.Event()
         self._error: BaseException | None = None
-        thread = threading.Thread(target=self._run, args=(work,), daemon=True, name="resumable_streams")
-        thread.start()
+        if exiting.is_set() and threading.current_thread().daemon:
+            raise Abandoned
         if decodes:
-            _decoding.difference_update([old for old in list(_decoding) if not old.is_alive()])
-            _decoding.add(thread)
-
-    def _run(self, work: Callable[[], T]) -> None:
+            _decoding.add(self._done)
         try:
+            _idle.pop().put(self)
+        except IndexError:
+            (inbox := SimpleQueue[Task[Any]]()).put(self)
+            threading.Thread(target=_serve, args=(inbox,), daemon=True, name="resumable_streams").start()
+
+    def run(self) -> None:
+        work, self._work = self._work, None
+        try:
+            assert work is not None
             self._value = work()
         except BaseException as error:
             self._error = error
+        del work
         self._done.set()
+        _decoding.discard(self._done)
 
     def result(self, timeout: float = float("inf")) -> T:
         deadline = time.monotonic() + timeout
@@ -48,13 +61,31 @@ class Task(Generic[T]):
         return self._value
 
 
+def _serve(inbox: "SimpleQueue[Task[Any]]") -> None:
+    # Threads are used again because Arrow's allocator gives each new one fresh pages, which are slow to touch.
+    while True:
+        try:
+            inbox.get(timeout=_IDLE_SECONDS).run()
+        except Empty:
+            with contextlib.suppress(ValueError):  # a task has just taken this inbox
+                _idle.remove(inbox)
+                return
+        else:
+            _idle.append(inbox)
+
+
 @atexit.register
 def _let_decoders_finish() -> None:
     # A thread that is inside Arrow's C++ when the interpreter goes down aborts the process.
     exiting.set()
-    for thread in list(_decoding):
-        thread.join(5)
+    for done in list(_decoding):
+        done.wait(5)
+
+
+def _forget_threads() -> None:
+    _decoding.clear()
+    _idle.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_decoding.clear)
+    os.register_at_fork(after_in_child=_forget_threads)

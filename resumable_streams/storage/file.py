@@ -21,12 +21,24 @@ class Pace:
     """How far a run of files has been read, which sets how far ahead it is worth reading."""
 
     def __init__(self, neighbours: int = 1) -> None:
-        self.consumed = 0
+        self.consumed, self.alone = 0, neighbours == 1
         self.most_ahead = max(2 << 20, (16 << 20) // neighbours)
+        self.blocks = 0
+        self.wanted = 0
+        """The size of a record that is being read."""
+
+    @property
+    def flowing(self) -> bool:
+        """Whether more is wanted than a resume's first rows, which may lie in its second block."""
+        return self.blocks > 1
 
     @property
     def ahead(self) -> int:
-        return min(2 * self.consumed, self.most_ahead)
+        return min(2 * max(0, self.consumed - (0 if self.flowing else 8 << 20)), self.most_ahead)
+
+    @property
+    def request(self) -> int:
+        return max(FIRST_READ, min(self.wanted, self.most_ahead), min(self.consumed // 2, self.most_ahead // 4 if self.ahead else 1 << 20))
 
 
 def mark_of(offset: int, data: bytes) -> list[Any]:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from .background import Task
 from .file import FIRST_READ, File
 
+_SMALL_READ = 64 << 10  # a reader that asks for more knows how much it needs
+
 
 class Ranges:
     """Reads the byte ranges `wanted` as one stream. Remote ones are fetched ahead, several at a time."""
@@ -28,7 +30,7 @@ class Ranges:
         if not backend.remote:
             return
         target = max(size, ahead if backend.seeks else 0)
-        step = max(FIRST_READ, ahead // 4)
+        step = self._file.pace.request if ahead or size <= _SMALL_READ else FIRST_READ
         while self._wanted and self._asked < target and len(self._requests) < (16 if backend.seeks else 1):
             start, stop = self._take(max(step, size - self._asked))
             self._requests.append(Task(lambda start=start, stop=stop: self._file.read(start, stop)))  # type: ignore[misc]

@@ -87,6 +87,7 @@ class ByteStream:
             parts.append(data[:size])
             self.unread(data[size:])
             size -= len(data)
+            self.file.pace.wanted = size if self.plain else 0
         return b"".join(parts)
 
     def peek(self, size: int) -> bytes:

@@ -46,7 +46,7 @@ def test_a_resume_fetches_little_and_opens_no_finished_shard(server, kind, optio
     rows = iter(resumed)
     assert next(rows)["text"] == next(rest)["text"]
     assert server.settle() < min(4e6, 0.35 * os.path.getsize(paths[1]))
-    assert server.opened() == {Path(paths[1]).name}
+    assert server.opened() == {Path(paths[1]).name} and len(server.requests) < 20
     assert [row["text"] for row in rows] == [row["text"] for row in rest]
 
 

@@ -1,0 +1,83 @@
+"""ResumableLoader beside StatefulDataLoader, on packed tokens that cost little to make."""
+
+import statistics
+import time
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import torch.distributed as dist
+from torch.utils.data import default_collate
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import resumable_streams as rs
+from tests.support.data import load
+from tests.support.ranks import results_on_ranks
+
+from .harness import shards
+
+
+def as_bytes(batch):
+    return {"input_ids": [np.frombuffer(text.encode(), np.uint8) for text in batch["text"]]}
+
+
+def packed(paths, **options):
+    dataset = load(paths).shuffle(seed=0, buffer_size=1000).map(as_bytes, batched=True).repeat(None)
+    return rs.resumable(dataset, **options).pack(2048)
+
+
+def slow_collate(rows):
+    end = time.perf_counter() + 0.005
+    while time.perf_counter() < end:  # holds the interpreter, as Python code does
+        pass
+    return default_collate(rows)
+
+
+def seconds_a_batch(loader, count, step=0.0, with_state=False, ready=lambda: None):
+    batches = iter(loader)
+    list(islice(batches, 40))
+    ready()
+    start = time.perf_counter()
+    for _ in islice(batches, count):
+        if with_state:
+            loader.state_dict()
+        if step:
+            time.sleep(step)
+    seconds = (time.perf_counter() - start) / count
+    loader.close() if isinstance(loader, rs.ResumableLoader) else batches._shutdown_workers()
+    return seconds
+
+
+def compared(name, first, second):
+    pairs = [(first(), second()) for _ in range(5)]
+    a, b = map(statistics.median, zip(*pairs))
+    return {"case": name, "batches/s": 1 / a, "beside": 1 / b, "ratio": b / a}
+
+
+def added_on_two_ranks(paths, lanes):
+    """Against the same two processes, each reading lanes of its own without a word to the other."""
+
+    def run(rank):
+        def one(together):
+            stream = packed(paths, lanes=lanes) if together else packed(paths, lanes=2, rank=0, world_size=1)
+            return seconds_a_batch(rs.ResumableLoader(stream, 8), 2000, ready=dist.barrier)
+
+        return statistics.median(one(True) - one(False) for _ in range(5))
+
+    return max(results_on_ranks(2, run))
+
+
+def run():
+    paths = shards("jsonl", 1500, count=4)
+
+    def case(kind, count, collate_fn=None, **options):
+        return lambda: seconds_a_batch(kind(packed(paths), 8, num_workers=2, collate_fn=collate_fn), count, **options)
+
+    ours, stock = partial(case, rs.ResumableLoader), partial(case, StatefulDataLoader)
+    yield compared("ours beside the stock loader", ours(2000), stock(1000))
+    slow = {"collate_fn": slow_collate, "step": 0.02}
+    yield compared("the same, with a 5 ms collate_fn and a 20 ms step", ours(150, **slow), stock(150, **slow))
+    yield compared("ours with a state at every step, beside ours without", ours(3000, with_state=True), ours(3000))
+    yield compared("the same, with a 20 ms step", ours(100, step=0.02, with_state=True), ours(100, step=0.02))
+    for name, lanes in (("no rows move", 4), ("rows move at every step", 3)):
+        yield {"two ranks": name, "ms added a step": f"{added_on_two_ranks(paths, lanes) * 1e3:.2f}"}
