@@ -128,7 +128,11 @@ def plot(curves, names):
     lines = {}
     for axes, (case, by_name) in zip(figure.subplots(1, len(curves), sharey=True), curves.items()):
         for name, times in by_name.items():
-            style = {"color": f"C{names.index(name)}", "marker": "osD^vP"[names.index(name)], "linewidth": 1 + 2 * (name == "ours")}
+            style = {
+                "color": f"C{names.index(name)}",
+                "marker": "osD^vP"[names.index(name)],
+                "linewidth": 1 + 2 * (name == "ours"),
+            }
             label = "resumable_streams" if name == "ours" else name.replace("`", "")
             (lines[label],) = axes.plot([100 * share for share in SHARES], [1e3 * each for each in times], **style)
         axes.set(title=case.partition(",")[0], xlabel="position in a local 100 MB file (%)", yscale="log")

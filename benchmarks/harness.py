@@ -18,7 +18,10 @@ folder = Path("build/benchmarks")
 
 
 def rows_of_length(count, length, start=0):
-    return [{**row, "url": f"https://example.org/{row['id']}", "score": row["id"] / 7} for row in text_rows(count, length, start)]
+    return [
+        {**row, "url": f"https://example.org/{row['id']}", "score": row["id"] / 7}
+        for row in text_rows(count, length, start)
+    ]
 
 
 def shards(kind, rows, length=2700, count=1, group=1000, **options):
@@ -28,7 +31,9 @@ def shards(kind, rows, length=2700, count=1, group=1000, **options):
     paths = [place / f"part-{number:03d}.{kind}" for number in range(count)]
     for number, path in enumerate(paths):
         if not path.exists():
-            path.with_name("partial").write_bytes(encode(rows_of_length(rows, length, number * rows), kind, group, **options))
+            path.with_name("partial").write_bytes(
+                encode(rows_of_length(rows, length, number * rows), kind, group, **options)
+            )
             path.with_name("partial").rename(path)
     return list(map(str, paths))
 
@@ -37,7 +42,9 @@ class _Manager(BaseManager):
     pass
 
 
-_Manager.register("server", lambda *arguments: FileServer(*arguments).__enter__(), exposed=("urls", "reset", "settle", "fail_every"))
+_Manager.register(
+    "server", lambda *arguments: FileServer(*arguments).__enter__(), exposed=("urls", "reset", "settle", "fail_every")
+)
 
 
 @contextmanager
@@ -93,7 +100,13 @@ def tables(rows):
     """Markdown, with a new table wherever the columns change."""
 
     def cell(value):
-        return value if isinstance(value, str) else f"{value:,.0f}" if value >= 100 or isinstance(value, int) else f"{value:.3g}"
+        return (
+            value
+            if isinstance(value, str)
+            else f"{value:,.0f}"
+            if value >= 100 or isinstance(value, int)
+            else f"{value:.3g}"
+        )
 
     parts = []
     for columns, group in groupby(rows, tuple):

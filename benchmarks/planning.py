@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 
+import resumable_streams as rs
 from resumable_streams.formats.text import Text
 from resumable_streams.loader import order, wire
 from resumable_streams.plan import Plan
@@ -15,8 +16,6 @@ from resumable_streams.stages.files import Files
 from resumable_streams.stages.shuffle import shuffle
 from resumable_streams.storage.settings import Shard, Store
 from tests.support.data import load
-
-import resumable_streams as rs
 
 from .harness import shards, timed
 
@@ -46,7 +45,9 @@ def run():
         state, own = whole.state(), whole.only(range(0, lanes, ranks), "").state()
         loading, _ = timed(lambda state=state, unsettled=unsettled: restore(unsettled(), None, state, (), None))
         reports = np.full(lanes, order.report(16 * 8 * ranks // lanes, order.LIVE))
-        ordering, _ = timed(lambda r=reports, n=ranks: order.destinations(order.sequence(r, 0)[0].reshape(16, -1) % n, n))
+        ordering, _ = timed(
+            lambda r=reports, n=ranks: order.destinations(order.sequence(r, 0)[0].reshape(16, -1) % n, n)
+        )
         yield {
             "files, lanes, ranks": f"{files:,}, {lanes:,}, {ranks:,}",
             "planning s": planning,

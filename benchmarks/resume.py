@@ -47,10 +47,14 @@ def run():
                 result |= dict.fromkeys(["`datasets` ms", "`datasets` MB", "times as fast"], "fails")
                 result |= dict.fromkeys(["resharded ms", "resharded MB"], "")
                 if kind != "txt":  # `datasets` cannot iterate text over HTTP
-                    slow, fetched, (expected, _) = measure(server, partial(first_row_of_datasets, remote, theirs[number]), 3)
+                    slow, fetched, (expected, _) = measure(
+                        server, partial(first_row_of_datasets, remote, theirs[number]), 3
+                    )
                     assert row["id"] == expected["id"] == stops[number]
                     result |= {"`datasets` ms": slow * 1e3, "`datasets` MB": fetched, "times as fast": slow / seconds}
                 if resharded:
-                    slow, fetched, _ = measure(server, lambda d=remote, s=resharded[number]: first_row_of_datasets(d.reshard(), s), 3)
+                    slow, fetched, _ = measure(
+                        server, lambda d=remote, s=resharded[number]: first_row_of_datasets(d.reshard(), s), 3
+                    )
                     result |= {"resharded ms": slow * 1e3, "resharded MB": fetched}
                 yield result

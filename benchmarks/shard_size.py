@@ -66,7 +66,9 @@ def run():
             }
         for kind in ("jsonl", "parquet"):
             paths = shards(kind, 600, count=200, group=200)
-            few, many = (in_a_new_process(read_through, server.urls(paths[:n]), load(paths).features) for n in (20, 200))
+            few, many = (
+                in_a_new_process(read_through, server.urls(paths[:n]), load(paths).features) for n in (20, 200)
+            )
             yield {
                 "format": kind,
                 "peak MB at 20 and 200 shards": f"{few[0]:.0f} and {many[0]:.0f}",

@@ -17,7 +17,11 @@ def run():
         return {"input_ids": tokenizer(batch["text"], return_attention_mask=False)["input_ids"]}
 
     def alone():
-        return sum(len(ids) for at in range(0, len(texts), 1000) for ids in tokenize({"text": texts[at : at + 1000]})["input_ids"])
+        return sum(
+            len(ids)
+            for at in range(0, len(texts), 1000)
+            for ids in tokenize({"text": texts[at : at + 1000]})["input_ids"]
+        )
 
     stream = rs.resumable(dataset.shuffle(seed=0, buffer_size=2000).map(tokenize, batched=True)).pack(2048)
     count, times = alone(), side_by_side({"alone": alone, "ours": lambda: drain(stream)})

@@ -35,13 +35,21 @@ def run():
         tokens = tokenizer(batch["text"], truncation=True, max_length=32, padding="max_length")["input_ids"]
         return dict.fromkeys(("input_ids", "labels"), [[token % 512 for token in row] for row in tokens])
 
-    dataset = load(shards("jsonl", 85_000, 500, count=4)).shuffle(seed=0, buffer_size=10_000).map(tokenize, batched=True)
+    dataset = (
+        load(shards("jsonl", 85_000, 500, count=4)).shuffle(seed=0, buffer_size=10_000).map(tokenize, batched=True)
+    )
     folder = harness.folder / "trainer"
     shutil.rmtree(folder, ignore_errors=True)
 
     def one_step(kind, resume=None, **options):
         arguments = TrainingArguments(
-            folder, per_device_train_batch_size=BATCH, max_steps=20_000, use_cpu=True, report_to=[], disable_tqdm=True, **options
+            folder,
+            per_device_train_batch_size=BATCH,
+            max_steps=20_000,
+            use_cpu=True,
+            report_to=[],
+            disable_tqdm=True,
+            **options,
         )
         trainer = kind(tiny_gpt2(), arguments, train_dataset=dataset, callbacks=[clock := FirstStep()])
         start = time.perf_counter()

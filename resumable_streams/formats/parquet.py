@@ -62,7 +62,9 @@ class Parquet(Reader):
                 yield Records([], {"mark": mark, "row": wanted[0].rows.start}, piece.lo)
             groups = Groups(file, footer, metadata, self._needed(metadata.schema.to_arrow_schema()))
             place = piece.lo
-            for start, table, pages in _decoded_ahead(groups.tables(wanted, (anchor or {}).get("pages", {})), file.pace):
+            for start, table, pages in _decoded_ahead(
+                groups.tables(wanted, (anchor or {}).get("pages", {})), file.pace
+            ):
                 stop = start + len(table)
                 table, offsets = self._select(table, start)
                 after = {"mark": mark, "row": stop, **({"pages": pages} if pages else {})}

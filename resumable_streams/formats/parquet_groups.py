@@ -55,7 +55,9 @@ class Groups:
             if whole[number]:
                 parts = [(0, started.pop(number))]
             else:
-                parts = self._streamed(want, spans[number], known if not number and want.rows.start > want.first_row else {})
+                parts = self._streamed(
+                    want, spans[number], known if not number and want.rows.start > want.first_row else {}
+                )
             for row, table in self._aligned(want, parts):
                 after = row + len(table) - want.first_row
                 pages = {str(leaf): watcher.page_for(after) for leaf, watcher in self._watchers.items()}
@@ -76,7 +78,9 @@ class Groups:
             spans[leaf] = (start, min(start + chunk.total_compressed_size, self._file.size))
         return spans
 
-    def _streamed(self, want: Wanted, spans: dict[int, Span], known: Pages) -> list[tuple[int, Iterator[pa.RecordBatch]]]:
+    def _streamed(
+        self, want: Wanted, spans: dict[int, Span], known: Pages
+    ) -> list[tuple[int, Iterator[pa.RecordBatch]]]:
         skip, total = want.rows.start - want.first_row, self._metadata.row_group(want.group).num_rows
         entries: dict[str, Entry] = {}
         seekable = {
@@ -88,12 +92,18 @@ class Groups:
         if seekable:
             seeker = PageSeeker(self._file, self._footer, want.group)
             tasks = {
-                name: Task(partial(seeker.enter, leaf, spans[leaf], skip, self._is_flat(leaf), known.get(str(leaf))), decodes=True)
+                name: Task(
+                    partial(seeker.enter, leaf, spans[leaf], skip, self._is_flat(leaf), known.get(str(leaf))),
+                    decodes=True,
+                )
                 for name, leaf in seekable.items()
             }
             entries = {name: entry for name, task in tasks.items() if (entry := task.result())}
         parts = [
-            (entry.row, self._batches(entry.metadata, 0, [name], self._chunks({seekable[name]: entry.ranges}, entry.row)))
+            (
+                entry.row,
+                self._batches(entry.metadata, 0, [name], self._chunks({seekable[name]: entry.ranges}, entry.row)),
+            )
             for name, entry in entries.items()
         ]
         if rest := [name for name in self._columns if name not in entries]:
@@ -112,7 +122,12 @@ class Groups:
         return _Chunks(self._file, [(ranges, self._watchers.get(leaf)) for leaf, ranges in chunks.items()]).read
 
     def _batches(
-        self, metadata: pq.FileMetaData, group: int, columns: list[str], read: Callable[[int, int], bytes], buffer_size: int = FIRST_READ
+        self,
+        metadata: pq.FileMetaData,
+        group: int,
+        columns: list[str],
+        read: Callable[[int, int], bytes],
+        buffer_size: int = FIRST_READ,
     ) -> Iterator[pa.RecordBatch]:
         described = self._metadata.row_group(0 if metadata is not self._metadata else group)
         size = max(16, min(4096, _BATCH_BYTES * described.num_rows // max(1, described.total_byte_size)))

@@ -34,11 +34,15 @@ class Pace:
 
     @property
     def ahead(self) -> int:
-        return min(2 * max(0, self.consumed - (0 if self.flowing else 8 << 20)), self.most_ahead)
+        return min(4 * max(0, self.consumed - (0 if self.flowing else 8 << 20)), self.most_ahead)
 
     @property
     def request(self) -> int:
-        return max(FIRST_READ, min(self.wanted, self.most_ahead), min(self.consumed // 2, self.most_ahead // 4 if self.ahead else 1 << 20))
+        return max(
+            FIRST_READ,
+            min(self.wanted, self.most_ahead),
+            min(self.consumed // 2, self.most_ahead // 4 if self.ahead else 1 << 20),
+        )
 
 
 def mark_of(offset: int, data: bytes) -> list[Any]:

@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import resumable_streams as rs
 from resumable_streams.loader import order
 from resumable_streams.stages.turns import shares_of
-from tests.support.data import batch_ids, flat, ids, load, text_rows, through_json, write_shards
+from tests.support.data import batch_ids, flat, load, text_rows, through_json, write_shards
 from tests.support.ranks import results_on_ranks
 
 GLOBAL_BATCH = 12

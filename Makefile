@@ -1,0 +1,52 @@
+# Each target sets up what it needs, in a venv of its own.
+PYTHON ?= python3
+PIP = -m pip install --quiet --constraint constraints.txt
+OLDEST_DATASETS = 4.0.0
+export HF_HUB_DISABLE_TELEMETRY = 1
+
+.PHONY: demo test lint test-oldest test-heavy bench
+
+demo: .venv/base  ## make demo ARGS="--dataset NAME_OR_FILES"
+	.venv/bin/python examples/demo.py $(ARGS)
+
+test: .venv/test
+	.venv/bin/python -m pytest -q -n 2 $(ARGS)
+
+lint: .venv/test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+test-oldest: .venv-oldest/test
+	.venv-oldest/bin/python -m pytest -q -n 2 $(or $(ARGS),tests/hf tests/test_fixtures.py)
+
+test-heavy: .venv/heavy
+	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pytest -q -m heavy $(ARGS)
+
+bench: .venv-bench/peers  ## make bench ARGS="resume field"
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.PRECIOUS: %/base
+%/base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $*
+	$*/bin/python $(PIP) --editable .
+	touch $@
+
+.venv/test: .venv/base
+	.venv/bin/python $(PIP) --editable ".[test,test-s3,trainer,lint]"
+	@# Tests reach loopback only, so the one tokenizer that they use is fetched here.
+	.venv/bin/hf download openai-community/gpt2 tokenizer.json || echo "No gpt2 tokenizer: one test will be skipped."
+	touch $@
+
+.venv/heavy: .venv/test
+	DS_ACCELERATOR=cpu .venv/bin/python $(PIP) --editable ".[test-heavy]"
+	touch $@
+
+.venv-oldest/test: .venv-oldest/base
+	.venv-oldest/bin/python $(PIP) --editable ".[test]" datasets==$(OLDEST_DATASETS)
+	touch $@
+
+.venv-bench/peers: .venv-bench/base $(wildcard benchmarks/peers/*.txt)
+	.venv-bench/bin/python $(PIP) --editable ".[test,trainer]" matplotlib orjson psutil -r benchmarks/peers/requirements.txt
+	.venv-bench/bin/python $(PIP) --no-deps -r benchmarks/peers/requirements-no-deps.txt
+	touch $@

@@ -1,0 +1,27 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.data import write_shards
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_samples_run(page, tmp_path, monkeypatch):
+    if page.stem == "trainer":
+        pytest.importorskip("transformers")
+    write_shards(tmp_path / "data", "jsonl", [200, 200])
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for sample in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
+        exec(compile(sample, str(page), "exec"), names)
+
+
+def test_the_links_lead_somewhere():
+    targets = [page.parent / link for page in PAGES for link in re.findall(r"\]\(([^)#]+)", page.read_text())]
+    assert targets and [target for target in targets if not target.exists()] == []

@@ -1,0 +1,167 @@
+"""The recipes, TRL, DeepSpeed and installed copies. `make test-heavy` runs these."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support.data import load, text_rows, write_shards
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd=None, **environment):
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def torchrun(ranks, *arguments, **environment):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    return run(sys.executable, *launcher, *arguments, GLOO_SOCKET_IFNAME="lo", **environment)
+
+
+@pytest.mark.parametrize("example", ["ddp_loop", "with_trainer", "with_accelerate", "with_lightning"])
+def test_a_recipe_resumes_on_another_rank_count_and_shards_once(tmp_path, example):
+    sys.path.insert(0, str(ROOT / "examples"))
+    from common import make_stream
+
+    write_shards(tmp_path, "jsonl", [40, 40], rows=text_rows)
+    files, log = str(tmp_path / "*.jsonl"), tmp_path / "rows"
+    for ranks, steps in ((2, 4), (3, 8)):
+        torchrun(
+            ranks,
+            ROOT / "examples" / f"{example}.py",
+            files,
+            tmp_path / "out",
+            "--steps",
+            steps,
+            "--save-every",
+            4,
+            ROW_LOG=str(log),
+        )
+    expected = [
+        str(bytes(row["input_ids"].tolist())) for row, _ in zip(make_stream(files), range(8 * 12), strict=False)
+    ]
+    found = log.read_text().splitlines()
+    assert [sorted(found[at : at + 12]) for at in range(0, len(found), 12)] == [
+        sorted(expected[at : at + 12]) for at in range(0, 96, 12)
+    ]
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_sft_trainer(tmp_path, packing, gpt2):
+    from tests.support.training import KILL, finished, tiny_gpt2, train
+
+    files, vocabulary = write_shards(tmp_path / "data", "jsonl", [90, 60]), gpt2.to_str()
+
+    def make_trainer(dataset, arguments):
+        from tokenizers import Tokenizer
+        from transformers import PreTrainedTokenizerFast
+        from trl import SFTConfig, SFTTrainer
+
+        from resumable_streams.trainer import ResumableTrainerMixin
+
+        class ResumableSFT(ResumableTrainerMixin, SFTTrainer):
+            pass
+
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(vocabulary), eos_token="<|endoftext|>")
+        config = SFTConfig(**arguments, packing=packing, max_length=30, bf16=False, loss_type="nll")
+        return ResumableSFT(tiny_gpt2(len(tokenizer)), config, train_dataset=dataset, processing_class=tokenizer)
+
+    def sft(folder, **options):
+        dataset = load(files).shuffle(seed=0, buffer_size=20)
+        return train(tmp_path / folder, lambda: dataset, make_trainer=make_trainer, dataloader_num_workers=2, **options)
+
+    expected, whole = finished(sft("unbroken"))
+    sft("run", stop=(KILL, "after", 5))
+    steps, resumed = finished(sft("run", resume=True))
+    assert steps == {step: expected[step] for step in range(5, 9)} and resumed["weights"] == whole["weights"]
+
+
+@pytest.mark.parametrize("written", ["auto", "by hand"])
+def test_deepspeed(tmp_path, written):
+    from tests.support.training import KILL, finished, rows_by_step, shuffled, train
+
+    dataset = shuffled(write_shards(tmp_path / "data", "jsonl", [90, 60]))
+    sizes = dict(
+        zip(
+            ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+            (12, 2, 3),
+            strict=True,
+        )
+    )
+    config = {**(dict.fromkeys(sizes, "auto") if written == "auto" else sizes), "zero_optimization": {"stage": 1}}
+    config |= {"zero_allow_untested_optimizer": True, "gradient_clipping": "auto"}
+
+    def deepspeed(folder, ranks=2, universal=False, **options):
+        (path := tmp_path / "deepspeed.json").write_text(
+            json.dumps(config | {"checkpoint": {"load_universal": universal}})
+        )
+        return train(
+            tmp_path / folder, dataset, ranks=ranks, deepspeed=str(path), gradient_accumulation_steps=3, **options
+        )
+
+    expected, whole = finished(deepspeed("unbroken"))
+    deepspeed("run", stop=(KILL, "after", 5))
+    steps, resumed = finished(deepspeed("run", resume=True))
+    assert steps == {step: expected[step] for step in range(5, 9)} and resumed["weights"] == whole["weights"]
+
+    saved = tmp_path / "unbroken" / "checkpoint-4"
+    convert = ["-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
+    run(
+        sys.executable,
+        *convert,
+        "--input_folder",
+        saved / "global_step4",
+        "--output_folder",
+        saved / "global_step4_universal",
+        DS_ACCELERATOR="cpu",
+    )
+    steps, _ = finished(deepspeed("wider", ranks=3, universal=True, resume=str(saved)))
+    assert rows_by_step(steps) == {step: rows for step, rows in rows_by_step(expected).items() if step > 4}
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_readmes_first_example(tmp_path, source):
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
+    target = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+file://{ROOT}"
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    python = tmp_path / "venv" / "bin" / "python"
+    run(python, "-m", "pip", "install", "--no-deps", target)
+    # The dependencies come from this environment. Its editable copy of the package does not: .pth files do not nest.
+    next((tmp_path / "venv").glob("lib/*/site-packages")).joinpath("dependencies.pth").write_text(
+        sysconfig.get_path("purelib")
+    )
+    write_shards(tmp_path / "data", "jsonl", [500, 500])
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    (tmp_path / "example.py").write_text(example + "print(rs.__file__)")
+    assert str(tmp_path / "venv") in run(python, "example.py", cwd=tmp_path)
+    assert "inspect" in run(tmp_path / "venv" / "bin" / "resumable-streams", "--help")
+    assert list((tmp_path / "venv").glob("lib/*/site-packages/resumable_streams/py.typed"))
+
+
+def test_the_demo(tmp_path):
+    write_shards(tmp_path, "parquet", [700, 900])
+    for arguments in (["--megabytes", 5], ["--dataset", tmp_path]):
+        assert "0 lost, 0 repeated, in the same order: True" in run(
+            sys.executable, ROOT / "examples" / "demo.py", *arguments
+        )
