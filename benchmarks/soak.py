@@ -24,7 +24,7 @@ def make_loader(dataset, workers):
 
 
 def job(dataset, folder, workers, started, saving):
-    """Logs each batch as a model would absorb it. A resume takes the log back to the checkpoint, as it would the model."""
+    """Logs each batch as a model would absorb it. A resume takes the log back to the checkpoint."""
     os.setpgid(0, 0)
     logging.getLogger("resumable_streams").setLevel(logging.ERROR)
     loader = make_loader(dataset, workers)

@@ -33,7 +33,8 @@ def run():
 
     def tokenize(batch):
         tokens = tokenizer(batch["text"], truncation=True, max_length=32, padding="max_length")["input_ids"]
-        return dict.fromkeys(("input_ids", "labels"), [[token % 512 for token in row] for row in tokens])
+        tokens = [[token % 512 for token in row] for row in tokens]
+        return {"input_ids": tokens, "labels": tokens}
 
     dataset = (
         load(shards("jsonl", 85_000, 500, count=4)).shuffle(seed=0, buffer_size=10_000).map(tokenize, batched=True)

@@ -1,6 +1,7 @@
 """torchrun --nproc-per-node 2 examples/with_lightning.py 'data/*.jsonl' out"""
 
 import os
+import sys
 
 import lightning
 import torch
@@ -15,6 +16,12 @@ class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.model = Bigrams()
+
+    def on_load_checkpoint(self, checkpoint):
+        # Lightning steps the optimizer by its count of batches, which must fit the new accumulation.
+        counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
+        shift = -counts["ready"] % self.trainer.accumulate_grad_batches
+        counts.update({name: count + shift for name, count in counts.items()})
 
     def training_step(self, batch):
         return self.model(**batch)["loss"]
@@ -31,6 +38,9 @@ class Batches:
 
     def __iter__(self):
         return iter(self.loader)
+
+    def __len__(self):
+        return sys.maxsize  # without a length Lightning fetches a batch ahead, which a checkpoint would lose
 
 
 class Data(lightning.LightningDataModule):
@@ -65,5 +75,6 @@ if __name__ == "__main__":
         reload_dataloaders_every_n_epochs=1,
         callbacks=[saver],
         logger=False,
+        enable_progress_bar=False,
     )
     trainer.fit(Model(), datamodule=Data(options.files), ckpt_path=max(options.out.glob("*.ckpt"), default=None))

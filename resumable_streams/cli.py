@@ -77,7 +77,7 @@ def _open_files(lane: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     step = "" if summary["step"] is None else f"step {summary['step']:,}, "
-    yield f"{step}epoch {summary['epoch']}, {summary['rows']:,} rows, {summary['share']:.2%} read, on {summary['world_size']} ranks"
+    yield step + "epoch {epoch}, {rows:,} rows, {share:.2%} read, world size {world_size}".format(**summary)
     if summary["bad_rows"] or summary["bad_files"]:
         yield f"skipped: {summary['bad_rows']:,} bad rows, and the rest of {summary['bad_files']:,} damaged files"
     for source in summary["sources"]:
@@ -94,7 +94,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def _verify(state: State, manifest: dict[str, str], store: Store) -> int:
-    problems, unchecked, checked = [], [], 0
+    problems: list[str] = []
+    unchecked, checked = [], 0
     opened = [anchor for anchor, _ in anchors(state["lanes"], "place")]
     for source in sources_of(state["plan"]):
         files = source.get("files", {})

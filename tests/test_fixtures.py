@@ -16,7 +16,7 @@ from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
 from resumable_streams.state import VERSION
-from resumable_streams.storage import gzip
+from resumable_streams.storage import chunks, gzip
 from tests.support.data import ids, load
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -79,7 +79,7 @@ def write_states():
     target = FIXTURES / f"states-v{VERSION}.json"
     FIXTURES = Path(tempfile.gettempdir(), "fixtures")
     shutil.copytree(target.parent, FIXTURES, dirs_exist_ok=True)
-    gzip.CHECKPOINT_EVERY = 1 << 13
+    gzip.CHECKPOINT_EVERY = chunks.CHUNK = 1 << 12
     states = {}
     for name in STREAMS:
         stream = second_epoch(name)

@@ -31,7 +31,7 @@ class ResumableLoader:
     Iteration, `save`, `skip` and `gather_state` are collective. Everything else is local.
 
     Args:
-        group: The data-parallel process group, or a list of its global ranks, in a job with tensor or pipeline parallelism.
+        group: With tensor or pipeline parallelism, the data-parallel process group or a list of its ranks.
         timeout: Seconds to wait for another rank or a worker.
         drop_last: For one process. Several ranks always end on the same full step.
     """

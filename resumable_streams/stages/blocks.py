@@ -67,17 +67,13 @@ class Lane:
     count: int = 1
     epoch: int = 0
     seed: int = 0
-    """For stages that were given none."""
+    """For stages that were given none, and for users' functions."""
     lap: int = 0
     """Tells apart the passes that `repeat` and a mix make within an epoch."""
     even: bool = False
     """Whether every lane needs an equal share of each source, even at the price of reading some bytes twice."""
     origin_column: str | None = None
     rebuilding: Rebuilding = field(default_factory=Rebuilding)
-
-    def key(self, *parts: int | str | None) -> int:
-        """A key for randomness that all lanes share."""
-        return key_of(self.seed, self.epoch, self.lap, *parts)
 
     def on_lap(self, lap: int) -> "Lane":
         return replace(self, lap=key_of(self.lap, lap)) if lap else self

@@ -26,9 +26,6 @@ class Blockwise(Stage):
         size = position["of"][0] if "of" in position else self.size
         return resume(self._blocks(lane, parent, anchor["row"], size), position, lane), parent
 
-    def key(self, lane: Lane, first_row: int) -> int:
-        return lane.key(self.salt, lane.index, first_row)
-
     def _blocks(self, lane: Lane, parent: Cursor, row: int, size: int) -> Iterator[Block]:
         while parent.ready():
             start = {"parent": parent.position(), "row": row}

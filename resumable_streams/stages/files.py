@@ -79,7 +79,7 @@ class Files(Node):
 
     def _deals(self, lane: Lane) -> list[Deal]:
         history = (self.facts or {}).get("history", {})
-        order = lane.key(self.salt) if self.shuffle else None
+        order = self.key(lane) if self.shuffle else None
         return self._cached_deals(lane.count, lane.even, order, history.get("epoch") == lane.epoch)
 
     @cached_property

@@ -41,7 +41,7 @@ class Indexed(Node):
         places = range(lane.index, self.length, lane.count)
         while ahead := places[done : done + _AT_ONCE]:
             indices = np.arange(ahead.start, ahead.stop, ahead.step)
-            indices = permute(lane.key(self.salt), indices, self.length) if self.shuffle else indices
+            indices = permute(self.key(lane), indices, self.length) if self.shuffle else indices
             chosen = (indices + self.rows[0]).tolist()
             for start in range(0, len(chosen), step):
                 rows = self._load(chosen[start : start + step], lane)
@@ -52,7 +52,7 @@ class Indexed(Node):
         if self.plain:
             rows: list[Row] = self.dataset.__getitems__(indices)
         else:
-            with seeded(lane.key(self.salt, "item", indices[0])):
+            with seeded(self.key(lane, indices[0])):
                 item = self.dataset[indices[0]]
             rows = [dict(item) if type(item) is dict else item]  # later stages may change it, and it may be stored
         if lane.origin_column:

@@ -54,7 +54,7 @@ class Map(Blockwise):
     def build(self, rows: list[Row], lane: Lane, first_row: int) -> list[Row]:
         if self.batched and self.drop_last_batch and len(rows) < self.size < sys.maxsize:
             return []
-        with seeded(self.key(lane, first_row)):
+        with seeded(self.key(lane, lane.index, first_row)):
             return self.transform(rows, lane.origin_column, first_row)
 
     def transform(self, rows: list[Row], origin_column: str | None, first_row: int) -> list[Row]:

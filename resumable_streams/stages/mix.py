@@ -100,7 +100,7 @@ class _Mixer:
     def __init__(self, mix: Mix, lane: Lane, anchor: dict[str, Any]) -> None:
         self.mix, self.lane, self.anchor = mix, lane, anchor
         self.draw, self.last, self.sources = anchor["draw"], anchor["last"], list(anchor["sources"])
-        self.key = lane.key(mix.salt, lane.index)
+        self.key = mix.key(lane, lane.index)
         self.cursors: dict[int, Cursor] = {}
         # Blocks in hand above this mix were drawn with earlier weights, which hold until those are rebuilt.
         # The positions share these records, so the draw at which they end shows in every later state.

@@ -75,6 +75,11 @@ class Node:
         below = self.parents[0].salt if isinstance(self, Stage) else 0
         return key_of(self.kind, self.arguments().get("seed"), below)
 
+    def key(self, lane: Lane, *parts: int) -> int:
+        """A key for this node's randomness. It is the same in all lanes unless `parts` tell them apart."""
+        seed = getattr(self, "seed", None)
+        return key_of(lane.seed if seed is None else seed, lane.epoch, lane.lap, self.salt, *parts)
+
     def shuffled(self, seed: int | None, streams: int) -> "Node":
         """This node with its shards in a random order, `streams` of them open at a time."""
         return replace(self, parents=tuple(parent.shuffled(seed, streams) for parent in self.parents))

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 import xxhash
 
+_numpy: Any = np.random  # its stubs hide the bit generator's accessors
 _MASK = (1 << 64) - 1
 GOLDEN = 0x9E3779B97F4A7C15
 Indices = npt.NDArray[np.int64]
@@ -78,7 +79,7 @@ def seeded(key: int) -> Iterator[None]:
     """Seed the global generators around a user's function, and put them back after."""
     outer = _capture()
     random.seed(key)
-    np.random.set_bit_generator(np.random.PCG64(key))
+    _numpy.set_bit_generator(np.random.PCG64(key))
     torch.default_generator.manual_seed(key)
     try:
         yield
@@ -87,14 +88,14 @@ def seeded(key: int) -> Iterator[None]:
 
 
 def _capture() -> tuple[Any, ...]:
-    numpy = (np.random.get_bit_generator(), np.random.get_state(legacy=False))
+    numpy = (_numpy.get_bit_generator(), np.random.get_state(legacy=False))
     return random.getstate(), numpy, torch.default_generator.get_state()
 
 
 def _restore(state: tuple[Any, ...]) -> None:
     python, (bit_generator, numpy), cpu = state
     random.setstate(python)
-    np.random.set_bit_generator(bit_generator)
+    _numpy.set_bit_generator(bit_generator)
     if numpy["has_gauss"]:  # the spare normal variate is all that the bit generator does not hold
         np.random.set_state(numpy)
     torch.default_generator.set_state(cpu)

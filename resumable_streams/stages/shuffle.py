@@ -53,7 +53,8 @@ class Shuffle(Blockwise):
     def build(self, rows: list[Row], lane: Lane, first_row: int) -> list[Row]:
         # The open files take turns, so a stratum is one file's rows, and every batch gets its share of each.
         strata = self.streams if len(rows) >= 10 * self.streams else 1
-        return [rows[i] for i in stratified_permutation(self.key(lane, first_row), len(rows), strata).tolist()]
+        order = stratified_permutation(self.key(lane, lane.index, first_row), len(rows), strata)
+        return [rows[i] for i in order.tolist()]
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return self._reading_ahead(*self.open_with_parent(lane, position))

@@ -190,7 +190,7 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
             logger.warning("Passed over the data of %d steps, from step %d.", count, first)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        """The data state goes first, so it is there before the checkpoint is complete, pushed, or rotates others out."""
+        """The data state goes first: before the checkpoint is complete, is pushed, or rotates others out."""
         if self._feed is not None:
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
             # An earlier try at this step must not make this one look complete, nor incomplete once it is.

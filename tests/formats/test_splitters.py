@@ -4,6 +4,7 @@ import csv
 import io
 import random
 import tarfile
+from itertools import pairwise
 
 import pytest
 
@@ -38,7 +39,7 @@ def test_lines(shard_of, small_reads):
         shard, reader = shard_of(data), Text(store=Store())
         cuts = sorted({0, len(data), *rng.choices(range(len(data)), k=rng.randint(0, 9))})
         rows = []
-        for piece in (Piece(shard, lo, hi) for lo, hi in zip(cuts, cuts[1:], strict=False)):
+        for piece in (Piece(shard, lo, hi) for lo, hi in pairwise(cuts)):
             blocks = list(reader.read(piece, None, Pace()))
             rows += [row for block in blocks for row in block.rows]
             for number, block in enumerate(blocks):

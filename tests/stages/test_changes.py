@@ -97,7 +97,7 @@ def test_a_file_rewritten_at_the_same_size(tmp_path):
 def test_a_long_file_list_stays_out_of_the_state(tmp_path):
     rng = random.Random(0)
     files = [write_shards(tmp_path, "jsonl", [1], i, f"{i:03d}{rng.getrandbits(64):x}")[0] for i in range(200)]
-    seen, state = stopped(load(files[:199]), 190)
+    _, state = stopped(load(files[:199]), 190)
     assert len(str(state)) < 1200
     assert going_on(load(files), state) == list(range(190, 200))  # appended files need no manifest
     with pytest.raises(rs.DataChangedError, match=r"had 199 files.*manifest="):

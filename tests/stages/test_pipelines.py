@@ -51,7 +51,7 @@ def random_pipeline(rng, folder):
             dataset = dataset.map(uneven, batched=True, batch_size=rng.randint(1, 9))
         elif stage == "filter":
             dataset = dataset if NEW_DATASETS else dataset.map(dict)  # `datasets` 4 cannot filter twice in a row
-            dataset = dataset.filter(lambda row, every=rng.choice([2, 10]): row["id"] % every == 1)
+            dataset = dataset.filter(lambda row, n: row["id"] % n == 1, fn_kwargs={"n": rng.choice([2, 10])})
         elif stage == "noise":
             dataset, ordered = dataset.map(lambda row: {"text": str(noisy(row))}), False
         elif stage == "repeat":
