@@ -105,7 +105,7 @@ def run():
                 seconds, handles[name] = timed(partial(peer.prepare, files, kind, place))
                 preparing[name] = seconds + timed(lambda p=peer, h=handles[name]: next(p.open_rows(h)[0]))[0]
         calls = {name: lambda p=peers[name], h=handle: drain(p.open_rows(h)[0]) for name, handle in handles.items()}
-        times = side_by_side({**calls, "bare loop": partial(bare, paths[0])})
+        times = side_by_side({**calls, "bare loop": partial(bare, paths[0])}, runs=3)
         for name, seconds in times.items():
             curve = resume_times(peers[name], handles[name], count) if name in handles else None
             if curve and length > 1000:

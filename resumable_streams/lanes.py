@@ -5,6 +5,7 @@ from dataclasses import replace
 from operator import length_hint
 from typing import Any
 
+from .errors import ResumableError
 from .point import LanePoint, Point
 from .stages.turns import Turns
 
@@ -17,12 +18,16 @@ class LaneReader(Iterator[Any]):
         self._turns: Turns | None = None
         self._rows: Iterator[Any] = iter(())
         self._left = 0  # of `_rows`, when the cursors were last moved
-        self._ended = False
+        self._ended = self._failed = False
 
     def __next__(self) -> Any:
         for row in self._rows:
             return row
-        return self._refill()
+        try:
+            return self._refill()
+        except BaseException as error:
+            self._failed = not isinstance(error, StopIteration)
+            raise
 
     def _refill(self) -> Any:
         start = self._start
@@ -45,6 +50,17 @@ class LaneReader(Iterator[Any]):
         left = length_hint(self._rows)
         turns.advance(self._left - left)
         self._left = left
+
+    def state_dict(self) -> None:
+        """Only StatefulDataLoader asks the iterator. It drops the rows of a batch in which an error came."""
+        if self._failed:
+            raise ResumableError(
+                "The loader dropped part of a batch at the error, and a state taken now would lose those rows. "
+                "Resume from the last state taken before it, or use rs.ResumableLoader, which can save after an error."
+            )
+
+    def load_state_dict(self, state: None) -> None:
+        """The stream holds the state; torchdata only asks objects that have both methods."""
 
     def point(self) -> Point:
         start, turns = self._start, self._turns

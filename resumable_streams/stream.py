@@ -89,7 +89,7 @@ class ResumableStream(IterableDataset[Any]):
         worker, (rank, world_size) = get_worker_info(), self._rank_and_size()
         loaded, self._loaded = self._unused_load(), None
         self._shared[_IN_WORKERS], self._epoch_is_new = worker is not None, False
-        if worker and self._loaded_in != os.getpid():
+        if worker:
             self._shared[_FIRST_WORKER + worker.id] = self._loads
         start, fresh = self._starting_points(loaded)
         self._shared[_EPOCH] = start.epoch
@@ -112,8 +112,9 @@ class ResumableStream(IterableDataset[Any]):
         fresh = Point.start(plan, world_size, max(self.epoch, loaded.epoch if loaded else 0), self._own_lanes(plan))
         if not continues(loaded, self.epoch) or loaded is None:
             return fresh, None
-        # A worker that has ended waits for the others: its loader starts the next pass.
-        return loaded.only(fresh.lanes, _OTHER_LAYOUT), fresh if loaded.finished and not worker else None
+        # A worker's own state ends before the others', and its loader starts the next pass.
+        workers_own = worker is not None and self._loaded_in == os.getpid()
+        return loaded.only(fresh.lanes, _OTHER_LAYOUT), fresh if loaded.finished and not workers_own else None
 
     def _own_lanes(self, plan: Plan) -> range:
         worker, (rank, world_size) = get_worker_info(), self._rank_and_size()
@@ -172,8 +173,9 @@ class ResumableStream(IterableDataset[Any]):
     def _go_on_from(self, point: Point, *, pending: bool) -> None:
         """Keep the point's lanes and epoch. Unless `pending`, a ResumableLoader holds the point itself."""
         self._restored, self._loaded, self._reader = point.plan, point if pending else None, None
-        self._loads, self._loaded_in = self._loads + 1, os.getpid()
+        self._loaded_in = os.getpid()
         if get_worker_info() is None:
+            self._loads += 1
             self._shared[_IN_WORKERS] = 0
             self._shared[_EPOCH] = max(point.epoch, self.epoch if self._epoch_is_new else 0)
 

@@ -267,6 +267,24 @@ def test_an_error_does_not_turn_into_the_end_of_the_data(files):
             next(rows)
 
 
+def test_the_stock_loader_gives_no_state_that_lacks_a_dropped_batch(files):
+    dataset = load(files).map(lambda rows: {"x": [1 / (rows["id"][0] - 6)]}, batched=True, batch_size=1)
+    loader = StatefulDataLoader(rs.resumable(dataset), batch_size=4)
+    with pytest.raises(ZeroDivisionError):
+        list(loader)
+    with pytest.raises(rs.ResumableError, match="dropped part of a batch"):
+        loader.state_dict()
+
+
+@pytest.mark.parametrize("count", [3, None])
+def test_a_stock_loaders_state_loads_into_the_stream_with_allow(files, count):
+    loader = StatefulDataLoader(rs.resumable(load(files[:2])), num_workers=2)
+    seen, stream = flat(batch_ids(islice(loader, count))), rs.resumable(load(files))
+    stream.load_state_dict(loader.state_dict(), allow={"files"})
+    stop_workers(loader)
+    assert sorted(seen + flat(batch_ids(StatefulDataLoader(stream, num_workers=2)))) == list(range(13))
+
+
 def test_a_stream_pickles_and_explains_itself(files):
     stream = pickle.loads(pickle.dumps(rs.resumable(pipeline(files), lanes=2)))
     assert len(list(stream)) == 13

@@ -56,12 +56,13 @@ class LineReader(TextualReader):
         if anchor:
             stream = ByteStream(file, anchor, piece.hi, self.encoding, self.errors)
         else:
-            # A name can hide a file that cannot be split. Then the piece with its first byte takes all of it.
-            if piece.lo and sniff_codec(file):
+            # A name can hide a file that cannot be split. Then its leading piece takes all of it.
+            leads, enters = piece.lo <= piece.first, piece.lo and not sniff_codec(file)
+            if not (leads or enters):
                 return
-            stream, head = self._enter(file, piece) if piece.lo else self.open_start(file, piece.hi)
+            stream, head = self._enter(file, piece) if enters else self.open_start(file, piece.hi)
             if (other := self.reader_for(head)) is not self:
-                if not piece.lo:
+                if leads:
                     yield from other.read(piece, None, file.pace)
                 return
         stop = piece.hi if stream.plain else None

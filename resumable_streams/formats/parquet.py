@@ -128,10 +128,10 @@ def _groups_that_may_match(footer: bytes, condition: Any) -> list[int]:
 
 
 def _decoded_ahead(tables: Iterator[Any], pace: Pace) -> Iterator[Any]:
-    """Decode the next table while rows of this one are handed out."""
+    """Decode the next table while rows of this one are handed out. Not among many open files: threads cost memory."""
     step = partial(next, tables, None)
     table = step()
     while table:
-        ahead = Task(step, decodes=True).result if pace.flowing else step
+        ahead = Task(step, decodes=True).result if pace.flowing and pace.alone else step
         yield table
         table = ahead()

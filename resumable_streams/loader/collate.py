@@ -1,6 +1,7 @@
 """Collating under a seed of the step's own, and ahead of the training step when it is slow enough to matter."""
 
 import multiprocessing
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -45,7 +46,7 @@ class Collator:
     def __init__(self, function: CollateFn | None, origin_column: str | None, workers: Workers, pin: bool) -> None:
         self._collate, self._custom, self._workers = partial(collate, function, origin_column), bool(function), workers
         self._pin = pin and torch.cuda.is_available()
-        self._slow_calls = 0
+        self._slow_calls, self._owner = 0, os.getpid()
         self._processes: ProcessPoolExecutor | None = None
         self._thread: Executor | None = None
 
@@ -82,6 +83,8 @@ class Collator:
         return self._processes
 
     def close(self) -> None:
+        if os.getpid() != self._owner:  # a forked copy is being collected
+            return
         if self._processes:
             for process in list((self._processes._processes or {}).values()):
                 process.kill()

@@ -56,12 +56,8 @@ class ResumableLoader:
                 f"Need batch_size >= 1, num_workers >= 0 and timeout > 0; got {batch_size}, {num_workers}, {timeout}."
             )
         self.dataset = stream if isinstance(stream, ResumableStream) else resumable(stream)
-        self.batch_size, self.num_workers, self.collate_fn, self.drop_last = (
-            batch_size,
-            num_workers,
-            collate_fn,
-            drop_last,
-        )
+        self.batch_size, self.num_workers = batch_size, num_workers
+        self.collate_fn, self.drop_last = collate_fn, drop_last
         self._workers = Workers(num_workers, prefetch_factor or 2, worker_init_fn, multiprocessing_context, timeout)
         self._pin_memory, self._group = pin_memory, group
         self._joined: tuple[int, int, Alone] | None = None
@@ -69,7 +65,7 @@ class ResumableLoader:
         self._was_loaded = False
         self._running: Running | None = None
         self._others_counts: list[tuple[int, int, int]] = []
-        self._release: Callable[[], Any] = list
+        self._release: Callable[[], Any] = lambda: None
 
     @property
     def _place(self) -> tuple[int, int, Alone]:

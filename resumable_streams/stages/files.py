@@ -105,7 +105,9 @@ class Files(Node):
             if cut and cut[0] < len(pieces):
                 piece = pieces[cut[0]]
                 by_bytes = self._reader.offsets_are_bytes and self._reader.splits(piece.shard)
-                changes: dict[str, Any] = {bound: cut[1], **({edge: cut[1]} if by_bytes else {})}
+                # The offset is past the file's size when its name hides that it is compressed.
+                byte = min(cut[1], piece.shard.size - (edge == "lo"))
+                changes: dict[str, Any] = {bound: cut[1], **({edge: max(0, byte)} if by_bytes else {})}
                 pieces[cut[0]] = piece._replace(**changes)
         return [piece for piece in pieces[start[0] :] if piece.lo < piece.hi and piece.stop != 0]
 

@@ -14,7 +14,9 @@ T = TypeVar("T")
 exiting = threading.Event()
 _IDLE_SECONDS = 5
 _decoding: set[threading.Event] = set()
-_idle: "list[SimpleQueue[Task[Any]]]" = []
+_Inbox = SimpleQueue["Task[Any]"]
+# Threads that decode are kept apart and few: Arrow's allocator holds memory for each one that has used it.
+_idle: dict[bool, list[_Inbox]] = {False: [], True: []}
 
 
 class Abandoned(Exception):
@@ -33,10 +35,10 @@ class Task(Generic[T]):
         if decodes:
             _decoding.add(self._done)
         try:
-            _idle.pop().put(self)
+            _idle[decodes].pop().put(self)
         except IndexError:
-            (inbox := SimpleQueue[Task[Any]]()).put(self)
-            threading.Thread(target=_serve, args=(inbox,), daemon=True, name="resumable_streams").start()
+            (inbox := _Inbox()).put(self)
+            threading.Thread(target=_serve, args=(inbox, _idle[decodes]), daemon=True, name="resumable_streams").start()
 
     def run(self) -> None:
         work, self._work = self._work, None
@@ -61,17 +63,17 @@ class Task(Generic[T]):
         return self._value
 
 
-def _serve(inbox: "SimpleQueue[Task[Any]]") -> None:
+def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
     # Threads are used again because Arrow's allocator gives each new one fresh pages, which are slow to touch.
     while True:
         try:
             inbox.get(timeout=_IDLE_SECONDS).run()
         except Empty:
             with contextlib.suppress(ValueError):  # a task has just taken this inbox
-                _idle.remove(inbox)
+                idle.remove(inbox)
                 return
         else:
-            _idle.append(inbox)
+            idle.append(inbox)
 
 
 @atexit.register
@@ -84,7 +86,8 @@ def _let_decoders_finish() -> None:
 
 def _forget_threads() -> None:
     _decoding.clear()
-    _idle.clear()
+    for idle in _idle.values():
+        idle.clear()
 
 
 if hasattr(os, "register_at_fork"):

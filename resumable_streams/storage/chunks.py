@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .file import File, mark_of
 from .ranges import Ranges
 
-CHUNK = 64 << 10
+CHUNK = 128 << 10
 Restart = dict[str, Any]
 
 

@@ -90,10 +90,10 @@ class File:
         offset, data = self._kept
         return data[start - offset : stop - offset] if start >= offset else b""
 
-    def verify(self, mark: list[Any], limit: int = 0) -> None:
-        """Refuse unless the marked bytes are as they were. Bytes up to `limit` may be fetched with them."""
+    def verify(self, mark: list[Any], read_to: int = 0) -> None:
+        """Refuse unless the marked bytes are as they were. Bytes up to `read_to` are fetched with them."""
         start, length, _ = mark
-        data = self.keep(start, max(start + length, min(limit, start + FIRST_READ)))
+        data = self.keep(start, max(start + length, read_to))
         if mark_of(start, data[:length]) != mark:
             raise self.backend.changed(f"has the size it had when this state was saved, but other bytes at {start:,}")
 

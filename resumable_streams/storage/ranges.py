@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from .background import Task
 from .file import FIRST_READ, File
 
-_SMALL_READ = 64 << 10  # a reader that asks for more knows how much it needs
+_LOCAL_READ = 1 << 20
+_SMALL_READ = 128 << 10  # a reader that asks for more knows how much it needs
 
 
 class Ranges:
@@ -52,7 +53,7 @@ class Ranges:
                 if self._requests:
                     self._buffer = self._requests.popleft().result()
                 elif self._wanted:
-                    self._buffer = self._file.read(*self._take(max(missing, FIRST_READ)))
+                    self._buffer = self._file.read(*self._take(max(missing, min(self._file.pace.request, _LOCAL_READ))))
                     self._asked += len(self._buffer)
                 else:
                     break

@@ -19,6 +19,7 @@ _MAGIC = {
     "lz4": rb"\x04\x22\x4d\x18",
 }
 _EXTENSIONS = {"gz": "gzip", "gzip": "gzip", "tgz": "gzip", "zst": "zstd", "zstd": "zstd", "lzma": "xz"}
+_LONGEST_CATCH_UP = 2 << 20
 Anchor = dict[str, Any]
 
 
@@ -51,7 +52,9 @@ class ByteStream:
             "out": self.offset if self.plain else 0,
         }
         if mark := anchor.get("mark"):
-            file.verify(mark, stop)
+            # One request takes a decoder from its restart to the offset, unless that is far.
+            reached = min(anchor.get("reached", mark[0]), mark[0] + _LONGEST_CATCH_UP)
+            file.verify(mark, min(stop, reached + FIRST_READ))
         self._restarts = deque([{**restart, "mark": mark}])
         self._feed: Feed | None = None
         self._chunks = self._decompress(restart.get("inner", restart), stop)
@@ -118,7 +121,7 @@ class ByteStream:
             self._restarts.popleft()
         restart = dict(self._restarts[0])
         anchor = {"offset": offset, "mark": restart.pop("mark")}
-        return anchor if self.plain else {**anchor, "codec": self.codec, "restart": restart}
+        return anchor if self.plain else {**anchor, "codec": self.codec, "restart": restart, "reached": self.consumed}
 
 
 def _from_offset(chunks: Iterator[Chunk], at: int, offset: int) -> Iterator[Chunk]:

@@ -106,6 +106,17 @@ def test_csv_cells_unlike_the_head(tmp_path):
     assert same(list(rs.resumable(load(path)))[-3:], [{"id": -3, "n": None}, {"id": -2, "n": 1.5}, {"id": -1, "n": 2}])
 
 
+@pytest.mark.parametrize(
+    "hidden", [lambda rows: gzip.compress(encode(rows, "jsonl")), lambda rows: json.dumps(rows).encode()]
+)
+def test_take_and_skip_inside_a_file_whose_name_hides_its_form(tmp_path, hidden):
+    rows = make_rows(200)
+    (plain := tmp_path / "a.jsonl").write_bytes(encode(rows[:5], "jsonl"))
+    (other := tmp_path / "b.jsonl").write_bytes(hidden(rows[5:]))
+    for start, count in ((7, 500), (150, 20), (0, 160)):
+        assert_gives(load([plain, other]).skip(start).take(count), rows[start : start + count], stops=[3])
+
+
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_json_array_among_json_lines(tmp_path, first):
     (array := tmp_path / "a.json").write_text(json.dumps(ROWS[:6], indent=2))
