@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from ..errors import DataChangedError, logger
 from ..formats.base import Piece, Reader
+from ..storage.file import Pace
 from ..storage.settings import Shard
 from . import file_changes
 from .blocks import START, Block, Cursor, Lane, Position
@@ -51,7 +52,8 @@ class Files(Node):
         parts = Deal(share, max(1, count), self._reader.splits)
         cursors = {}
         for number, position in enumerate(anchor["streams"] or [START] * count):
-            stream = PieceStream(self._reader, self.files.summary["root"], parts.share(number), lane, count)
+            pace = Pace(count, resumed=bool(anchor["streams"]))
+            stream = PieceStream(self._reader, self.files.summary["root"], parts.share(number), lane, pace)
             cursors[number] = Cursor(stream.open(position), position)
         return Turns(cursors, anchor["turn"])
 

@@ -20,9 +20,9 @@ _FIRST = {"piece": 0, "read": 0, "bad_rows": 0, "bad_files": 0}
 class PieceStream:
     """Its anchor counts bytes read and damage skipped, and while a file is open names it and holds its reader's."""
 
-    def __init__(self, reader: Reader, root: str, pieces: Sequence[Piece], lane: Lane, neighbours: int) -> None:
+    def __init__(self, reader: Reader, root: str, pieces: Sequence[Piece], lane: Lane, pace: Pace) -> None:
         self._reader, self._root, self._pieces, self._lane = reader, root, pieces, lane
-        self._pace = Pace(neighbours)
+        self._pace = pace
         self._early: dict[int, Task[Iterator[Records]]] = {}
 
     def open(self, position: Position) -> Iterator[Block]:

@@ -14,9 +14,6 @@ T = TypeVar("T")
 exiting = threading.Event()
 _IDLE_SECONDS = 5
 _decoding: set[threading.Event] = set()
-_Inbox = SimpleQueue["Task[Any]"]
-# Threads that decode are kept apart and few: Arrow's allocator holds memory for each one that has used it.
-_idle: dict[bool, list[_Inbox]] = {False: [], True: []}
 
 
 class Abandoned(Exception):
@@ -61,6 +58,11 @@ class Task(Generic[T]):
         if self._error is not None:
             raise self._error
         return self._value
+
+
+_Inbox = SimpleQueue[Task[Any]]
+# Threads that decode are kept apart and few: Arrow's allocator holds memory for each one that has used it.
+_idle: dict[bool, list[_Inbox]] = {False: [], True: []}
 
 
 def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:

@@ -20,7 +20,9 @@ _BACKENDS: dict[str, type[Backend]] = {"file": Local, "http": Http, "https": Htt
 class Pace:
     """How far a run of files has been read, which sets how far ahead it is worth reading."""
 
-    def __init__(self, neighbours: int = 1) -> None:
+    def __init__(self, neighbours: int = 1, resumed: bool = False) -> None:
+        # A resume may have two shuffle windows to read, and is to fetch no more than two cold starts.
+        self._growth = (4 if neighbours == 1 else 2) // (1 + resumed)
         self.consumed, self.alone = 0, neighbours == 1
         self.most_ahead = max(2 << 20, (16 << 20) // neighbours)
         self.blocks = 0
@@ -34,7 +36,7 @@ class Pace:
 
     @property
     def ahead(self) -> int:
-        return min(4 * max(0, self.consumed - (0 if self.flowing else 8 << 20)), self.most_ahead)
+        return min(self._growth * max(0, self.consumed - (0 if self.flowing else 8 << 20)), self.most_ahead)
 
     @property
     def request(self) -> int:

@@ -122,9 +122,9 @@ def test_save_is_atomic_and_a_damaged_file_is_named(dataset, tmp_path):
 
 
 def test_progress_goes_by_bytes(tmp_path):
-    loader = rs.ResumableLoader(rs.resumable(load(write_shards(tmp_path, "jsonl", [20_000] * 2)), lanes=2), 1000)
+    loader = rs.ResumableLoader(rs.resumable(load(write_shards(tmp_path, "jsonl", [60_000] * 2)), lanes=2), 3000)
     for number, _ in enumerate(loader, 1):
-        assert loader.progress().rows == 1000 * number
+        assert loader.progress().rows == 3000 * number
         assert loader.progress().share == pytest.approx(number / 40, abs=0.07)
 
 

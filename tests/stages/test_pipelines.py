@@ -285,7 +285,7 @@ def test_origins(tmp_path):
 
 
 def test_resume_cost_does_not_depend_on_progress(server, gpt2):
-    urls = server.urls(write_shards(server.root, "jsonl", [2500] * 4, rows=lambda n, start: text_rows(n, 800, start)))
+    urls = server.urls(write_shards(server.root, "jsonl", [5000] * 4, rows=text_rows))
     calls = []
 
     def tokenize(batch):
@@ -294,7 +294,7 @@ def test_resume_cost_does_not_depend_on_progress(server, gpt2):
 
     def make(buffer_size=1000):
         return rs.resumable(
-            dataset.shuffle(seed=0, buffer_size=buffer_size).map(tokenize, batched=True, batch_size=100)
+            dataset.shuffle(seed=0, buffer_size=buffer_size).map(tokenize, batched=True, batch_size=300)
         ).pack(512)
 
     def first_batch(state):
@@ -307,9 +307,9 @@ def test_resume_cost_does_not_depend_on_progress(server, gpt2):
 
     dataset = load(urls, features=datasets.Features(id=datasets.Value("int64"), text=datasets.Value("string")))
     stream = make()
-    states = [stream.state_dict() for _ in stream]
+    states = [stream.state_dict() for number, _ in enumerate(stream) if number % 16 == 0]
     cold = first_batch(None)
-    for share in (0.01, 0.099, 0.5, 0.99):
+    for share in (0.01, 0.05, 0.5, 0.99):  # at 5% and 50% a batch straddles two windows
         state = states[int(share * len(states))]
         fetched, tokenized = first_batch(state)
         assert fetched <= 2 * cold[0] and tokenized <= 2 * cold[1]

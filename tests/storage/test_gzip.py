@@ -23,7 +23,8 @@ def content(rng):
 
 @pytest.mark.parametrize("engine", ["default", "zlib"])
 @pytest.mark.parametrize("level", [*range(10), "fixed", "flushed", "isal"])
-def test_every_checkpoint_restarts(tmp_path, monkeypatch, level, engine):
+def test_every_checkpoint_restarts(tmp_path, monkeypatch, small_reads, level, engine):
+    small_reads(1 << 15)
     monkeypatch.setattr(gzip, "CHECKPOINT_EVERY", 30_000)
     if engine == "zlib":
         monkeypatch.setattr(deflate, "engine", zlib)
