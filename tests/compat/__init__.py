@@ -1,0 +1,1 @@
+"""What released versions saved, and the pipelines that saved it."""
