@@ -19,10 +19,11 @@ class DataChangedError(StateMismatchError):
 
 
 class BadDataError(ResumableError):
-    """A record or a file is damaged. `file` and `offset` say where."""
+    """A value, a record or a file is damaged. `file`, `offset` and, for one value, `column` say where."""
 
     file: str | None = None
     offset: int | None = None
+    column: str | None = None
 
 
 class LimitError(BadDataError):
@@ -37,10 +38,22 @@ class ResumableWarning(UserWarning):
     """The stream works, but is slower than it could be or differs from what you may expect."""
 
 
-def bad_data(file: str, offset: int, problem: str, kind: type[BadDataError] = BadDataError) -> BadDataError:
+def bad_data(
+    file: str,
+    offset: int,
+    problem: str,
+    kind: type[BadDataError] = BadDataError,
+    *,
+    column: str | None = None,
+    place: str | None = None,
+) -> BadDataError:
+    """`place` puts `offset` into words where it does not count bytes, as in "row 7"."""
+    where = [file, place or f"byte {offset:,}"]
+    if column is not None:
+        where.append(f"column {column!r}")
     # The place is not a constructor argument because torch rebuilds a worker's error from its message alone.
-    error = kind(f"{file}, byte {offset:,}: {problem}")
-    error.file, error.offset = file, offset
+    error = kind(f"{', '.join(where)}: {problem}")
+    error.file, error.offset, error.column = file, offset, column
     return error
 
 
