@@ -9,7 +9,7 @@ import xxhash
 from .errors import StateMismatchError
 
 FORMAT = "resumable_streams"
-VERSION = 1
+VERSION = 2
 State = dict[str, Any]
 
 _KEYS = (
@@ -22,7 +22,7 @@ _encode = msgspec.json.Encoder(order="sorted").encode
 
 def sealed(fields: Mapping[str, Any]) -> State:
     """A fresh copy of `fields`, with version and checksum."""
-    content = {**fields, "format": FORMAT, "version": VERSION}
+    content = {"version": VERSION, **fields, "format": FORMAT}
     content.pop("checksum", None)
     return {**msgspec.json.decode(msgspec.json.encode(content)), "checksum": _digest(content)}
 
@@ -36,9 +36,9 @@ def checked(state: Any) -> State:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         found = f"a dict with the keys {list(state)[:6]}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
         raise StateMismatchError(f"This is not a state of resumable_streams, but {found}. Pass what state_dict() gave.")
-    if state.get("version") != VERSION:
+    if state.get("version") not in range(1, VERSION + 1):
         raise StateMismatchError(
-            f"This state has format version {state.get('version')!r}, and this release reads version {VERSION}. "
+            f"This state has format version {state.get('version')!r}, and this release reads up to {VERSION}. "
             "Upgrade resumable_streams."
         )
     if missing := [key for key in _KEYS if key not in state]:

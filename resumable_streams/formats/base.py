@@ -1,20 +1,25 @@
 """What every reader is given and gives back."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
-from ..errors import BadDataError, bad_data, logger
+from ..errors import bad_data, logger
 from ..storage.file import File, Pace
 from ..storage.settings import Shard, Store
 from ..storage.stream import codec_by_name
+from .columns import ALL_COLUMNS, Columns
 
 Row = Any
 Anchor = dict[str, Any]
 Cast = Callable[[pa.Table, pa.Schema], pa.Table]
+
+RULES = 2
+"""The present rules for which records are rows. A state records them for each source, and keeps them: its blocks in
+hand can only be rebuilt under the rules that built them. A state of format version 1 has rules 1."""
 
 
 class Piece(NamedTuple):
@@ -64,6 +69,11 @@ class Reader:
     skip_bad: bool = False
     schema: pa.Schema | None = None
     """The Arrow types of the rows, where known."""
+    declared: bool = False
+    """Whether `schema` comes from the user's `features=`. Otherwise it is a guess from the head of the first file."""
+    wanted: Columns = ALL_COLUMNS
+    """Later stages drop all other columns, so a reader need neither check them nor give them."""
+    rules: int = RULES
 
     def read(self, piece: Piece, anchor: Anchor | None, pace: Pace) -> Iterator[Records]:
         """The piece's rows after `anchor`. A cold start first gives an anchor that identifies the file."""
@@ -92,6 +102,10 @@ class Reader:
     def knowing(self, facts: dict[str, Any]) -> "Reader":
         return self
 
+    def following(self, rules: int) -> "Reader":
+        """Rules 1 check every column, wanted or not."""
+        return replace(self, rules=rules, wanted=self.wanted if rules > 1 else ALL_COLUMNS)
+
     def options(self) -> dict[str, Any]:
         """The options that decide which records are rows; part of the fingerprint."""
         return {}
@@ -103,12 +117,17 @@ class Reader:
         """How a resume inside this shard works."""
         return _STREAM_COSTS.get(codec_by_name(shard.name), _LINEAR)
 
-    def refuse_row(self, file: File, offset: int, problem: str) -> None:
+    def place(self, offset: int) -> str:
+        """A row's offset in words."""
+        return f"byte {offset:,}"
+
+    def refuse_row(self, file: File, offset: int, problem: str, column: str | None = None) -> None:
         """Raise for a bad record, or log it when such records are skipped."""
-        error: BadDataError = bad_data(file.label, offset, f'{problem}. Repair it, or pass on_bad_row="skip".')
         if not self.skip_bad:
-            raise error from None
-        logger.warning("Skipping a bad row: %s, byte %s: %s", file.label, f"{offset:,}", problem)
+            problem = f'{problem}. Repair it, or pass on_bad_row="skip".'
+            raise bad_data(file.label, offset, problem, column=column, place=self.place(offset)) from None
+        error = bad_data(file.label, offset, problem, column=column, place=self.place(offset))
+        logger.warning("Skipping a bad row: %s", error)
 
 
 _LINEAR = "decompresses and discards from the start of the file, so the cost GROWS with the position in the file"

@@ -34,8 +34,6 @@ class Csv(TextualReader):
     header: int | None = 0
     skiprows: int = 0
     kinds: Mapping[str, str] = field(default_factory=dict)
-    declared: bool = False
-    """Whether `kinds` and `schema` come from the user's features, and so bind."""
 
     def options(self) -> dict[str, Any]:
         return {"sep": self.dialect["sep"], "header": self.header, "skiprows": self.skiprows}

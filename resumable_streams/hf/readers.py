@@ -102,7 +102,6 @@ def _csv(builder: Any, common: Common, fallback: Fallback) -> Reader:
         header=header,
         skiprows=config.skiprows or 0,
         kinds=kinds,
-        declared=bool(kinds),
     )
 
 
@@ -111,8 +110,7 @@ def _parquet(builder: Any, common: Common, fallback: Fallback) -> Reader:
     if getattr(getattr(config, "fragment_scan_options", None), "decryption_properties", None):
         return fallback("encrypted Parquet")
     return Parquet(
-        store=common["store"],
-        skip_bad=common["skip_bad"] or getattr(config, "on_bad_files", "error") != "error",
+        **{**common, "skip_bad": common["skip_bad"] or getattr(config, "on_bad_files", "error") != "error"},
         schema=schema_of(builder.info.features),
         cast=table_cast,
         columns=config.columns and list(config.columns),

@@ -9,6 +9,7 @@ from datasets.utils.file_utils import _prepare_path_and_storage_options
 
 from ..errors import ResumableError
 from ..formats.base import Reader
+from ..formats.columns import Columns
 from ..formats.parquet import Parquet
 from ..stages.file_list import FileList
 from ..stages.files import Files
@@ -53,7 +54,7 @@ def reads_files(leaf: Any) -> bool:
     return _format_of(leaf) in READERS
 
 
-def source_of(leaf: Any, reading: Reading, shuffle: Shuffling) -> Files:
+def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) -> Files:
     builder = builder_of(leaf)
     features = getattr(getattr(builder, "info", None), "features", None)
     recipes = _per_shard(leaf)
@@ -85,7 +86,9 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling) -> Files:
     if any("::" in url for url in urls):
         reader = fallback("files inside an archive")
     else:
-        reader = READERS[_format_of(leaf)](builder, {"store": store, "skip_bad": reading.skip_bad}, fallback)
+        declared = bool(getattr(builder.config, "features", None))
+        common = {"store": store, "skip_bad": reading.skip_bad, "declared": declared, "wanted": wanted}
+        reader = READERS[_format_of(leaf)](builder, common, fallback)
     if isinstance(reader, Parquet):
         shards = _with_row_groups(shards)
         if any(shard.recipe for shard in shards):

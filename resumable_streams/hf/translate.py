@@ -11,6 +11,7 @@ from datasets import iterable_dataset as hf
 
 from ..errors import ResumableError, warn
 from ..formats.base import Row
+from ..formats.columns import ALL_COLUMNS, Columns
 from ..stages import select
 from ..stages.concat import Concat
 from ..stages.convert import Convert
@@ -35,6 +36,13 @@ class Translation(NamedTuple):
     epoch: int = 0
     rank: int | None = None
     world_size: int | None = None
+
+
+class _Above(NamedTuple):
+    """What the stages above a node mean for it."""
+
+    shuffling: Shuffling = None
+    wanted: Columns = ALL_COLUMNS
 
 
 class _Part(NamedTuple):
@@ -71,7 +79,7 @@ class _Translator:
     def whole(self, dataset: Any) -> Node:
         """Adds the step that `IterableDataset.__iter__` puts on top of the tree."""
         top, formatting, features = dataset._ex_iterable, dataset._formatting, dataset.features
-        part = self.part(top, None)
+        part = self.part(top, _Above())
         if formatting and (top.iter_arrow or formatting.is_table):
             step = Formatting(
                 features, formatting.format_type, dataset._token_per_repo_id, True, part.schema, True, True
@@ -81,26 +89,26 @@ class _Translator:
             return self._format(part, top, features, formatting, dataset._token_per_repo_id).node
         return part.node
 
-    def part(self, node: Any, shuffling: Shuffling) -> _Part:
+    def part(self, node: Any, above: _Above) -> _Part:
         name = type(node).__name__
         if type(node) is getattr(hf, name, None) and name in _HANDLERS:
-            return _HANDLERS[name](self, node, shuffling)
+            return _HANDLERS[name](self, node, above)
         generators = [
             each.generator for each in _walk(node) if isinstance(getattr(each, "generator", 0), np.random.Generator)
         ]
-        if shuffling == "unseeded" or any(seed_of(generator) is None for generator in generators):
+        if above.shuffling == "unseeded" or any(seed_of(generator) is None for generator in generators):
             raise ResumableError(f"{name} can only be replayed, which an unseeded shuffle or mix prevents. Pass seed=.")
         return _Part(opaque(node, self.reading))
 
-    def _leaf(self, node: Any, shuffling: Shuffling) -> _Part:
-        source = source_of(node, self.reading, shuffling)
+    def _leaf(self, node: Any, above: _Above) -> _Part:
+        source = source_of(node, self.reading, above.shuffling, above.wanted)
         return _Part(source, source.reader.schema)
 
-    def _pass(self, node: Any, shuffling: Shuffling) -> _Part:
-        return self.part(node.ex_iterable, shuffling)
+    def _pass(self, node: Any, above: _Above) -> _Part:
+        return self.part(node.ex_iterable, above)
 
-    def _formatted(self, node: Any, shuffling: Shuffling) -> _Part:
-        part = self._pass(node, shuffling)
+    def _formatted(self, node: Any, above: _Above) -> _Part:
+        part = self._pass(node, above)
         return self._format(part, node.ex_iterable, node.features, node.formatting, node.token_per_repo_id)
 
     def _format(self, part: _Part, below: Any, features: Any, formatting: Any, tokens: Any) -> _Part:
@@ -111,15 +119,15 @@ class _Translator:
         schema = (schema_of(features) or part.schema) if in_arrow and not (step.decodes or format_type) else None
         return _Part(_formatted(part.node, step), schema)
 
-    def _select(self, node: Any, shuffling: Shuffling) -> _Part:
-        parent, schema = self._pass(node, shuffling)
+    def _select(self, node: Any, above: _Above) -> _Part:
         names = list(node.column_names)
+        parent, schema = self._pass(node, above._replace(wanted=Columns(only=frozenset(names))))
         known = schema is not None and set(names) <= set(schema.names)
         selected = Convert(parents=(parent,), transform=partial(_select, names), columns=f"select {names}")
         return _Part(selected, pa.schema([schema.field(name) for name in names]) if schema and known else None)
 
-    def _map(self, node: Any, shuffling: Shuffling) -> _Part:
-        parent, schema = self._pass(node, shuffling)
+    def _map(self, node: Any, above: _Above) -> _Part:
+        parent, schema = self._pass(node, above._replace(wanted=_wanted_by_map(node, above.wanted)))
         filters, formatting = hasattr(node, "mask_function"), node.formatting
         function = (node.mask_function or bool) if filters else node.function
         if getattr(node, "is_batch_accumulate_arrow_table_function", False):
@@ -147,36 +155,35 @@ class _Translator:
             stage = (Filter if filters else Map)(**arguments, to_batch=to_batch)
         return _Part(stage.dealt(), schema if filters else None)
 
-    def _shuffle(self, node: Any, shuffling: Shuffling) -> _Part:
+    def _shuffle(self, node: Any, above: _Above) -> _Part:
         seed = seed_of(node.generator)
-        parent, schema = self.part(
-            node.ex_iterable, "unseeded" if seed is None or shuffling == "unseeded" else "seeded"
-        )
+        shuffling: Shuffling = "unseeded" if seed is None or above.shuffling == "unseeded" else "seeded"
+        parent, schema = self._pass(node, above._replace(shuffling=shuffling))
         # `datasets` leaves the interleaving out when asked for one shard, but also over take and skip, and before 5.
         counted = any(isinstance(each, (hf.TakeExamplesIterable, hf.SkipExamplesIterable)) for each in _walk(node))
         default = DEFAULT_STREAMS if counted or not hasattr(hf, "InterleavedShardsExamplesIterable") else 1
         streams = getattr(node.ex_iterable, "max_input_shards", default)
         return _Part(shuffle(parent, seed, node.buffer_size, streams), schema)
 
-    def _count(self, node: Any, shuffling: Shuffling) -> _Part:
-        parent, schema = self._pass(node, shuffling)
+    def _count(self, node: Any, above: _Above) -> _Part:
+        parent, schema = self._pass(node, above)
         if not node.split_when_sharding:
             warn("take and skip count the rows of the whole job here, not of each rank as after split_dataset_by_node.")
         return _Part(
             (select.take if isinstance(node, hf.TakeExamplesIterable) else select.skip)(parent, node.n), schema
         )
 
-    def _repeat(self, node: Any, shuffling: Shuffling) -> _Part:
-        parent, schema = self._pass(node, shuffling)
+    def _repeat(self, node: Any, above: _Above) -> _Part:
+        parent, schema = self._pass(node, above)
         return _Part(Repeat(parents=(parent,), times=node.num_times), schema)
 
-    def _several(self, children: Sequence[Any], shuffling: Shuffling) -> tuple[tuple[Node, ...], pa.Schema | None]:
-        parts = [self.part(child, shuffling) for child in children]
+    def _several(self, children: Sequence[Any], above: _Above) -> tuple[tuple[Node, ...], pa.Schema | None]:
+        parts = [self.part(child, above) for child in children]
         same = parts and all(part.schema is not None and part.schema == parts[0].schema for part in parts)
         return tuple(part.node for part in parts), parts[0].schema if same else None
 
-    def _mix(self, node: Any, shuffling: Shuffling) -> _Part:
-        parents, schema = self._several(node.ex_iterables, shuffling)
+    def _mix(self, node: Any, above: _Above) -> _Part:
+        parents, schema = self._several(node.ex_iterables, above)
         weights, seed = None, None
         if hasattr(node, "generator"):
             given = [1.0] * len(parents) if node.probabilities is None else node.probabilities
@@ -187,16 +194,16 @@ class _Translator:
                 )
         return _Part(Mix(parents=parents, strategy=node.stopping_strategy, probabilities=weights, seed=seed), schema)
 
-    def _concat(self, node: Any, shuffling: Shuffling) -> _Part:
-        parents, schema = self._several(regroup(node.ex_iterables) if shuffling else node.ex_iterables, shuffling)
+    def _concat(self, node: Any, above: _Above) -> _Part:
+        parents, schema = self._several(regroup(node.ex_iterables) if above.shuffling else node.ex_iterables, above)
         return _Part(Concat(parents=parents), schema)
 
-    def _zip(self, node: Any, shuffling: Shuffling) -> _Part:
-        parents, _ = self._several(node.ex_iterables, None)
+    def _zip(self, node: Any, above: _Above) -> _Part:
+        parents, _ = self._several(node.ex_iterables, above._replace(shuffling=None))
         return _Part(Stride(parents=(Zip(parents=parents),), reason="concatenate(axis=1)"))
 
 
-_HANDLERS: dict[str, Callable[[_Translator, Any, Shuffling], _Part]] = {
+_HANDLERS: dict[str, Callable[[_Translator, Any, _Above], _Part]] = {
     "ExamplesIterable": _Translator._leaf,
     "ArrowExamplesIterable": _Translator._leaf,
     "RebatchedArrowExamplesIterable": _Translator._pass,
@@ -219,6 +226,18 @@ _HANDLERS: dict[str, Callable[[_Translator, Any, Shuffling], _Part]] = {
 def _formatted(parent: Node, step: Formatting) -> Node:
     # Decoded media are large, so few rows are decoded at a time.
     return parent if step.does_nothing else Convert(parents=(parent,), transform=step, size=8 if step.decodes else 256)
+
+
+def _wanted_by_map(node: Any, wanted: Columns) -> Columns:
+    """The columns that a map or filter needs from below, when the stages above it need `wanted`."""
+    if node.formatting and node.formatting.is_table:
+        return ALL_COLUMNS
+    kept = wanted.minus(node.remove_columns or ())
+    if node.function is hf.identity_func:
+        return kept
+    if getattr(node.function, "func", None) is hf._rename_columns_fn:
+        return kept.plus(node.function.keywords["column_mapping"])
+    return ALL_COLUMNS if node.input_columns is None else kept.plus(node.input_columns)
 
 
 def _column_change(node: Any, parent: Node) -> Node | None:

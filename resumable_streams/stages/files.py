@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any, ClassVar
 
 from ..errors import DataChangedError, logger
-from ..formats.base import Piece, Reader
+from ..formats.base import RULES, Piece, Reader
 from ..storage.file import Pace
 from ..storage.settings import Shard
 from . import file_changes
@@ -35,7 +35,8 @@ class Files(Node):
 
     @cached_property
     def _reader(self) -> Reader:
-        return self.reader.knowing((self.facts or {}).get("format", {}))
+        facts = self.facts or {}
+        return self.reader.knowing(facts.get("format", {})).following(facts.get("rules", 1))
 
     @property
     def weight(self) -> int:
@@ -115,7 +116,7 @@ class Files(Node):
 
     def find_facts(self, lanes: int) -> dict[str, Any]:
         first = next((shard for shard in self.files.shards if shard.size), None)
-        facts: dict[str, Any] = {"format": self.reader.learn(first) if first else {}}
+        facts: dict[str, Any] = {"format": self.reader.learn(first) if first else {}, "rules": RULES}
         reader = self.reader.knowing(facts["format"])
         start, stop = self.rows
         if stop is not None and lanes == 1 and not self.shuffle:  # one sequence can simply count

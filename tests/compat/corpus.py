@@ -1,4 +1,4 @@
-"""How the files in fixtures/corpus were made. Saved states hold their sizes and hashes, so they are never made again."""
+"""How the files in fixtures/corpus were made. Saved states hold their hashes, so they are never made again."""
 
 import io
 import json
