@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -17,10 +17,12 @@ from . import csv_types
 from .base import Anchor, Cast, Piece, Reader, Records, Row, rows_of
 from .csv_records import record_blocks, record_pattern
 from .lines import TextualReader
+from .values import MisfitError
 
 _HEAD_ROWS = 10_000  # what `datasets` infers its first types from
 _LONGEST_HEAD = 64 << 20  # how far to look for a value in a column that starts empty
-_UNFIT = (ValueError, TypeError, OverflowError, pa.ArrowException)
+_LABELS_ROWS = 100  # how far to look to tell whether rows have labels
+_UNFIT = (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,6 +47,8 @@ class Csv(TextualReader):
         try:
             stream, names = self._open(file)
             return {"kinds": csv_types.infer_kinds(self._head(stream, names)) if names else {}}
+        except BadDataError:
+            return {}  # reading will reach the damage and report it there
         finally:
             file.close()
 
@@ -59,19 +63,19 @@ class Csv(TextualReader):
             if not names:
                 return
             yield Records([], {**stream.anchor(stream.offset), "names": names}, stream.consumed)
-        kinds = {name: self.kinds.get(name, "any") for name in names}
+        kinds = {name: self.kinds.get(name, "any") if name in self.wanted else "unwanted" for name in names}
         for offsets, records, end, last in record_blocks(stream, self._pattern()):
             rows: list[Row] = []
             places: list[int] = []
             bad = 0
             for offset, outcome in self._parse(offsets, records, kinds):
-                if not isinstance(outcome, str):
+                if not isinstance(outcome, MisfitError):
                     rows.append(outcome)
                     places.append(offset)
                     continue
                 if rows and not self.skip_bad:
                     yield Records(rows, {**stream.anchor(offset), "names": names}, stream.consumed, places.copy)
-                self.refuse_row(file, offset, outcome)
+                self.refuse_row(file, offset, outcome.problem, outcome.column)
                 bad += 1
             after = None if last else {**stream.anchor(end), "names": names}
             yield Records(rows, after, stream.consumed, places.copy, bad)
@@ -83,35 +87,49 @@ class Csv(TextualReader):
             get("sep", ","), quote, get("escapechar"), get("doublequote", True), get("skipinitialspace", False)
         )
 
-    def _parse(self, offsets: list[int], records: list[bytes], kinds: Mapping[str, str]) -> list[tuple[int, Row | str]]:
+    def _parse(
+        self, offsets: list[int], records: list[bytes], kinds: Mapping[str, str]
+    ) -> list[tuple[int, Row | MisfitError]]:
         """Each record's row, or what is wrong with it. A block that fails is halved until the culprit is alone."""
         try:
-            try:
-                rows = csv_types.parse(records, kinds, self.dialect)
-            except _UNFIT:
-                if self.declared or len(records) > 1:
-                    raise
-                rows = csv_types.parse_loosely(records[0], kinds, self.dialect)
+            rows = self._rows(records, kinds)
             kept = offsets
             if len(rows) < len(records):  # blank lines give no row
                 kept = [offset for offset, record in zip(offsets, records) if record.strip(self._blank)]
             if len(rows) == len(kept) or len(records) == 1:
-                return list(zip(kept, self._as_declared(rows)))
+                return list(zip(kept, rows))
         except _UNFIT as error:
             if len(records) == 1:
-                return [(offsets[0], _diagnose(error))]
+                return [(offsets[0], MisfitError(self._column_at_fault(records[0], kinds), _diagnose(error)))]
         half = len(records) // 2
         return self._parse(offsets[:half], records[:half], kinds) + self._parse(offsets[half:], records[half:], kinds)
+
+    def _rows(self, records: list[bytes], kinds: Mapping[str, str]) -> list[Row]:
+        try:
+            rows = csv_types.parse(records, kinds, self.dialect)
+        except _UNFIT:
+            if self.declared or len(records) > 1:
+                raise
+            rows = csv_types.parse_loosely(records[0], kinds, self.dialect)
+        if not (self.declared and rows and self.schema is not None):
+            return rows
+        fields = [each for each in self.schema if kinds.get(each.name, "unwanted") != "unwanted"]
+        columns = {each.name: [row[each.name] for row in rows] for each in fields}
+        return rows_of(self.cast(pa.table(columns), pa.schema(fields, self.schema.metadata))) if fields else rows
+
+    def _column_at_fault(self, record: bytes, kinds: Mapping[str, str]) -> str | None:
+        def fails(wanted: str | None) -> bool:
+            try:
+                self._rows([record], {name: kind if name == wanted else "unwanted" for name, kind in kinds.items()})
+            except _UNFIT:
+                return True
+            return False
+
+        return None if fails(None) else next(filter(fails, kinds), None)
 
     @property
     def _blank(self) -> bytes:
         return b" \t\r\n".replace(self.dialect["sep"].encode(), b"")
-
-    def _as_declared(self, rows: list[Row]) -> list[Row]:
-        if not (self.declared and rows and self.schema is not None):
-            return rows
-        columns = {name: [row[name] for row in rows] for name in self.schema.names}
-        return rows_of(self.cast(pa.table(columns), self.schema))
 
     def _open(self, file: File) -> tuple[ByteStream, list[str]]:
         """The stream at its first row, and the names of its columns."""
@@ -137,7 +155,49 @@ class Csv(TextualReader):
             else:
                 raise file.damaged(at, "a quote in the header is never closed")
         stream.unread(data[first_row:])
-        return stream, self._names(file, leading[-1]) if len(leading) > (self.header or 0) else []
+        if len(leading) <= (self.header or 0):
+            return stream, []
+        names = self._names(file, leading[-1])
+        return stream, self._row_labels(stream, names) + names
+
+    def _row_labels(self, stream: ByteStream, names: list[str]) -> list[str]:
+        """Names for the fields that every row has before those of the header, as R's `write.table` gives them.
+
+        pandas decides by the first row, so that one stray separator there shifts all columns. Here the head must agree.
+        """
+        if self.rules == 1 or self.header is None or self.dialect.get("usecols") is not None:
+            return []
+        upcoming = (csv_types.fields_of(record, self.dialect) for record in self._upcoming(stream))
+        first = next(upcoming, [])
+        if len(first) <= len(names):
+            return []
+        rows = [first, *islice(upcoming, _LABELS_ROWS)]
+        alike = [row for row in rows if len(row) == len(first)]
+        if len(alike) <= 0.9 * len(rows):
+            return []
+        problem = f"the rows have {len(first)} fields and the header has {len(names)}"
+        if not any(row[-1] for row in alike):
+            remedy = "If they end in a separator, pass index_col=False to load_dataset; for row labels, index_col=0"
+            raise stream.file.bad(stream.offset, f"{problem}, and their last field is empty. {remedy}.")
+        if len(names) == 1:
+            remedy = "If the header is a title, pass skiprows=1 to load_dataset; for row labels, index_col=0"
+            raise stream.file.bad(stream.offset, f"{problem}. {remedy}; for another separator, sep=.")
+        warn(f"In {stream.file.label}, {problem}, so the first are taken for row labels. A title needs skiprows=.")
+        return [f"__index_level_{level}__" for level in range(len(first) - len(names))]
+
+    def _upcoming(self, stream: ByteStream) -> Iterator[bytes]:
+        """The next records that are not blank. The stream stays where it is."""
+        pattern, at, size = self._pattern(), 0, 256
+        while size <= _LONGEST_HEAD:
+            data = stream.peek(size)
+            ended = len(data) < size
+            while match := pattern.match(data + b"\n" if ended else data, at):
+                if match[0].strip(self._blank):
+                    yield match[0]
+                at = match.end()
+            if ended:
+                return
+            size *= 4
 
     def _names(self, file: File, record: bytes) -> list[str]:
         dialect = {key: value for key, value in self.dialect.items() if key != "usecols"}
@@ -151,7 +211,7 @@ class Csv(TextualReader):
             warn(f"{file.label} has one column, named {names[0]!r}. Pass sep={other[0]!r} to load_dataset to split it.")
         elif len(names) > 1 and all(name.startswith("Unnamed: ") for name in names[1:]):
             warn(f"{file.label} seems to start with a title, {names[0]!r}. Pass skiprows=1 to load_dataset to pass it.")
-        if self.declared and (missing := [name for name in self.kinds if name not in names]):
+        if self.declared and (missing := [name for name in self.kinds if name in self.wanted and name not in names]):
             raise file.bad(0, f"the header has no column {missing[0]!r}. Check sep=, skiprows= and features=.")
         return names
 
@@ -165,7 +225,9 @@ class Csv(TextualReader):
 
         source, dialect = records(), {**self.dialect, "encoding_errors": "replace", "on_bad_lines": "skip"}
         while chunk := list(islice(source, _HEAD_ROWS)):
-            yield csv_types.read_csv(b"".join(chunk), dialect, header=None, names=names, index_col=False)
+            # pandas passes over a record with too many fields, unless it is the first.
+            sound = dropwhile(lambda record: not 0 < len(csv_types.fields_of(record, dialect)) <= len(names), chunk)
+            yield csv_types.read_csv(b"".join(sound), dialect, header=None, names=names)
             if stream.offset > _LONGEST_HEAD:
                 return
 
@@ -178,4 +240,4 @@ def _diagnose(error: Exception) -> str:
             f"the record has {match[2]} fields and the header {match[1]}; a title above the header needs "
             "skiprows= in load_dataset, and another separator needs sep="
         )
-    return f"the record does not fit the features ({str(error).strip()[:200]})"
+    return f"the value does not fit its feature ({str(error).strip()[:200]})"

@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from .base import Row
 
-# A column's kind is one of these, or "any": each of its cells then takes the kind that it looks like.
-_DTYPES = {"int": "Int64", "float": "float64", "bool": "boolean", "str": object, "any": object}
-_SAMPLES = {"int": "0", "float": "0", "bool": "True", "str": "x", "any": "x"}
+# A column's kind is one of these. Each cell of an "any" column takes the kind that it looks like, and an
+# "unwanted" column is in no row.
+_DTYPES = {"int": "Int64", "float": "float64", "bool": "boolean", "str": object, "any": object, "unwanted": object}
+_SAMPLES = {"int": "0", "float": "0", "bool": "True", "str": "x", "any": "x", "unwanted": "x"}
 
 
 def kind_of(kind: pa.DataType) -> str:
@@ -21,6 +22,14 @@ def kind_of(kind: pa.DataType) -> str:
 
 def read_csv(data: bytes, options: Mapping[str, Any], **more: Any) -> pd.DataFrame:
     return pd.read_csv(io.BytesIO(data), low_memory=False, **options, **more)
+
+
+def fields_of(record: bytes, options: Mapping[str, Any]) -> list[str]:
+    options = {**options, "na_filter": False, "encoding_errors": "replace", "usecols": None}
+    try:
+        return list(read_csv(record, options, header=None, dtype=object).iloc[0])
+    except (ValueError, IndexError):
+        return []
 
 
 def infer_kinds(frames: Iterable[pd.DataFrame]) -> dict[str, str]:
@@ -41,17 +50,29 @@ def parse(records: list[bytes], kinds: Mapping[str, str], options: Mapping[str, 
     # pandas takes a first record with too many fields for one with an index, so a sound one goes first.
     sample = options["sep"].join(_SAMPLES[kind] for kind in kinds.values()).encode() + b"\n"
     dtype = {name: _DTYPES[kind] for name, kind in kinds.items()}
-    frame = read_csv(b"".join([sample, *records]), options, header=None, names=list(kinds), dtype=dtype)
-    columns = {}
+    data = b"".join([sample, *records])
+    try:
+        frame = read_csv(data, options, header=None, names=list(kinds), dtype=dtype)
+    except UnicodeError:
+        if "unwanted" not in kinds.values():
+            raise
+        # The wanted columns are sound if they read the same under two ways of mending bad bytes.
+        one, other = (parse(records, kinds, {**options, "encoding_errors": way}) for way in ("replace", "ignore"))
+        if one != other:
+            raise
+        return one
+    rows: list[Row] = [{} for _ in range(len(frame) - 1)]
     for name in frame:
-        values = frame[name].astype(object).where(frame[name].notna(), None).tolist()[1:]
-        columns[name] = [_by_its_look(value) for value in values] if kinds[name] == "any" else values
-    return [dict(zip(columns, values)) for values in zip(*columns.values())]
+        if kinds[name] != "unwanted":
+            values = frame[name].astype(object).where(frame[name].notna(), None).tolist()[1:]
+            for row, value in zip(rows, map(_by_its_look, values) if kinds[name] == "any" else values):
+                row[name] = value
+    return rows
 
 
 def parse_loosely(record: bytes, kinds: Mapping[str, str], options: Mapping[str, Any]) -> list[Row]:
     """One record, in which a cell that is not of its column's kind takes the kind that it looks like."""
-    fitting = dict.fromkeys(kinds, "any")
+    fitting = {name: kind if kind == "unwanted" else "any" for name, kind in kinds.items()}
     for name, kind in kinds.items():
         try:
             parse([record], {**fitting, name: kind}, options)
