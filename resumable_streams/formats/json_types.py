@@ -1,6 +1,7 @@
-"""Giving JSON values the types of a schema, each by itself and never by its neighbours."""
+"""Giving one JSON value the type of its column, by itself and never by its neighbours."""
 
 import json
+import re
 from datetime import datetime, timezone
 from typing import Annotated, Any
 
@@ -8,15 +9,10 @@ import msgspec
 import pyarrow as pa
 from pyarrow import types
 
-from .base import Cast, Row
+from .values import Shaper, is_list, is_text, leaves_of, shaper
 
-
-def _is_list(kind: pa.DataType) -> bool:
-    return bool(types.is_list(kind) or types.is_large_list(kind))
-
-
-def _is_text(kind: pa.DataType) -> bool:
-    return bool(types.is_string(kind) or types.is_large_string(kind))
+_WHOLE_SECONDS = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:\d\d){0,2}(Z|[+-]\d\d(:?\d\d)?)?)?")  # what Arrow infers
+_INFERRED = (pa.null(), pa.bool_(), pa.int64(), pa.float64(), pa.string(), pa.large_string(), pa.timestamp("s"))
 
 
 def _bounds(kind: pa.DataType) -> tuple[int, int]:
@@ -24,18 +20,21 @@ def _bounds(kind: pa.DataType) -> tuple[int, int]:
     return (-half, half - 1) if types.is_signed_integer(kind) else (0, 2 * half - 1)
 
 
-def exact_type(kind: pa.DataType) -> Any:
-    """The type under which msgspec decodes straight to the final value; None where Arrow must finish the job."""
+def exact_type(kind: pa.DataType, other_keys: bool) -> Any:
+    """The type under which msgspec decodes straight to the final value; None where more work is needed.
+
+    With `other_keys`, a key that a struct does not name is passed over. Without, msgspec refuses the record.
+    """
     if types.is_struct(kind):
-        members = [exact_type(field.type) for field in kind]
-        return None if None in members else struct_of(list(kind.names), members) | None
-    if _is_list(kind):
-        item = exact_type(kind.value_type)
+        members = {field.name: exact_type(field.type, other_keys) for field in kind}
+        return None if None in members.values() else struct_of(members, other_keys) | None
+    if is_list(kind):
+        item = exact_type(kind.value_type, other_keys)
         return item and list[item] | None  # type: ignore[valid-type]
     if types.is_integer(kind):
         low, high = _bounds(kind)
         return Annotated[int, msgspec.Meta(ge=low, le=min(high, 2**63 - 1))] | None
-    if _is_text(kind):
+    if is_text(kind):
         return str | None
     if types.is_float64(kind):
         return float | None
@@ -44,36 +43,75 @@ def exact_type(kind: pa.DataType) -> Any:
     return type(None) if types.is_null(kind) else None
 
 
-def struct_of(names: list[str], members: list[Any]) -> Any:
-    """A struct fills in missing keys, puts them in order and refuses unknown ones, all in C."""
-    fields = [(f"f{i}", member, None) for i, member in enumerate(members)]
-    rename = {f"f{i}": name for i, name in enumerate(names)}
-    return msgspec.defstruct("Row", fields, rename=rename, forbid_unknown_fields=True, gc=False)
+def struct_of(members: dict[str, Any], other_keys: bool) -> Any:
+    """A struct fills in missing keys, puts them in order and deals with unknown ones, all in C."""
+    fields = [(f"f{i}", member, None) for i, member in enumerate(members.values())]
+    rename = {f"f{i}": name for i, name in enumerate(members)}
+    return msgspec.defstruct("Row", fields, rename=rename, forbid_unknown_fields=not other_keys, gc=False)
 
 
-def conform(value: Any, kind: pa.DataType, path: str) -> Any:
-    """`value` in the shape of `kind`. Raises ValueError where it has no such shape."""
-    if value is None or types.is_null(kind):  # a column that was null throughout the head takes any value
+def could_be_inferred(kind: pa.DataType) -> bool:
+    """Other types, such as float32 or a date, were chosen by somebody: in a dataset card, if not in features=."""
+    return all(leaf in _INFERRED or isinstance(leaf, pa.JsonType) for leaf in leaves_of(kind))
+
+
+def guesser(kind: pa.DataType) -> Shaper:
+    """Gives a value the inferred type where that says the same, and otherwise leaves it as the file has it."""
+    return shaper(kind, _guess_leaf)
+
+
+def _guess_leaf(kind: pa.DataType) -> Shaper | None:
+    if isinstance(kind, pa.JsonType):
+        return _as_json_text
+    if types.is_timestamp(kind):
+        return _as_datetime
+    if types.is_floating(kind):
+        return lambda value: float(value) if type(value) is int and value.bit_length() < 1024 else value
+    if types.is_integer(kind):
+        return lambda value: int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+    return None
+
+
+def _as_json_text(value: object) -> str | None:
+    # The encoder of `datasets` keeps 10 digits of a float, and takes the string "1" for a number.
+    return None if value is None else json.dumps(value, separators=(",", ":"))
+
+
+def _as_datetime(value: object) -> object:
+    try:
+        return _parse_time(value) if isinstance(value, str) and _WHOLE_SECONDS.fullmatch(value) else value
+    except (ValueError, OverflowError):
+        return value
+
+
+def _parse_time(text: str) -> datetime:
+    moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
+    return moment.astimezone(timezone.utc).replace(tzinfo=None) if moment.tzinfo else moment
+
+
+def conform(value: Any, kind: pa.DataType, path: str, other_keys: bool) -> Any:
+    """`value` as the declared type `kind`. Raises ValueError where it cannot be that."""
+    if value is None or types.is_null(kind):  # a null column takes any value
         return value
     if isinstance(kind, pa.JsonType):
         import datasets
 
         return datasets.Json().encode_example(value)
     if types.is_struct(kind) and isinstance(value, dict):
-        if unknown := value.keys() - set(kind.names):
-            raise ValueError(f"the key {path + min(unknown)!r} is not in the features; name every key in features=")
-        return {field.name: conform(value.get(field.name), field.type, f"{path}{field.name}.") for field in kind}
-    if (_is_list(kind) or types.is_fixed_size_list(kind)) and isinstance(value, list):
-        return [conform(item, kind.value_type, path) for item in value]
+        if not other_keys and (unknown := value.keys() - set(kind.names)):
+            raise ValueError(f"the key {f'{path}.{min(unknown)}'!r} is not in the features")
+        return {each.name: conform(value.get(each.name), each.type, f"{path}.{each.name}", other_keys) for each in kind}
+    if (is_list(kind) or types.is_fixed_size_list(kind)) and isinstance(value, list):
+        return [conform(item, kind.value_type, path, other_keys) for item in value]
     try:
         return _conform_leaf(value, kind)
-    except (ValueError, TypeError, OverflowError, pa.ArrowException):
+    except (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError):
         shown = json.dumps(value)[:60]
-        raise ValueError(f"{path.rstrip('.')!r} is {shown}, which is no {kind}; choose its type in features=") from None
+        raise ValueError(f"{path!r} is {shown}, which is no {kind}; choose its type in features=") from None
 
 
 def _conform_leaf(value: Any, kind: pa.DataType) -> Any:
-    if _is_text(kind):
+    if is_text(kind):
         return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
     if types.is_floating(kind):
         return float(value)
@@ -85,9 +123,8 @@ def _conform_leaf(value: Any, kind: pa.DataType) -> Any:
     if types.is_boolean(kind):
         return value if isinstance(value, bool) else pa.scalar(value).cast(kind).as_py()
     if types.is_timestamp(kind) and isinstance(value, str):
-        moment = datetime.fromisoformat(value.replace("Z", "+00:00"))
-        return moment.astimezone(timezone.utc).replace(tzinfo=None) if moment.tzinfo else moment
-    if _is_list(kind) or types.is_struct(kind):
+        return _parse_time(value)
+    if is_list(kind) or types.is_struct(kind):
         raise TypeError
     return value
 
@@ -100,35 +137,3 @@ def depth_exceeds(value: Any, limit: int) -> bool:
             return False
         level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
     return True
-
-
-class RowTypes:
-    """Decodes lines into rows of `schema`. `special` columns are those of a feature with a storage of its own."""
-
-    def __init__(self, schema: pa.Schema, special: frozenset[str], cast: Cast) -> None:
-        self._schema, self._special, self._cast = schema, special, cast
-        exact = [None if field.name in special else exact_type(field.type) for field in schema]
-        self.inexact = [field for field, member in zip(schema, exact) if member is None]
-        left = [field if member else field.with_type(pa.null()) for field, member in zip(schema, exact)]
-        self._exact_part = pa.struct(left)
-        self.decoder = msgspec.json.Decoder(struct_of(schema.names, [member or Any for member in exact]))
-
-    def conform(self, record: dict[str, Any]) -> Row:
-        """What `decoder` gives, for a record that it refuses."""
-        return conform(record, self._exact_part, "")
-
-    def finish(self, rows: list[Row]) -> list[Row]:
-        for field in self.inexact:
-            name = field.name
-            values = [row[name] for row in rows]
-            if name not in self._special or "json" in str(field.type):
-                values = [conform(value, field.type, f"{name}.") for value in values]
-            if not isinstance(field.type, pa.JsonType):
-                try:
-                    table = self._cast(pa.table({name: values}), pa.schema([field], self._schema.metadata))
-                except (TypeError, OverflowError, ValueError, pa.ArrowException) as error:
-                    raise ValueError(f"{name!r} does not fit its feature ({str(error)[:200]})") from None
-                values = table[name].to_pylist()
-            for row, value in zip(rows, values):
-                row[name] = value
-        return rows

@@ -5,25 +5,31 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar
 
-import msgspec
-import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
 from ..errors import BadDataError, LimitError, bad_data, warn
 from ..storage.file import File, Pace
 from ..storage.settings import Shard
+from ..storage.stream import ByteStream
 from .base import Anchor, Cast, Piece, Reader, Records, Row
-from .json_types import RowTypes, depth_exceeds
-from .lines import LineReader, line_blocks
+from .json_records import TOO_DEEP, Found, find_records, one_record_a_line, starts_record
+from .json_rows import RowDecoder
+from .json_types import depth_exceeds
+from .lines import LineReader, Lines, Offsets, StartsRecord, each_line, record_blocks
+from .values import MisfitError
 
 _HEAD = 10 << 20  # what `datasets` infers types from
-_DOCUMENT = re.compile(rb"\s*(\[|\{([^\r\n]*[,{\[])?[ \t]*[\r\n]+[ \t\"])")  # an array, or an object over several lines
-_decoder = json.JSONDecoder()
+_ARRAY = re.compile(rb"\s*\[")
+_ARRAY_OR_INDENTED_OBJECT = re.compile(rb"\s*(\[|\{([^\r\n]*[,{\[])?[ \t]*[\r\n]+[ \t\"])")
+_RULES_1 = (
+    "; this run began under state format 1 and keeps its stricter rules, which a run without that state does not have"
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,7 +43,12 @@ class JsonLines(LineReader):
     by_line: bool = True
 
     def reader_for(self, head: bytes) -> Reader:
-        return self.documents if _DOCUMENT.match(head) else self
+        is_document = _ARRAY if self.rules > 1 else _ARRAY_OR_INDENTED_OBJECT
+        return self.documents if is_document.match(head) else self
+
+    @property
+    def starts_record(self) -> StartsRecord | None:
+        return starts_record if self.rules > 1 else None
 
     def splits(self, shard: Shard) -> bool:
         return self.by_line and super().splits(shard)
@@ -58,24 +69,32 @@ class JsonLines(LineReader):
                 return {"by_line": False, **self.documents.learn(shard)}
             if self.schema is not None:
                 return {}
-            lines: list[bytes] = []
-            try:
-                for offset, data, _ in line_blocks(stream, None):
-                    lines += filter(None, map(_for_inference, data.splitlines()))
-                    if offset + len(data) >= _HEAD:
-                        break
-            except BadDataError:
-                pass  # reading will reach the damage and report it there
+            lines = list(self._head(stream))
+            if not lines:
+                return {}
             options = pyarrow.json.ReadOptions(block_size=max(_HEAD, sum(map(len, lines)) + len(lines)))
             schema = pyarrow.json.read_json(io.BytesIO(b"\n".join(lines)), read_options=options).schema
             return {"schema": base64.b64encode(schema.serialize()).decode()}
         except pa.ArrowInvalid as error:
-            warn(
-                f"No one schema fits the head of {file.label} ({error}). Values stay as JSON has them, and read slower."
-            )
+            warn(f"No one schema fits the head of {file.label} ({error}). Values stay as the files have them.")
             return {}
+        except BadDataError:
+            return {}  # reading will reach the damage and report it there
         finally:
             file.close()
+
+    def _head(self, stream: ByteStream) -> Iterator[bytes]:
+        """The wanted part of the first records, with a plain float for each number that Arrow's parser refuses."""
+        with suppress(BadDataError):  # reading will reach the damage and report it there
+            for lines in record_blocks(stream, None, None, starts_record):
+                for found in find_records(lines.data):
+                    with suppress(ValueError, RecursionError):
+                        record = json.loads(found.data, parse_constant=lambda _: 0.5, parse_int=_int_or_float)
+                        if not found.problem:
+                            wanted = {name: value for name, value in record.items() if name in self.wanted}
+                            yield json.dumps(wanted, ensure_ascii=False).encode(errors="replace")
+                if lines.offset + len(lines.data) >= _HEAD:
+                    return
 
     def knowing(self, facts: dict[str, Any]) -> Reader:
         schema = self.schema
@@ -83,63 +102,66 @@ class JsonLines(LineReader):
             schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(facts["schema"])))
         return replace(self, schema=schema, by_line=facts.get("by_line", True))
 
-    def parse_block(self, data: bytes) -> list[Row] | None:
-        if self.schema is None:
-            return None
-        types = _row_types(self)
-        try:
-            rows = msgspec.to_builtins(types.decoder.decode_lines(data))
-            # decode_lines lets a record run over several lines, which must not depend on where a block ends.
-            if len(rows) != np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")) + (not data.endswith(b"\n")):
-                return None
-            if types.inexact and depth_exceeds(rows, self.store.limits.nesting + 1):
-                return None
-            return types.finish(rows)
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            return None
+    def parse_block(self, data: bytes, starts: Offsets) -> list[Row] | None:
+        rows = _decoder_of(self).decode(data) if one_record_a_line(data, starts) else None
+        return rows if rows is not None and len(rows) == len(starts) else None
 
-    def parse_line(self, file: File, offset: int, line: bytes) -> list[Row]:
-        if not line.strip():
-            return []
-        if rows := self.parse_block(line.rstrip()):
-            return rows
-        limit = self.store.limits.nesting
-        try:
-            record = self._load(line)
-            too_deep = depth_exceeds(record, limit)
-        except RecursionError:
-            too_deep = True
-        if too_deep:
-            problem = f"a record nests deeper than {limit} levels. If it is real, pass limits=Limits(nesting=...)."
-            raise bad_data(file.label, offset, problem, LimitError)
-        if self.schema is None:
-            return [record]
-        types = _row_types(self)
-        return types.finish([types.conform(record)])
+    def parse_carefully(self, file: File, lines: Lines) -> Iterator[tuple[int, Row | MisfitError]]:
+        for found in find_records(lines.data) if self.rules > 1 else _one_a_line(lines):
+            offset = lines.offset + found.offset
+            file.check_record(offset, len(found.data))
+            try:
+                yield offset, self._row_of(found)
+            except MisfitError as misfit:
+                yield offset, misfit
+            except RecursionError:
+                limit = self.store.limits.nesting
+                problem = f"a record nests deeper than {limit} levels. If it is real, pass limits=Limits(nesting=...)."
+                raise bad_data(file.label, offset, problem, LimitError) from None
 
-    def _load(self, line: bytes) -> dict[str, Any]:
-        """The standard parser, which takes NaN, lone surrogates and integers of any size."""
+    def _row_of(self, found: Found) -> Row:
+        if found.problem:
+            raise RecursionError if found.problem == TOO_DEEP else MisfitError(None, found.problem)
+        decoder = _decoder_of(self)
+        if rows := decoder.decode(found.data):
+            return rows[0]
+        record = self._load(found.data)
+        if depth_exceeds(record, self.store.limits.nesting):
+            raise RecursionError
         try:
-            record = _decoder.decode(self.decode(line))
+            return decoder.from_record(record)
+        except MisfitError as misfit:
+            hint = _RULES_1 if self.rules == 1 and not self.declared else ""
+            raise MisfitError(misfit.column, misfit.problem + hint) from None
+
+    def _load(self, data: bytes) -> dict[str, Any]:
+        """The record's wanted part, by the standard parser. It takes NaN, lone surrogates and integers of any size."""
+        wanted_part = _decoder_of(self).wanted_part
+        try:
+            return wanted_part(json.loads(data.decode("utf-8", self.errors or "strict")))
         except UnicodeDecodeError as error:
-            raise ValueError(f"the line is not UTF-8 ({error.reason}); check encoding= in load_dataset") from None
-        except json.JSONDecodeError as error:
-            raise ValueError(f"the line is not one JSON value ({error.msg}, column {error.colno})") from None
-        if not isinstance(record, dict):
-            raise ValueError("the line is not a JSON object")
-        return record
+            problem = f"the record is not UTF-8 ({error.reason}); check encoding= in load_dataset"
+        # A column is sound if it reads the same under two ways of mending bad bytes.
+        one, other = (wanted_part(json.loads(data.decode("utf-8", way))) for way in ("replace", "surrogateescape"))
+        for name in one:
+            if name not in other or repr(one[name]) != repr(other[name]):
+                raise MisfitError(name, problem)
+        return one
 
 
 @lru_cache(maxsize=256)
-def _row_types(reader: JsonLines) -> RowTypes:
+def _decoder_of(reader: JsonLines) -> RowDecoder:
     # Outside the reader, because msgspec's decoders do not pickle.
-    return RowTypes(reader.schema, reader.special, reader.cast)
+    return RowDecoder(reader, reader.special, reader.cast)
 
 
-def _for_inference(line: bytes) -> bytes | None:
-    """The line with a plain float for each number that Arrow's parser refuses; None for a bad line."""
-    try:
-        record = json.loads(line, parse_constant=lambda _: 0.5, parse_int=lambda n: 0 if abs(int(n)) < 2**63 else 0.5)
-        return json.dumps(record, ensure_ascii=False).encode(errors="replace") if isinstance(record, dict) else None
-    except (ValueError, RecursionError):
-        return None
+def _one_a_line(lines: Lines) -> Iterator[Found]:
+    """Under rules 1, a line is a record or is bad."""
+    for offset, line in each_line(lines._replace(offset=0)):
+        if found := list(find_records(line)):
+            several = len(found) > 1 or line.lstrip().startswith(b"\xef\xbb\xbf")
+            yield Found(offset, line, f"the line is not one JSON value{_RULES_1}" if several else found[0].problem)
+
+
+def _int_or_float(digits: str) -> float:
+    return 0 if abs(int(digits)) < 2**63 else 0.5

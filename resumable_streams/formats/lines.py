@@ -1,18 +1,32 @@
-"""The part that line formats share: entering a file at any byte, and cutting it into blocks of whole lines."""
+"""The part that line formats share: entering a file at any byte, and cutting it into blocks of whole records."""
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
+from ..errors import BadDataError
 from ..storage.file import File
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream, codec_by_name, is_utf8, sniff_codec
 from .base import Anchor, Piece, Reader, Records, Row
+from .values import MisfitError
 
+CONTEXT = 64
+"""How many bytes before a line are looked at to tell whether a record starts there."""
 _LINE_END = re.compile(rb"\r\n|\n|\r")
+Offsets = npt.NDArray[np.int64]
+StartsRecord = Callable[[bytes, int], bool]
+
+
+class Lines(NamedTuple):
+    offset: int
+    data: bytes
+    last: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,21 +43,23 @@ class TextualReader(Reader):
         stream.unread(head := head.removeprefix(codecs.BOM_UTF8))
         return stream, head
 
-    def decode(self, data: bytes) -> str:
-        return data.decode("utf-8", self.errors or "strict")
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LineReader(TextualReader):
     offsets_are_bytes: ClassVar[bool] = True
 
-    def parse_block(self, data: bytes) -> list[Row] | None:
-        """A row for each line, or None to have the lines parsed one by one."""
+    def parse_block(self, data: bytes, starts: Offsets) -> list[Row] | None:
+        """A row for each of the lines at `starts`, or None to have them parsed with more care."""
         raise NotImplementedError
 
-    def parse_line(self, file: File, offset: int, line: bytes) -> list[Row]:
-        """Raises ValueError for a bad line."""
+    def parse_carefully(self, file: File, lines: Lines) -> Iterator[tuple[int, Row | MisfitError]]:
+        """Each record's offset, with its row or with what is wrong with it."""
         raise NotImplementedError
+
+    @property
+    def starts_record(self) -> StartsRecord | None:
+        """For a format whose records may span lines, tells whether one starts at a given line."""
+        return None
 
     def reader_for(self, head: bytes) -> Reader:
         """The reader for a file that starts with `head`."""
@@ -53,6 +69,7 @@ class LineReader(TextualReader):
         return is_utf8(self.encoding) and not codec_by_name(shard.name)
 
     def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+        start = None
         if anchor:
             stream = ByteStream(file, anchor, piece.hi, self.encoding, self.errors)
         else:
@@ -60,78 +77,153 @@ class LineReader(TextualReader):
             leads, enters = piece.lo <= piece.first, piece.lo and not sniff_codec(file)
             if not (leads or enters):
                 return
-            stream, head = self._enter(file, piece) if enters else self.open_start(file, piece.hi)
+            stream, head, start = self._enter(file, piece) if enters else (*self.open_start(file, piece.hi), None)
             if (other := self.reader_for(head)) is not self:
                 if leads:
                     yield from other.read(piece, None, file.pace)
                 return
-        stop = piece.hi if stream.plain else None
-        if not anchor and (stop is None or stream.offset < stop):
-            yield Records([], stream.anchor(stream.offset), stream.consumed)
-        for offset, data, last in line_blocks(stream, stop):
-            rows = self.parse_block(data) if len(data) <= self.store.limits.record_bytes else None
+        # A piece that ends inside the byte order mark still owns the first line.
+        stop = piece.hi if anchor or piece.lo else max(piece.hi, stream.offset + 1)
+        for lines in record_blocks(stream, start, stop if stream.plain else None, self.starts_record):
+            if not anchor:
+                yield Records([], anchor := stream.anchor(lines.offset), stream.consumed)
+            starts = line_starts(lines.data)
+            rows = self.parse_block(lines.data, starts) if len(lines.data) <= self.store.limits.record_bytes else None
             if rows is None:
-                yield from self._line_by_line(stream, offset, data, last)
+                yield from self._one_by_one(stream, lines)
             else:
-                after = None if last else stream.anchor(offset + len(data))
-                yield Records(rows, after, stream.consumed, partial(_line_offsets, offset, data))
+                yield Records(rows, _after(stream, lines), stream.consumed, (starts + lines.offset).tolist)
 
-    def _enter(self, file: File, piece: Piece) -> tuple[ByteStream, bytes]:
-        """Open at the first line that starts in the piece."""
+    def _enter(self, file: File, piece: Piece) -> tuple[ByteStream, bytes, int | None]:
+        """A stream from just before the piece, the file's first bytes, and where to look for the first record."""
         head = file.kept(0, 256).removeprefix(codecs.BOM_UTF8)
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             self.open_start(file, 0)
-        stream = ByteStream(file, {"offset": piece.lo - 1}, piece.hi)
-        while stream.offset < piece.hi and (data := stream.more()):
-            data += stream.read(1) if data.endswith(b"\r") else b""
-            if match := _LINE_END.search(data):
-                stream.unread(data[match.end() :])
-                break
-        return stream, head
+        if self.starts_record and piece.lo == piece.first:
+            # The last row that `skip` passes starts here, and the next one may be on the same line.
+            return ByteStream(file, {"offset": piece.first - 1}, piece.hi), head, None
+        context = CONTEXT if self.starts_record else 1
+        return ByteStream(file, {"offset": max(0, piece.lo - context)}, piece.hi), head, piece.lo
 
-    def _line_by_line(self, stream: ByteStream, start: int, data: bytes, last: bool) -> Iterator[Records]:
-        file, bad = stream.file, 0
+    def _one_by_one(self, stream: ByteStream, lines: Lines) -> Iterator[Records]:
         rows: list[Row] = []
         offsets: list[int] = []
-        for offset, line in zip(_line_offsets(start, data), data.splitlines(keepends=True)):
-            try:
-                file.check_record(offset, len(line))
-                parsed = self.parse_line(file, offset, line)
-            except ValueError as error:
-                if rows and not self.skip_bad:
-                    yield Records(rows, stream.anchor(offset), stream.consumed, offsets.copy)
-                self.refuse_row(file, offset, f"{error}{'' if stream.plain else ' (offset in the decoded text)'}")
-                bad += 1
-            else:
-                rows += parsed
-                offsets += [offset] * len(parsed)
-        yield Records(rows, None if last else stream.anchor(start + len(data)), stream.consumed, offsets.copy, bad)
+        bad = 0
+        for offset, outcome in self.parse_carefully(stream.file, lines):
+            if not isinstance(outcome, MisfitError):
+                rows.append(outcome)
+                offsets.append(offset)
+                continue
+            if rows and not self.skip_bad:
+                yield Records(rows, stream.anchor(offset), stream.consumed, offsets.copy)
+            note = "" if stream.plain else " (the offset counts decoded bytes)"
+            self.refuse_row(stream.file, offset, outcome.problem + note, outcome.column)
+            bad += 1
+        yield Records(rows, _after(stream, lines), stream.consumed, offsets.copy, bad)
 
 
-def line_blocks(stream: ByteStream, stop: int | None) -> Iterator[tuple[int, bytes, bool]]:
-    """Whole lines that start before `stop`, as (offset, bytes, whether they are the last)."""
+def _after(stream: ByteStream, lines: Lines) -> Anchor | None:
+    return None if lines.last else stream.anchor(lines.offset + len(lines.data))
+
+
+def line_starts(data: bytes) -> Offsets:
+    view = np.frombuffer(data, np.uint8)
+    ends = view[:-1] == ord("\n")
+    if b"\r" in data:
+        ends |= (view[:-1] == ord("\r")) & (view[1:] != ord("\n"))
+    return np.concatenate(([0], np.flatnonzero(ends) + 1))
+
+
+def each_line(lines: Lines) -> Iterator[tuple[int, bytes]]:
+    return zip((line_starts(lines.data) + lines.offset).tolist(), lines.data.splitlines(keepends=True))
+
+
+def line_blocks(stream: ByteStream) -> Iterator[Lines]:
+    """Whole lines, as many at a time as are at hand."""
     start = stream.offset
     parts: list[bytes] = []
-    while (stop is None or start < stop) and (data := stream.more()):
+    while data := stream.more():
         base = stream.offset - len(data)
-        if stop is not None and stream.offset >= stop and (match := _LINE_END.search(data, max(0, stop - 1 - base))):
-            yield start, b"".join([*parts, data[: match.end()]]), True
-            return
         end = data.rfind(b"\n") + 1
         end = data.rfind(b"\r", end, -1) + 1 or end  # a final \r may be half of \r\n
         if end:
-            yield start, b"".join([*parts, memoryview(data)[:end]]), end == len(data) and stream.ended()
+            yield Lines(start, b"".join([*parts, memoryview(data)[:end]]), end == len(data) and stream.ended())
             start, parts = base + end, []
         if end < len(data):
             parts.append(data[end:])
             stream.file.check_record(start, base + len(data) - start)
     if parts:
-        yield start, b"".join(parts), True
+        yield Lines(start, b"".join(parts), True)
 
 
-def _line_offsets(offset: int, data: bytes) -> list[int]:
-    offsets = []
-    for line in data.splitlines(keepends=True):
-        offsets.append(offset)
-        offset += len(line)
-    return offsets
+def record_blocks(
+    stream: ByteStream, start: int | None, stop: int | None, starts_record: StartsRecord | None
+) -> Iterator[Lines]:
+    """Whole records, from the first line at or after `start` that starts one, up to the first at or after `stop`.
+
+    Without `start`, the stream stands at a record. Neighbouring pieces find their common edge by this one rule.
+    """
+    held: list[bytes] = []  # lines of a record that may go on
+    begin, context = stream.offset, b""
+    try:
+        for offset, data, last in line_blocks(stream):
+            edges = _Edges(context, data, offset, starts_record)
+            context, end = (context + data[-CONTEXT:])[-CONTEXT:], offset + len(data)
+            if start is not None:
+                if (first := edges.first_from(start)) is None:
+                    if stop is not None and end > stop:
+                        return
+                    continue
+                if stop is not None and first >= stop:
+                    return
+                begin, start = first, None
+            cut = None if stop is None else edges.first_from(stop)
+            last = last or cut is not None
+            if cut is None:
+                cut = end if last else edges.last_after(begin)
+            if cut is not None and cut > begin:
+                yield Lines(begin, b"".join([*held, data[max(0, begin - offset) : cut - offset]]), last)
+                begin, held = cut, []
+            if last:
+                return
+            if begin < end:
+                held.append(data[max(0, begin - offset) :])
+                stream.file.check_record(begin, end - begin)
+    except BadDataError:
+        if held:  # the lines before the damage are whole
+            yield Lines(begin, b"".join(held), False)
+        raise
+    if held:
+        yield Lines(begin, b"".join(held), True)
+
+
+class _Edges:
+    """The offsets in a block of whole lines at which a record starts."""
+
+    def __init__(self, context: bytes, data: bytes, offset: int, starts_record: StartsRecord | None) -> None:
+        self._context, self._data, self._offset, self._starts_record = context, data, offset, starts_record
+
+    def _is_edge(self, at: int) -> bool:
+        if not self._starts_record:
+            return True
+        if at >= CONTEXT:
+            return self._starts_record(self._data, at)
+        return self._starts_record(self._context + self._data, len(self._context) + at)
+
+    def first_from(self, offset: int) -> int | None:
+        at = offset - self._offset
+        if at <= 0 and self._is_edge(0):
+            return self._offset
+        ends = (match.end() for match in _LINE_END.finditer(self._data, max(0, at - 1)))
+        return next((self._offset + end for end in ends if self._is_edge(end)), None)
+
+    def last_after(self, offset: int) -> int | None:
+        data, at = self._data, len(self._data)
+        while at + self._offset > offset:
+            if self._is_edge(at):
+                return self._offset + at
+            if not at:
+                break
+            line = data.rfind(b"\n", 0, at - 1) + 1
+            at = data.rfind(b"\r", line, max(0, at - 2)) + 1 or line
+        return None

@@ -1,11 +1,13 @@
 """Plain text, a row for each line."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 from ..storage.file import File
 from .base import Row
-from .lines import LineReader
+from .lines import LineReader, Lines, Offsets, each_line
+from .values import MisfitError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -15,20 +17,23 @@ class Text(LineReader):
     column: str = "text"
     keep_linebreaks: bool = False
 
-    def parse_block(self, data: bytes) -> list[Row] | None:
+    def parse_block(self, data: bytes, starts: Offsets) -> list[Row] | None:
         try:
             return self._rows(data)
         except UnicodeDecodeError:
             return None
 
-    def parse_line(self, file: File, offset: int, line: bytes) -> list[Row]:
-        try:
-            return self._rows(line)
-        except UnicodeDecodeError as error:
-            raise ValueError(f"the line is not UTF-8 ({error.reason}); check encoding= in load_dataset") from None
+    def parse_carefully(self, file: File, lines: Lines) -> Iterator[tuple[int, Row | MisfitError]]:
+        for offset, line in each_line(lines):
+            file.check_record(offset, len(line))
+            try:
+                yield offset, self._rows(line)[0]
+            except UnicodeDecodeError as error:
+                problem = f"the line is not UTF-8 ({error.reason}); check encoding= in load_dataset"
+                yield offset, MisfitError(self.column, problem)
 
     def _rows(self, data: bytes) -> list[Row]:
-        text, column = self.decode(data), self.column
+        text, column = data.decode("utf-8", self.errors or "strict"), self.column
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         # Not str.splitlines, which also cuts at U+2028 and form feeds.

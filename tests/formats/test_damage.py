@@ -28,16 +28,16 @@ def read_until_error(stream):
     ("kind", "line", "message"),
     [
         ("jsonl", b'{"id": 5, "text": "cut', "not one JSON value"),
-        ("jsonl", b'{"id": 5,\n"text": "two lines"}', "not one JSON value"),
+        ("jsonl", b'{"id": 5, "text": [\n  {"id": 50}', "not one JSON value"),
+        ("jsonl", b'{"id": 5}, "text": "closed early"}', "other text follows"),
         ("jsonl", b'{"id": "five", "text": "a"}', "'id' is \"five\", which is no int64"),
         ("jsonl", b'{"id": 1' + b"0" * 30 + b"}", "which is no int64"),
-        ("jsonl", b'{"id": 5, "other": 1}', "the key 'other' is not in the features"),
         ("jsonl", b"[1, 2]", "not a JSON object"),
-        ("jsonl", b'{"text": "\xff"}', "not UTF-8"),
+        ("jsonl", b'{"text": "\xff"}', "column 'text': the record is not UTF-8"),
         ("txt", b"row \xff", "not UTF-8"),
         ("csv", b"5,a,b", "3 fields and the header 2"),
-        ("csv", b"five,a", "does not fit the features"),
-        ("csv", b"5,\xff", "not UTF-8"),
+        ("csv", b"five,a", "column 'id': the value does not fit its feature"),
+        ("csv", b"5,\xff", "column 'text': the record is not UTF-8"),
     ],
 )
 def test_a_bad_row(tmp_path, kind, line, message, caplog):

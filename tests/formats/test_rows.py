@@ -190,13 +190,12 @@ def zipped(members):
     ("name", "content", "options"),
     [
         ("a.json", json.dumps(make_rows(7), indent=1).encode(), {}),
-        ("a.json", json.dumps(make_rows(1)[0], indent=1).encode(), {}),
         ("a.json", json.dumps({"data": make_rows(7)}).encode(), {"field": "data"}),
         ("a.txt", b"one\ntwo\n\nthree\n\nfour", {"sample_by": "paragraph"}),
         ("a.csv", b"a,b\n# note\n1,2\n3,4\n", {"comment": "#"}),
         ("a.jsonl.zip", zipped({f"{i}.jsonl": encode(make_rows(3, 3 * i), "jsonl") for i in range(2)}), {}),
     ],
-    ids=["array", "object", "field", "paragraph", "comment", "zip"],
+    ids=["array", "field", "paragraph", "comment", "zip"],
 )
 def test_what_has_no_reader_replays_and_says_so(tmp_path, name, content, options):
     (path := tmp_path / name).write_bytes(content)
