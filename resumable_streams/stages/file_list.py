@@ -48,9 +48,9 @@ class FileList:
         return {"root": root, **totals, "digest": self.digest, **{k: v for k, v in optional.items() if v}}
 
     def same_as(self, saved: Mapping[str, Any]) -> bool:
-        # A copy in another place has other tags for the same bytes.
-        tags_agree = saved["root"] != self.summary["root"] or saved.get("tags") == self.summary.get("tags")
-        return bool(saved["digest"] == self.digest and tags_agree)
+        # A copy in another place has other tags for the same bytes, and older states have none for buckets and GCS.
+        comparable = saved["root"] == self.summary["root"] and "tags" in saved
+        return bool(saved["digest"] == self.digest and (not comparable or saved["tags"] == self.summary.get("tags")))
 
     def earlier(self, saved: Mapping[str, Any], manifest: Mapping[str, str]) -> list[Shard] | None:
         """The saved list, named from this root, if the state, the manifest or this list tells it."""
