@@ -33,7 +33,7 @@ bench: .venv-bench/peers  ## make bench ARGS="resume field"
 	touch $@
 
 .venv/test: .venv/base
-	.venv/bin/python $(PIP) --editable ".[test,test-s3,trainer,lint]"
+	.venv/bin/python $(PIP) --editable ".[test,test-s3,gcs,trainer,lint]"
 	@# Tests reach loopback only, so the one tokenizer that they use is fetched here.
 	.venv/bin/hf download openai-community/gpt2 tokenizer.json || echo "No gpt2 tokenizer: one test will be skipped."
 	touch $@

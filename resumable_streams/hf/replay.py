@@ -13,7 +13,7 @@ from datasets.streaming import extend_dataset_builder_for_streaming
 from ..errors import DataChangedError, bad_data, warn
 from ..formats.base import Anchor, Piece, Reader, Records, Row, rows_of
 from ..stages.randomness import Generators, key_of
-from ..storage.backends import own_event_loop
+from ..storage.backends.filesystems import own_event_loop
 from ..storage.file import Pace
 from ..storage.settings import Shard, redact
 

@@ -7,14 +7,12 @@ from typing import Any
 import xxhash
 
 from ..errors import BadDataError, LimitError, bad_data
-from .backends import S3, Backend, Fsspec, Local
+from .backends import backend_for
 from .background import Abandoned, exiting
-from .http import Http
 from .retry import MissingError, retrying
 from .settings import Shard, Store, protocol_of, redact
 
 FIRST_READ = 256 << 10
-_BACKENDS: dict[str, type[Backend]] = {"file": Local, "http": Http, "https": Http, "hf": Http, "s3": S3, "s3a": S3}
 
 
 class Pace:
@@ -56,7 +54,7 @@ class File:
         self.shard, self.store, self.size = shard, store, shard.size
         self.label = redact(shard.url) or shard.name
         self.pace = pace or Pace()
-        self.backend = _BACKENDS.get(protocol_of(shard.url), Fsspec)(shard, store)
+        self.backend = backend_for(protocol_of(shard.url))(shard, store)
         self._closed = threading.Event()
         self._kept = (0, b"")
         self._pid = os.getpid()

@@ -1,29 +1,27 @@
-"""The one retry loop, and the line between passing faults and lasting ones."""
+"""The one retry loop."""
 
 import random
-import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping
-from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+import traceback
+from collections.abc import Callable
+from typing import TypeVar
 
 from ..errors import ResumableError, StorageError, logger
 from .background import Abandoned
-from .settings import Retry
+from .faults import Fault, fault_of
+from .settings import Retry, redact_text
 
 T = TypeVar("T")
 
-_jitter = random.SystemRandom()  # the global generator belongs to the user
-_LASTING = (FileNotFoundError, PermissionError, ssl.SSLCertVerificationError, ImportError, TypeError)
+jitter = random.SystemRandom()  # the global generator belongs to the user
 
 
 class MissingError(StorageError):
     """The storage says that there is no such file."""
 
 
-class HttpStatus(Exception):
-    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
-        self.status, self.headers = status, headers
+class ForbiddenError(StorageError):
+    """The storage does not accept the credentials for this request."""
 
 
 def retrying(
@@ -31,69 +29,46 @@ def retrying(
     what: str,
     policy: Retry,
     progress: Callable[[], int] = int,
-    wait: Callable[[float], Any] = time.sleep,
+    wait: Callable[[float], object] = time.sleep,
 ) -> T:
     """Call `attempt` until it works. Growing `progress` renews the patience; a true `wait` abandons the work."""
     reached, since, delay = progress(), time.monotonic(), policy.first_delay
     while True:
         try:
             return attempt()
-        except (ResumableError, Abandoned):
+        except (ResumableError, Abandoned, MemoryError):
             raise
         except Exception as error:
-            # Clients put signed URLs in their messages, so neither the text nor the cause is passed on.
-            status, headers = _reply_of(error)
-            fault = f"HTTP {status}" if status else type(error).__name__
-            if status == 404 or (not status and isinstance(error, FileNotFoundError)):
-                raise MissingError(f"{what} does not exist ({fault}). Check the path and your access.") from None
-            if not _passes(error, status):
-                raise StorageError(f"{what} cannot be read ({fault}). Check the token or storage_options.") from None
+            fault = fault_of(error)
+            if fault.kind != "passing":
+                lasting, cause = _lasting(what, fault, error)
+                raise lasting from cause
         if progress() > reached:
             reached, since, delay = progress(), time.monotonic(), policy.first_delay
         left = policy.patience - (time.monotonic() - since)
         if left <= 0:
             raise StorageError(
-                f"{what} still fails ({fault}) after {policy.patience:g} s of retries. Resume when the storage "
-                "is back, or pass retry=Retry(patience=...) to wait longer."
+                f"{what} still fails ({fault.name}) after {policy.patience:g} s of retries. {fault.remedy}, or pass "
+                "retry=Retry(patience=...) to wait longer."
             )
-        pause = min(left, max(_retry_after(headers), delay * _jitter.uniform(0.5, 1)))
-        logger.warning("%s: %s; trying again in %.1f s", what, fault, pause)
+        # The backoff comes on top of the server's time, or all ranks would return in the same instant.
+        pause = min(left, fault.wait + delay * jitter.uniform(0.5, 1))
+        logger.warning("%s: %s; trying again in %.1f s", what, fault.name, pause)
         if wait(pause):
             raise Abandoned
         delay = min(2 * delay, policy.max_delay)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _reply_of(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
-    """The HTTP status and headers behind an error of ours, aiohttp, httpx, requests or botocore."""
-    for cause in _causes(error):
-        response: Any = getattr(cause, "response", None)
-        if isinstance(response, dict):
-            meta = response.get("ResponseMetadata", {})
-            return meta.get("HTTPStatusCode"), meta.get("HTTPHeaders", {})
-        if hasattr(response, "status_code"):
-            return response.status_code, response.headers
-        if isinstance(status := getattr(cause, "status", None), int):
-            return status, getattr(cause, "headers", None) or {}
-    return None, {}
-
-
-def _passes(error: BaseException, status: int | None) -> bool:
-    if status:
-        return status in (408, 425, 429) or status >= 500
-    return not any(isinstance(cause, _LASTING) or "Credential" in type(cause).__name__ for cause in _causes(error))
-
-
-def _retry_after(headers: Mapping[str, str]) -> float:
-    value = headers.get("retry-after", "0")
-    try:
-        return (
-            float(value) if value.replace(".", "").isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
-        )
-    except ValueError:
-        return 0.0
+def _lasting(what: str, fault: Fault, error: Exception) -> tuple[StorageError, Exception | None]:
+    """The error to raise and its cause. Clients put signed URLs in their messages, so a cause is rarely passed on."""
+    if fault.kind == "missing":
+        return MissingError(f"{what} does not exist ({fault.name}). Check the path and your access."), None
+    if fault.kind != "unknown":
+        kind = ForbiddenError if fault.kind == "forbidden" else StorageError
+        return kind(f"{what} cannot be read ({fault.name}). {fault.remedy}."), None
+    # The error is wrapped because a reader could take a bare ValueError or OSError for damage, and skip rows.
+    message = f"{what} cannot be read ({fault.name}: {redact_text(str(error))}). This is no known outage."
+    trace = "".join(traceback.format_exception(error))
+    if redact_text(trace) == trace:
+        return StorageError(message), error
+    return StorageError(f"{message} The cause, without its credentials:\n{redact_text(trace)}"), None

@@ -59,3 +59,10 @@ def redact(url: str) -> str:
         return url
     url = re.sub(r"://[^/]*@", "://", url)
     return url.partition("?")[0] if "http" in url.rpartition("://")[0] else url
+
+
+def redact_text(text: str) -> str:
+    """`text`, such as a client's traceback, without the users and queries of URLs and without tokens."""
+    text = re.sub(r"://[^/\s]*@", "://", text)
+    text = re.sub(r"\?[\w.%-]+=\S*", "?...", text)
+    return re.sub(r"\b(Bearer|Basic) [^\s'\"]+", r"\1 ...", text)

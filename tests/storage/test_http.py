@@ -177,6 +177,49 @@ def test_a_file_changed_while_open_is_refused(server, change, remote):
         list(rows)
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_an_object_stored_with_content_encoding_gives_every_row(server, name, lanes):
+    rows, answer = list(text_rows(1000)), server.answer
+    (server.root / name).write_bytes(encode(rows, "jsonl.gz"))
+    dataset = load(f"{server.address}/{name}")
+
+    def with_encoding(request):
+        status, headers, body = answer(request)
+        return status, headers | {"Content-Encoding": encoding}, body
+
+    server.answer, encoding = with_encoding, "gzip"
+    stream, resumed = rs.resumable(dataset, lanes=lanes), rs.resumable(dataset)
+    head = list(islice(stream, 700))
+    resumed.load_state_dict(stream.state_dict())
+    assert sorted(head + list(resumed), key=lambda row: row["id"]) == rows
+    encoding = "br"
+    with pytest.raises(rs.StorageError, match="is sent with Content-Encoding: br"):
+        rs.resumable(dataset)
+
+
+def test_a_redirect_is_followed_verbatim(server):
+    paths, answer = write_shards(server.root, "txt", [3]), server.answer
+    dataset, signed = load(server.urls(paths)), "/part-000.txt?name=UTF-8%27%27a&Signature=%7E"
+
+    def redirecting(request):
+        if "?" not in request.path:
+            return 302, {"Location": signed}, b""
+        return answer(request) if request.path == signed else (403, {}, b"")
+
+    server.answer = redirecting
+    assert ids(rs.resumable(dataset)) == [0, 1, 2]
+
+
+def test_a_netrc_entry_beside_an_authorization_header_is_no_outage(server, tmp_path, monkeypatch):
+    options = {"http": {"headers": {"Authorization": "Bearer secret"}}}
+    stream = rs.resumable(load(server.urls(write_shards(server.root, "txt", [3])), storage_options=options))
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login user password secret\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    with pytest.raises(rs.StorageError, match="Cannot combine AUTHORIZATION header"):
+        list(stream)
+
+
 def test_forked_workers_after_the_parent_has_read(server):
     dataset = load(server.urls(write_shards(server.root, "parquet", [20, 20])))
     stream = rs.resumable(dataset)

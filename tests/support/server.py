@@ -1,5 +1,6 @@
 """A loopback file server that counts what it sends, and can be slow or faulty."""
 
+import http.client
 import re
 import sys
 import threading
@@ -81,6 +82,25 @@ class FileServer(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+
+class Proxy(FileServer):
+    """Passes requests on to another loopback server, with this one's faults."""
+
+    def __init__(self, port):
+        super().__init__(".")
+        self.port = port
+
+    def answer(self, request):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection.request(request.command, request.path, request.body, dict(request.headers))
+        reply = connection.getresponse()
+        passed = {
+            name.title(): value
+            for name, value in reply.getheaders()
+            if name.lower() not in ("connection", "date", "server")
+        }
+        return reply.status, passed, reply.read()
 
 
 class _Handler(BaseHTTPRequestHandler):

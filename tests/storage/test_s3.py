@@ -1,0 +1,146 @@
+"""s3fs against moto's server."""
+
+import gzip
+import hashlib
+import json
+import os
+import sys
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import pytest
+
+import resumable_streams as rs
+from resumable_streams.storage.file import File
+from resumable_streams.storage.listing import list_shards, measure
+from resumable_streams.storage.settings import Store
+from tests.support.data import batch_ids, encode, ids, load, make_rows, text_rows, write_shards
+from tests.support.server import Proxy
+
+QUICK = rs.Retry(patience=30, first_delay=0.005, stall=0.5)
+
+
+@pytest.fixture(scope="module")
+def moto():
+    pytest.importorskip("s3fs")
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield server.get_host_and_port()[1]
+    server.stop()
+
+
+@pytest.fixture
+def s3(moto, tmp_path):
+    import boto3
+
+    client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{moto}", region_name="us-east-1")
+    bucket = f"bucket-{os.urandom(4).hex()}"
+    client.create_bucket(Bucket=bucket)
+    with Proxy(moto) as proxy:
+        options = {"endpoint_url": proxy.address, "key": "dummy", "secret": "secret-key"}
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}  # or botocore hides the faults from us
+        proxy.put = lambda name, data, **more: client.put_object(Bucket=bucket, Key=f"data/{name}", Body=data, **more)
+        proxy.folder, proxy.options = f"s3://{bucket}/data", dict(options)  # load_dataset adds to its own
+        proxy.load = lambda kind: load(f"s3://{bucket}/data/*.{kind}", storage_options=options)
+        yield proxy
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_s3_rows_are_exact_while_every_third_request_fails(s3, tmp_path, context):
+    paths = write_shards(tmp_path, "parquet", [200] * 4, rows=text_rows, group=50)
+    for path in map(Path, paths):
+        s3.put(path.name, path.read_bytes())
+    dataset = s3.load("parquet")
+    s3.fail_every(3)
+    with rs.ResumableLoader(rs.resumable(dataset, retry=QUICK), 10, 2, multiprocessing_context=context) as loader:
+        found, state = batch_ids(islice(loader, 30)), loader.state_dict()
+    with rs.ResumableLoader(rs.resumable(dataset, retry=QUICK), 10) as loader:
+        loader.load_state_dict(state)
+        found += batch_ids(loader)
+    assert found == batch_ids(rs.ResumableLoader(rs.resumable(load(paths), lanes=2), 10))
+    assert s3.faults >= 4 and "secret" not in json.dumps(state)
+
+
+def test_s3_lists_1000_files_in_a_few_requests_and_notices_a_rewritten_one(s3):
+    for i in range(1000):
+        s3.put(f"{i:04d}.txt", encode(make_rows(1, i), "txt"))
+    dataset = s3.load("txt")
+    s3.reset()
+    stream = rs.resumable(dataset)
+    assert len(s3.requests) <= 3
+    assert ids(islice(stream, 3)) == [0, 1, 2] and len(s3.requests) <= 10
+    # A few files of a large prefix are asked for one by one, and their tags are those of the listing.
+    s3.reset()
+    entries = measure([f"{s3.folder}/{i:04d}.txt" for i in (0, 999)], Store({"s3": s3.options}))
+    assert [method for method, _, _ in s3.requests] == ["HEAD"] * 2
+    listed = measure([f"{s3.folder}/{i:04d}.txt" for i in range(1000)], Store({"s3": s3.options}))
+    assert entries.items() <= listed.items()
+    assert entries[f"{s3.folder}/0000.txt"].tag == hashlib.md5(encode(make_rows(1), "txt")).hexdigest()
+    s3.put("0900.txt", encode(make_rows(1, 905), "txt"))
+    with pytest.raises(rs.DataChangedError, match=r"0900\.txt has the size it had"):
+        rs.resumable(dataset).load_state_dict(stream.state_dict(), manifest=stream.manifest())
+
+
+def test_s3_notices_a_file_replaced_while_open(s3):
+    data = encode(list(text_rows(1500)), "txt")
+    s3.put("a.txt", data)
+    rows = iter(rs.resumable(s3.load("txt")))
+    next(rows)
+    s3.put("a.txt", data.swapcase())
+    with pytest.raises(rs.DataChangedError, match="replaced while it was being read"):
+        list(rows)
+
+
+@pytest.mark.parametrize("count", [2, 12])
+def test_explicit_urls_need_no_permission_to_list(s3, count):
+    for i in range(count):
+        s3.put(f"{i}.txt", encode(make_rows(1, i), "txt"))
+    denial, passed_on = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>", s3.answer
+    s3.answer = lambda request: (403, {}, denial) if "list-type" in request.path else passed_on(request)
+    dataset = load([f"{s3.folder}/{i}.txt" for i in range(count)], storage_options=s3.options)
+    s3.reset()
+    assert ids(rs.resumable(dataset)) == list(range(count))
+    assert sum("list-type" in path for _, path, _ in s3.requests) == (count > 8)
+
+
+def test_a_listing_is_given_up_when_it_costs_more_than_asking_for_each_file(s3):
+    for i in range(40):
+        s3.put(f"{i:02d}.txt", b"row\n")
+    passed_on = s3.answer
+
+    def in_pages_of_two(request):
+        request.path += "&max-keys=2" * ("list-type" in request.path)
+        return passed_on(request)
+
+    s3.answer = in_pages_of_two
+    assert len(measure([f"{s3.folder}/{i:02d}.txt" for i in range(0, 40, 2)], Store({"s3": s3.options}))) == 20
+    assert [method for method, _, _ in s3.requests] == ["GET"] * 2 + ["HEAD"] * 18
+
+
+def test_an_object_stored_with_content_encoding_gives_every_row(s3):
+    rows = list(text_rows(1000))
+    s3.put("a.jsonl.gz", gzip.compress(encode(rows, "jsonl")), ContentEncoding="gzip")
+    # Without features, load_dataset reads the head itself, and its decompression passes s3fs an option of aiohttp.
+    features = datasets.Features({"id": datasets.Value("int64"), "text": datasets.Value("string")})
+    assert list(rs.resumable(load(f"{s3.folder}/a.jsonl.gz", storage_options=s3.options, features=features))) == rows
+
+
+REFRESH = """
+import json, os, sys
+if not os.path.exists(sys.argv[1]):
+    open(sys.argv[1], "w").close()
+    sys.exit("the credential service is busy")
+print(json.dumps({"Version": 1, "AccessKeyId": "dummy", "SecretAccessKey": "dummy"}))
+"""
+
+
+def test_a_credential_refresh_that_fails_once_is_retried(s3, tmp_path, monkeypatch, caplog):
+    s3.put("a.txt", b"content")
+    (tmp_path / "refresh.py").write_text(REFRESH)
+    command = f"{sys.executable} {tmp_path / 'refresh.py'} {tmp_path / 'failed-once'}"
+    (tmp_path / "config").write_text(f"[profile job]\nregion = us-east-1\ncredential_process = {command}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    store = Store({"s3": {"endpoint_url": s3.address, "profile": "job"}}, QUICK)
+    assert File(list_shards([f"{s3.folder}/a.txt"], store)[1][0], store).read(0, 7) == b"content"
+    assert "CredentialRetrievalError; trying again" in caplog.text
