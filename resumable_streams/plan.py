@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from .errors import ResumableError, logger, warn
-from .stages.blocks import Cursor, Lane, Position
+from .stages.blocks import Block, Cursor, Lane, Position
 from .stages.files import Files
 from .stages.node import Description, Node
+from .stages.origins import with_origin_column
 from .stages.repeat import Repeat
 from .stages.select import Select
 from .stages.stride import Stride
@@ -58,10 +59,15 @@ class Plan:
         return replace(plan, root=plan.root.settle(lanes), lanes=lanes)
 
     def lane(self, index: int, epoch: int) -> Lane:
-        return Lane(index, self.lanes, epoch, self.seed, origin_column=self.origin_column)
+        return Lane(index, self.lanes, epoch, self.seed)
 
     def open(self, index: int, epoch: int, position: Position) -> Cursor:
-        return self.root.cursor(self.lane(index, epoch), position)
+        return Cursor(map(self._handed_on, self.root.open(self.lane(index, epoch), position)), position)
+
+    def _handed_on(self, block: Block) -> Block:
+        """The top of a lane, where origins end: in `origin_column`, if there is one."""
+        rows = with_origin_column(block.rows, block.origins, self.origin_column) if self.origin_column else block.rows
+        return Block(rows, [], block.start, block.end)
 
     @cached_property
     def description(self) -> Description:

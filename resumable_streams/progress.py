@@ -26,11 +26,20 @@ class Progress(NamedTuple):
 
 def counts_in(positions: Iterable[Position]) -> tuple[int, int, int]:
     """Read, bad rows and bad files."""
-    found = [each for position in positions for each in anchors(position, "read")]
+    positions = list(positions)
+    found = list(anchors(positions, "read"))
     read, rows, files = (
         round(sum(a.get(key, 0) * part for a, part in found)) for key in ("read", "bad_rows", "bad_files")
     )
-    return read, rows, files
+    return read, rows + round(_skipped_above_readers(positions)), files
+
+
+def _skipped_above_readers(value: Any) -> float:
+    if isinstance(value, list):
+        return sum(map(_skipped_above_readers, value))
+    if not isinstance(value, dict) or "read" in value:
+        return 0
+    return float((value.get("bad", 0) + _skipped_above_readers(list(value.values()))) / value.get("stride", 1))
 
 
 def progress_of(plan: Description, rows: int, counts: Iterable[int]) -> Progress:

@@ -4,13 +4,14 @@ A position is JSON: {"at": the node's anchor, "skip": rows handed on since, "of"
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 from ..errors import StateMismatchError, warn
+from .origins import Origin
 from .randomness import key_of
 
 Row = Any
@@ -20,6 +21,7 @@ START: Position = {"at": None}
 
 class Block(NamedTuple):
     rows: Any
+    origins: Sequence[Origin]
     start: Position
     end: Position
 
@@ -29,12 +31,18 @@ class Block(NamedTuple):
         return {**self.start, "skip": self.start.get("skip", 0) + used} if used else self.start
 
     def slice(self, start: int, stop: int) -> "Block":
-        return Block(self.rows[start:stop], self.position(start), self.position(min(stop, len(self.rows))))
+        stop = min(stop, len(self.rows))
+        return Block(self.rows[start:stop], self.origins[start:stop], self.position(start), self.position(stop))
 
     def slices(self, size: int) -> Iterator["Block"]:
         if len(self.rows) <= size:
             return iter([self])
         return (self.slice(start, start + size) for start in range(0, len(self.rows), size))
+
+
+class Taken(NamedTuple):
+    rows: list[Row]
+    origins: list[Origin]
 
 
 class Rebuilding:
@@ -72,7 +80,6 @@ class Lane:
     """Tells apart the passes that `repeat` and a mix make within an epoch."""
     even: bool = False
     """Whether every lane needs an equal share of each source, even at the price of reading some bytes twice."""
-    origin_column: str | None = None
     rebuilding: Rebuilding = field(default_factory=Rebuilding)
 
     def on_lap(self, lap: int) -> "Lane":
@@ -122,7 +129,7 @@ class Cursor:
 
     def __init__(self, blocks: Iterator[Block], position: Position) -> None:
         self._blocks = blocks
-        self._block, self._used = Block([], position, position), 0
+        self._block, self._used = Block([], [], position, position), 0
         self._ahead: deque[Block] = deque()
         self._rows_ahead = 0
         self._error: BaseException | None = None
@@ -145,6 +152,9 @@ class Cursor:
         """Up to `count` of the rows at hand, without passing them."""
         return self._block.rows[self._used : self._used + count]
 
+    def look_at_origins(self, count: int) -> Sequence[Origin]:
+        return self._block.origins[self._used : self._used + count]
+
     def advance(self, count: int) -> None:
         self._used += count
 
@@ -154,12 +164,14 @@ class Cursor:
         self._used += count
         return self._block.slice(self._used - count, self._used)
 
-    def take(self, count: int) -> list[Row]:
+    def take(self, count: int) -> Taken:
         rows: list[Row] = []
+        origins: list[Origin] = []
         while len(rows) < count and self.ready():
             rows += (part := self.look(count - len(rows)))
+            origins += self.look_at_origins(len(part))
             self._used += len(part)
-        return rows
+        return Taken(rows, origins)
 
     def discard(self, count: int) -> int:
         passed = 0

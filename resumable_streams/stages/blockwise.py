@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .blocks import START, Block, Cursor, Lane, Position, Row, resume
+from .blocks import START, Block, Cursor, Lane, Position, Taken, resume
 from .node import Stage
 
 BEGINNING: Position = {"parent": START, "row": 0}
@@ -13,7 +13,7 @@ BEGINNING: Position = {"parent": START, "row": 0}
 class Blockwise(Stage):
     size: int
 
-    def build(self, rows: list[Row], lane: Lane, first_row: int) -> list[Row]:
+    def build(self, inputs: Taken, lane: Lane, first_row: int) -> Taken:
         raise NotImplementedError
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
@@ -30,9 +30,11 @@ class Blockwise(Stage):
         while parent.ready():
             start = {"parent": parent.position(), "row": row}
             inputs = parent.take(size)
-            count, end = len(inputs), parent.position()
-            outputs = self.build(inputs, lane, row)
+            count, end = len(inputs.rows), parent.position()
+            outputs, origins = self.build(inputs, lane, row)
             row, size = row + count, self.size
-            yield Block(outputs, {"at": start, "of": [count, len(outputs)]}, {"at": {"parent": end, "row": row}})
+            yield Block(
+                outputs, origins, {"at": start, "of": [count, len(outputs)]}, {"at": {"parent": end, "row": row}}
+            )
         position = {"at": {"parent": parent.position(), "row": row}}
-        yield Block([], position, position)
+        yield Block([], [], position, position)

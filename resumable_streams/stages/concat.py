@@ -23,9 +23,11 @@ class Concat(Node):
                 lane.rebuilding.disturbances += 1
                 continue
             left = todo[done:]
-            for rows, start, end in self.parents[index].open(lane, sources[index]):
+            for rows, origins, start, end in self.parents[index].open(lane, sources[index]):
                 before, sources = ([*sources[:index], each, *sources[index + 1 :]] for each in (start, end))
-                yield Block(rows, {"at": {"todo": left, "sources": before}}, {"at": {"todo": left, "sources": sources}})
+                yield Block(
+                    rows, origins, {"at": {"todo": left, "sources": before}}, {"at": {"todo": left, "sources": sources}}
+                )
 
     @property
     def length(self) -> int | None:

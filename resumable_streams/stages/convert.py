@@ -1,34 +1,69 @@
-"""Pure one-to-one changes: casts, decoding, formats and column operations."""
+"""Changes of single rows that call no function of the user's: casts, decoding, formats and column operations."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
+from ..errors import logger
+from ..formats.values import MisfitError
 from .blocks import Block, Lane, Position, Row
 from .node import Description, Move, Node, Stage, Terms
-from .origins import carried
+from .origins import Origin, error_at, joined
+
+Transform = Callable[[list[Row]], list[Row]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Convert(Stage):
-    """Has no position of its own. Without `columns` it leaves no trace in a state at all, because which of
-    these a pipeline has depends on the version of `datasets`."""
+    """Its positions are its parent's, with a count of the rows that it has skipped under "bad".
+
+    Without `columns` it is not in a state's plan, because which of these a pipeline has depends on the version of
+    `datasets`.
+    """
 
     kind: ClassVar[str] = "columns"
 
-    transform: Callable[[list[Row]], list[Row]]
+    transform: Transform
+    """Raises MisfitError if a row has a value that it cannot take, and leaves the given rows as they are."""
     size: int = 256
     columns: str | None = None
+    skip_bad: bool = False
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        return (
-            Block(carried(self.transform, part.rows, lane.origin_column), part.start, part.end) if part.rows else part
-            for block in self.parent.open(lane, position)
-            for part in block.slices(self.size)
-        )
+        inner = {key: value for key, value in position.items() if key != "bad"}
+        return self._converted(self.parent.open(lane, inner), position.get("bad", 0))
+
+    def _converted(self, blocks: Iterator[Block], bad: int) -> Iterator[Block]:
+        for part in (part for block in blocks for part in block.slices(self.size)):
+            try:
+                rows = self.transform(part.rows) if part.rows else []
+            except MisfitError:
+                rows = None
+            if rows is not None:
+                yield Block(rows, part.origins, _counting(part.start, bad), _counting(part.end, bad))
+                continue
+            for one in part.slices(1):
+                start = _counting(one.start, bad)
+                try:
+                    rows = self.transform(one.rows)
+                except MisfitError as misfit:
+                    self._refuse(one.origins[0], misfit)
+                    rows, bad = [], bad + 1
+                yield Block(rows, one.origins[: len(rows)], start, _counting(one.end, bad))
+
+    def _refuse(self, origin: Origin, misfit: MisfitError) -> None:
+        if not self.skip_bad:
+            problem = f'{misfit.problem}. Repair it, or pass on_bad_row="skip".'
+            raise error_at(origin, problem, misfit.column) from misfit.__cause__
+        logger.warning("Skipping a bad row: %s", error_at(origin, misfit.problem, misfit.column))
+        place, _ = joined([origin])[0]
+        if place.skips:
+            place.skips.skipped_rows(1)
 
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
+        if self.skip_bad or "bad" in position:  # only converting tells which rows there are
+            return super().advance(lane, position, count)
         return self.parent.advance(lane, position, count)
 
     @property
@@ -54,3 +89,7 @@ class Convert(Stage):
             self.compare(saved)
         parent, move = self.parent.fit(saved["from"][0] if self.columns else saved, terms)
         return replace(self, parents=(parent,)), move
+
+
+def _counting(position: Position, bad: int) -> Position:
+    return {**position, "bad": position.get("bad", 0) + bad} if bad else position

@@ -16,6 +16,7 @@ from .file_list import FileList
 from .node import Description, Move, Node, Terms, another_pipeline, within
 from .piece_stream import PieceStream
 from .randomness import key_of
+from .skips import SkipCounter
 from .turns import Turns
 
 Cut = list[int]  # a shard's index, and an offset in it
@@ -38,6 +39,10 @@ class Files(Node):
         facts = self.facts or {}
         return self.reader.knowing(facts.get("format", {})).following(facts.get("rules", 1))
 
+    @cached_property
+    def _skips(self) -> SkipCounter:
+        return SkipCounter(self.files.summary["root"] or "a source")
+
     @property
     def weight(self) -> int:
         return int(self.files.summary["bytes"])
@@ -51,10 +56,11 @@ class Files(Node):
         share = [piece._replace(grain=deal.grain) for piece in deal.share(lane.index)]
         count = min(self.streams, len(share))
         parts = Deal(share, max(1, count), self._reader.splits)
-        cursors = {}
+        self._skips.expect(lane.index, len(share), sum(piece.hi - piece.lo for piece in share))
+        root, cursors = self.files.summary["root"], {}
         for number, position in enumerate(anchor["streams"] or [START] * count):
             pace = Pace(count, resumed=bool(anchor["streams"]))
-            stream = PieceStream(self._reader, self.files.summary["root"], parts.share(number), lane, pace)
+            stream = PieceStream(self._reader, root, parts.share(number), lane, pace, self._skips)
             cursors[number] = Cursor(stream.open(position), position)
         return Turns(cursors, anchor["turn"])
 
@@ -68,12 +74,13 @@ class Files(Node):
         while True:
             while given != limit and (rows := turns.look()):
                 start, rows = position(), rows if limit is None else rows[: limit - given]
+                origins = turns.look_at_origins(len(rows))
                 turns.advance(len(rows))
                 given += len(rows)
-                yield Block(rows, start, position())
+                yield Block(rows, origins, start, position())
             end = position()
             if anchor["generation"] + 1 == len(self._deals(lane)):
-                yield Block([], end, end)
+                yield Block([], [], end, end)
                 return
             lane.rebuilding.disturbances += 1
             past = anchor["past"] + end["at"]["streams"]  # for their counts

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from .blocks import START, Block, Lane
 from .map import batch_of
 from .node import Description, Stage
-from .origins import carried
+from .origins import joined
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -19,11 +19,13 @@ class Group(Stage):
     def blocks(self, lane: Lane, anchor: Any) -> Iterator[Block]:
         parent = self.parent.cursor(lane, anchor["parent"] if anchor else START)
         while parent.ready():
-            start, rows = {"at": {"parent": parent.position()}}, parent.take(1)
+            start, (rows, origins) = {"at": {"parent": parent.position()}}, parent.take(1)
             while parent.ready() and all(parent.look(1)[0][column] == rows[0][column] for column in self.columns):
-                rows += parent.take(1)
-            batch = carried(lambda rows: [batch_of(rows)], rows, lane.origin_column)
-            yield Block(batch, start, {"at": {"parent": parent.position()}})
+                more = parent.take(1)
+                rows += more.rows
+                origins += more.origins
+            origin = origins[0] if len(rows) == 1 else joined(origins)
+            yield Block([batch_of(rows)], [origin], start, {"at": {"parent": parent.position()}})
 
     def arguments(self) -> Description:
         return {"by_column": list(self.columns)}

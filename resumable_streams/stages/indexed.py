@@ -8,11 +8,12 @@ import numpy as np
 
 from .blocks import Block, Lane, Position, Row
 from .node import Description, Node, within
-from .origins import attach
+from .origins import OriginsInFile, Place
 from .randomness import permute, seeded
 
 _AT_ONCE = 1024  # indices permuted
 _BATCH = 32  # rows fetched from a plain table
+_NO_FILE = Place()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,8 +45,8 @@ class Indexed(Node):
             indices = permute(self.key(lane), indices, self.length) if self.shuffle else indices
             chosen = (indices + self.rows[0]).tolist()
             for start in range(0, len(chosen), step):
-                rows = self._load(chosen[start : start + step], lane)
-                yield Block(rows, _position(done), _position(done + len(rows)))
+                rows = self._load(part := chosen[start : start + step], lane)
+                yield Block(rows, OriginsInFile(_NO_FILE, part), _position(done), _position(done + len(rows)))
                 done += len(rows)
 
     def _load(self, indices: list[int], lane: Lane) -> list[Row]:
@@ -55,8 +56,6 @@ class Indexed(Node):
             with seeded(self.key(lane, indices[0])):
                 item = self.dataset[indices[0]]
             rows = [dict(item) if type(item) is dict else item]  # later stages may change it, and it may be stored
-        if lane.origin_column:
-            attach(rows, lane.origin_column, [{"file": "", "offset": index} for index in indices])
         return rows
 
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:

@@ -8,13 +8,15 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import compress
 from typing import Any, ClassVar
 
 from ..errors import ResumableError
-from .blocks import Lane, Position, Row
+from ..formats.values import MisfitError
+from .blocks import Lane, Position, Row, Taken
 from .blockwise import BEGINNING, Blockwise
 from .node import Description, Node
-from .origins import carried
+from .origins import error_at, joined
 from .randomness import seeded
 from .stride import Stride
 
@@ -51,14 +53,19 @@ class Map(Blockwise):
     fn_kwargs: Mapping[str, Any] = field(default_factory=dict)
     to_batch: Callable[[list[Row]], Any] = batch_of
 
-    def build(self, rows: list[Row], lane: Lane, first_row: int) -> list[Row]:
-        if self.batched and self.drop_last_batch and len(rows) < self.size < sys.maxsize:
-            return []
-        with seeded(self.key(lane, lane.index, first_row)):
-            return self.transform(rows, lane.origin_column, first_row)
+    def build(self, inputs: Taken, lane: Lane, first_row: int) -> Taken:
+        if self.batched and self.drop_last_batch and len(inputs.rows) < self.size < sys.maxsize:
+            return Taken([], [])
+        try:
+            with seeded(self.key(lane, lane.index, first_row)):
+                return self.transform(inputs, first_row)
+        except MisfitError as misfit:
+            raise error_at(joined(inputs.origins), f"{misfit.problem}.", misfit.column) from misfit.__cause__
 
-    def transform(self, rows: list[Row], origin_column: str | None, first_row: int) -> list[Row]:
-        return carried(partial(self._mapped, first_row=first_row), rows, origin_column)
+    def transform(self, inputs: Taken, first_row: int) -> Taken:
+        """When the row count changes, each output gets the origins of all the inputs."""
+        rows = self._mapped(inputs.rows, first_row)
+        return Taken(rows, inputs.origins if len(rows) == len(inputs.rows) else [joined(inputs.origins)] * len(rows))
 
     def _mapped(self, rows: list[Row], first_row: int) -> list[Row]:
         inputs = [self.to_batch(rows)] if self.batched else rows
@@ -135,14 +142,12 @@ class Filter(Map):
     def one_to_one(self) -> bool:
         return False
 
-    def transform(self, rows: list[Row], origin_column: str | None, first_row: int) -> list[Row]:
-        origins = [row.pop(origin_column) for row in rows] if origin_column else []
+    def transform(self, inputs: Taken, first_row: int) -> Taken:
+        rows, origins = inputs
         mask = self.mask(rows, first_row)
         if len(mask) != len(rows):
             raise ResumableError(f"{name_of(self.function)} gave {len(mask)} answers for a batch of {len(rows)} rows.")
-        for row, origin in zip(rows, origins):
-            row[origin_column] = origin
-        return [row for row, keep in zip(rows, mask) if keep]
+        return Taken(list(compress(rows, mask)), list(compress(origins, mask)))
 
     def mask(self, rows: list[Row], first_row: int) -> Any:
         given = [self.to_batch(rows)] if self.batched else [dict(row) if type(row) is dict else row for row in rows]

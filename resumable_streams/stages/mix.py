@@ -115,12 +115,12 @@ class _Mixer:
         position = {"at": self.anchor}
         while (index := self._next_source()) is not None:
             cursor, source = self.cursors[index], self.sources[index]
-            rows = cursor.take(1)
+            rows, origins = cursor.take(1)
             self.sources[index] = {**source, "position": cursor.position(), "rows": source["rows"] + 1}
             self.draw, self.last = self.draw + 1, index
             anchor = {"draw": self.draw, "last": index, "sources": self.sources.copy()}
             start, position = position, {"at": {**anchor, "earlier": self.eras} if self.eras else anchor}
-            yield Block(rows, start, position)
+            yield Block(rows, origins, start, position)
 
     def _end_eras(self) -> None:
         for era in self.eras:

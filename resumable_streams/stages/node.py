@@ -157,9 +157,9 @@ class Stage(Node):
         return replace(self, parents=(parent,))
 
 
-def wrap(block: Block, rows: Any, before: dict[str, Any], after: dict[str, Any]) -> Block:
+def wrap(block: Block, before: dict[str, Any], after: dict[str, Any]) -> Block:
     """A stage's block that stands for one block of its parent."""
-    return Block(rows, {"at": {**before, "parent": block.start}}, {"at": {**after, "parent": block.end}})
+    return block._replace(start={"at": {**before, "parent": block.start}}, end={"at": {**after, "parent": block.end}})
 
 
 def within(outer: tuple[int, int | None], start: int, stop: int | None) -> tuple[int, int | None]:

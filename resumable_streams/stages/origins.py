@@ -1,40 +1,85 @@
-"""Carrying `origin_column` past functions that must not see it."""
+"""Where rows come from. Origins travel beside a block's rows, so no function of the user's ever sees them."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any, overload
 
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from ..errors import ResumableError
-from .blocks import Row
+from ..errors import BadDataError, ResumableError, bad_data
+from ..formats.base import Reader, Row
+from .skips import SkipCounter
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """The file that rows were read from. Map-style data has no file and no reader."""
+
+    file: str = ""
+    reader: Reader | None = None
+    skips: SkipCounter | None = None
+
+
+SourceRow = tuple[Place, int]  # the int is the row's offset
+Origin = SourceRow | list[SourceRow]  # a list for a row that was made from several
+
+
+class OriginsInFile(Sequence[Origin]):
+    """The origins of rows from one place. Most are never looked at, so they are only made when asked for."""
+
+    def __init__(self, place: Place, offsets: Sequence[int]) -> None:
+        self._place, self._offsets = place, offsets
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[Origin]:
+        return zip(repeat(self._place), self._offsets)
+
+    @overload
+    def __getitem__(self, index: int) -> Origin: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Origin]: ...
+    def __getitem__(self, index: int | slice) -> Origin | Sequence[Origin]:
+        if isinstance(index, slice):
+            return OriginsInFile(self._place, self._offsets[index])
+        return self._place, self._offsets[index]
+
+
+def joined(origins: Iterable[Origin]) -> list[SourceRow]:
+    """The origin of a row that was made from rows with these."""
+    return [each for origin in origins for each in (origin if isinstance(origin, list) else [origin])]
+
+
+def error_at(origin: Origin, problem: str, column: str | None) -> BadDataError:
+    (place, offset), *others = joined([origin])
+    where = place.reader.place(offset) if place.reader else f"index {offset:,}"
+    if others:
+        where += f" or one of the {len(others):,} rows mapped with it"
+    return bad_data(place.file, offset, problem, column=column, place=where)
 
 
 class Origins(list[dict[str, Any]]):
-    """The origins of a row that was made from several."""
+    """What `origin_column` holds for a row that was made from several."""
 
 
 # Their number differs from row to row, which default_collate refuses in a plain list.
 default_collate_fn_map[Origins] = lambda batch, **_: list(batch)
 
 
-def joined(origins: list[Any]) -> Origins:
-    return Origins(each for origin in origins for each in (origin if isinstance(origin, list) else [origin]))
-
-
-def attach(rows: list[Row], column: str, origins: list[Any]) -> list[Row]:
-    for row, origin in zip(rows, origins):
+def with_origin_column(rows: list[Row], origins: Sequence[Origin], column: str) -> list[Row]:
+    for row in rows:
         if not isinstance(row, dict):
             raise ResumableError(f"origin_column needs rows that are dicts, and these are {type(row).__name__}.")
         if column in row:
             raise ResumableError(f"The rows already have a column {column!r}. Choose another origin_column.")
-        row[column] = origin
-    return rows
+    return [
+        {**row, column: Origins(map(_described, origin)) if isinstance(origin, list) else _described(origin)}
+        for row, origin in zip(rows, origins)
+    ]
 
 
-def carried(transform: Callable[[list[Row]], list[Row]], rows: list[Row], column: str | None) -> list[Row]:
-    """`transform(rows)`. When the row count changes, each output gets the origins of all the inputs."""
-    if column is None:
-        return transform(rows)
-    origins = [row.pop(column) for row in rows]
-    outputs = transform(rows)
-    return attach(outputs, column, origins if len(outputs) == len(rows) else [joined(origins)] * len(outputs))
+def _described(origin: SourceRow) -> dict[str, Any]:
+    place, offset = origin
+    return {"file": place.file, **(place.reader.origin(offset) if place.reader else {"offset": offset})}

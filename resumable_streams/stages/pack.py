@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import ResumableError
 from .blocks import START, Block, Cursor, Lane, Position, Row, resume
 from .node import Description, Stage
-from .origins import joined
+from .origins import Origin, joined
 
 IGNORED_LABEL = -100
 
@@ -28,17 +28,15 @@ class Pack(Stage):
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         parent = self.parent.cursor(lane, position["at"]["parent"] if position["at"] else START)
-        origin: list[Any] = [None]  # of the document in hand
-        tokens = Cursor(resume(self._documents(parent, lane.origin_column, origin), position, lane), position)
-        return self._rows(tokens, lane.origin_column, origin)
+        origin: list[Origin] = []  # of the document in hand
+        tokens = Cursor(resume(self._documents(parent, origin), position, lane), position)
+        return self._rows(tokens, origin)
 
-    def _documents(self, parent: Cursor, origin_column: str | None, origin: list[Any]) -> Iterator[Block]:
+    def _documents(self, parent: Cursor, origin: list[Origin]) -> Iterator[Block]:
         while parent.ready():
-            start, (row,) = parent.position(), parent.take(1)
-            origin[0], tokens = origin_column and row[origin_column], self._tokens(row)
-            yield Block(
-                tokens, {"at": {"parent": start}, "of": [1, len(tokens)]}, {"at": {"parent": parent.position()}}
-            )
+            start, ((row,), origin[:]) = parent.position(), parent.take(1)
+            tokens, end = self._tokens(row), {"at": {"parent": parent.position()}}
+            yield Block(tokens, [], {"at": {"parent": start}, "of": [1, len(tokens)]}, end)
 
     def _tokens(self, row: Row) -> Any:
         if self.column not in row:
@@ -51,7 +49,7 @@ class Pack(Stage):
         tokens = tokens.astype(np.int64, copy=False)
         return tokens if self.eos_token_id is None else np.append(tokens, self.eos_token_id)
 
-    def _rows(self, tokens: Cursor, origin_column: str | None, origin: list[Any]) -> Iterator[Block]:
+    def _rows(self, tokens: Cursor, origin: list[Origin]) -> Iterator[Block]:
         while True:
             start, parts, origins, missing = tokens.position(), [], [], self.size
             while missing and tokens.ready():
@@ -60,10 +58,9 @@ class Pack(Stage):
                 tokens.advance(len(part))
                 missing -= len(part)
             if missing:
-                yield Block([], start, tokens.position())
+                yield Block([], [], start, tokens.position())
                 return
-            row = self._row(parts)
-            yield Block([{**row, origin_column: joined(origins)} if origin_column else row], start, tokens.position())
+            yield Block([self._row(parts)], [joined(origins)], start, tokens.position())
 
     def _row(self, parts: list[Any]) -> Row:
         row = {self.column: np.concatenate(parts)}

@@ -11,7 +11,8 @@ from ..storage.file import Pace
 from ..storage.settings import protocol_of, redact
 from .blocks import Block, Lane, Position, resume
 from .deal import keeps
-from .origins import attach
+from .origins import OriginsInFile, Place
+from .skips import SkipCounter
 
 GONE = "gone"  # the recipe of a shard that was dealt and has since been removed or changed
 _FIRST = {"piece": 0, "read": 0, "bad_rows": 0, "bad_files": 0}
@@ -20,9 +21,11 @@ _FIRST = {"piece": 0, "read": 0, "bad_rows": 0, "bad_files": 0}
 class PieceStream:
     """Its anchor counts bytes read and damage skipped, and while a file is open names it and holds its reader's."""
 
-    def __init__(self, reader: Reader, root: str, pieces: Sequence[Piece], lane: Lane, pace: Pace) -> None:
+    def __init__(
+        self, reader: Reader, root: str, pieces: Sequence[Piece], lane: Lane, pace: Pace, skips: SkipCounter
+    ) -> None:
         self._reader, self._root, self._pieces, self._lane = reader, root, pieces, lane
-        self._pace = pace
+        self._pace, self._skips = pace, skips
         self._early: dict[int, Task[Iterator[Records]]] = {}
 
     def open(self, position: Position) -> Iterator[Block]:
@@ -46,9 +49,9 @@ class PieceStream:
             piece = self._pieces[number]
             before = anchor["read"] - anchor.get("into", 0)
             done = {"piece": number + 1, "read": before + piece.hi - piece.lo}
-            damaged = 0
+            damaged, place = 0, Place(redact(piece.shard.url) or piece.shard.name, self._reader, self._skips)
             try:
-                for rows, records, row in self._rows(number, anchor):
+                for rows, offsets, records, row in self._rows(number, anchor):
                     counts = {"bad_rows": anchor["bad_rows"] + records.bad, "bad_files": anchor["bad_files"]}
                     after = {**done, **counts}
                     if records.anchor is not None:
@@ -59,7 +62,10 @@ class PieceStream:
                             "size": piece.shard.size,
                             "place": records.anchor,
                         }
-                    yield Block(rows, {"at": anchor}, {"at": after})
+                    self._skips.read(len(rows) + records.bad, after["read"] - anchor["read"])
+                    if records.bad:
+                        self._skips.skipped_rows(records.bad)
+                    yield Block(rows, OriginsInFile(place, offsets), {"at": anchor}, {"at": after})
                     anchor = after
                     self._pace.blocks += bool(rows)
                     if rows and piece.hi - piece.lo - anchor.get("into", piece.hi - piece.lo) <= self._pace.ahead:
@@ -68,10 +74,11 @@ class PieceStream:
                 if isinstance(error, LimitError) or not self._reader.skip_bad:
                     raise
                 logger.warning("Skipping the rest of a damaged file: %s", error)
+                self._skips.skipped_file(done["read"] - anchor["read"])
                 damaged = 1
             if anchor["piece"] == number:
                 after = {**done, "bad_rows": anchor["bad_rows"], "bad_files": anchor["bad_files"] + damaged}
-                yield Block([], {"at": anchor}, {"at": after})
+                yield Block([], [], {"at": anchor}, {"at": after})
                 anchor = after
 
     def _progress(self, piece: Piece, consumed: int) -> int:
@@ -79,9 +86,9 @@ class PieceStream:
             return min(piece.hi, max(piece.lo, consumed)) - piece.lo
         return (piece.hi - piece.lo) * min(consumed, piece.shard.size) // piece.shard.size
 
-    def _rows(self, number: int, anchor: dict[str, Any]) -> Iterator[tuple[list[Any], Records, int]]:
+    def _rows(self, number: int, anchor: dict[str, Any]) -> Iterator[tuple[list[Any], Sequence[int], Records, int]]:
         """The piece's own rows of each of its reader's blocks, with how many rows the reader has given."""
-        piece, row, column = self._pieces[number], anchor.get("row", 0), self._lane.origin_column
+        piece, row = self._pieces[number], anchor.get("row", 0)
         if piece.shard.recipe == GONE:
             self._lane.rebuilding.disturbances += 1
             return
@@ -89,8 +96,8 @@ class PieceStream:
         early = self._early.pop(number, None)
         for records in early.result() if early else self._read(piece, anchor.get("place")):
             rows, first_row, row = records.rows, row, row + len(records.rows)
-            if rows and (shared or column or piece.first or piece.stop is not None):
-                offsets = records.offsets()
+            offsets = records.offsets()
+            if rows and (shared or piece.first or piece.stop is not None):
                 chosen = [
                     i
                     for i, offset in enumerate(offsets)
@@ -98,13 +105,10 @@ class PieceStream:
                     and (piece.stop is None or offset < piece.stop)
                     and (not shared or keeps(piece, first_row + i))
                 ]
-                rows = [rows[i] for i in chosen]
-                if column:
-                    file = redact(piece.shard.url) or piece.shard.name
-                    attach(rows, column, [{"file": file, **self._reader.origin(offsets[i])} for i in chosen])
                 if piece.stop is not None and offsets[-1] + 1 >= piece.stop:
                     records = records._replace(anchor=None)
-            yield rows, records, row
+                rows, offsets = [rows[i] for i in chosen], [offsets[i] for i in chosen]
+            yield rows, offsets, records, row
             if records.anchor is None:
                 return
 

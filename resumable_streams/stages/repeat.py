@@ -22,7 +22,7 @@ class Repeat(Stage):
             for block in self.parent.open(lane.on_lap(lap), position):
                 if block.rows:
                     empty = False
-                    yield wrap(block, block.rows, {"lap": lap}, {"lap": lap})
+                    yield wrap(block, {"lap": lap}, {"lap": lap})
             if empty and self.times is None:
                 return
             lap, position, empty = lap + 1, START, True

@@ -49,7 +49,7 @@ def counted(parent: Node, lane: Lane, anchor: Any, start: int, stop: int | None)
         cursor = parent.cursor(lane, anchor["parent"] if anchor else START)
         row += cursor.discard(start - row)
         while row < stop and (block := cursor.next_block(stop - row)):
-            yield wrap(block, block.rows, {"row": row}, {"row": row + len(block.rows)})
+            yield wrap(block, {"row": row}, {"row": row + len(block.rows)})
             row += len(block.rows)
 
 
@@ -62,7 +62,7 @@ class _Counted(Stage):
 
     def blocks(self, lane: Lane, anchor: Any) -> Iterator[Block]:
         # A filter that draws random numbers must select alike for `take` and `skip`, in every epoch.
-        fixed = Lane(origin_column=lane.origin_column, rebuilding=lane.rebuilding)
+        fixed = Lane(rebuilding=lane.rebuilding)
         return counted(self.parent, fixed, anchor, self.start, self.stop)
 
 
@@ -162,8 +162,8 @@ class TakeInOrder(Stage):
     def blocks(self, lane: Lane, anchor: Any) -> Iterator[Block]:
         lane = replace(lane, lap=0, even=lane.even or not self._counts(lane.count))  # every lap takes the same rows
         share = anchor["share"] if anchor else _shares(self, lane.count, lane.epoch, lane.seed, lane.even)[lane.index]
-        for rows, start, end in counted(self.parent, lane, anchor, 0, share):
-            yield Block(rows, {"at": {**start["at"], "share": share}}, {"at": {**end["at"], "share": share}})
+        for rows, origins, start, end in counted(self.parent, lane, anchor, 0, share):
+            yield Block(rows, origins, {"at": {**start["at"], "share": share}}, {"at": {**end["at"], "share": share}})
 
     def _counts(self, lanes: int) -> bool:
         """Whether it is affordable to find out beforehand which lanes end early."""

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from .blocks import Block, Cursor, Lane, Position, Row
+from .blocks import Block, Cursor, Lane, Position, Taken
 from .blockwise import Blockwise
 from .convert import Convert
 from .indexed import Indexed
@@ -50,11 +50,12 @@ class Shuffle(Blockwise):
     seed: int | None
     streams: int
 
-    def build(self, rows: list[Row], lane: Lane, first_row: int) -> list[Row]:
+    def build(self, inputs: Taken, lane: Lane, first_row: int) -> Taken:
+        rows, origins = inputs
         # The open files take turns, so a stratum is one file's rows, and every batch gets its share of each.
         strata = self.streams if len(rows) >= 10 * self.streams else 1
-        order = stratified_permutation(self.key(lane, lane.index, first_row), len(rows), strata)
-        return [rows[i] for i in order.tolist()]
+        order = stratified_permutation(self.key(lane, lane.index, first_row), len(rows), strata).tolist()
+        return Taken([rows[i] for i in order], [origins[i] for i in order])
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return self._reading_ahead(*self.open_with_parent(lane, position))

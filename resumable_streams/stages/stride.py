@@ -18,9 +18,9 @@ class Stride(Stage):
     def blocks(self, lane: Lane, anchor: Any) -> Iterator[Block]:
         row = anchor["row"] if anchor else 0
         for block in self.parent.open(replace(lane, index=0, count=1), anchor["parent"] if anchor else START):
-            rows = block.rows[(lane.index - row) % lane.count :: lane.count]
+            own = slice((lane.index - row) % lane.count, None, lane.count)
             before, row = {"row": row, "stride": lane.count}, row + len(block.rows)
-            yield wrap(block, rows, before, {**before, "row": row})
+            yield wrap(block._replace(rows=block.rows[own], origins=block.origins[own]), before, {**before, "row": row})
 
     @property
     def length(self) -> int | None:

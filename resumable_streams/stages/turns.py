@@ -1,11 +1,13 @@
 """One row from each live part in turn: the order of lanes, and of the open files under a shuffle."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from .blocks import Cursor, Row
+from .origins import Origin
 from .randomness import Indices
 
 ENDLESS = 1 << 48
@@ -24,8 +26,14 @@ class Turns:
         ready = {number: count for number in self.live if (count := self.cursors[number].ready())}
         self.live = sorted(ready, key=lambda number: (number < self.turn, number))
         rounds = min(ready.values(), default=0)
-        parts = [self.cursors[number].look(rounds) for number in self.live]
-        return parts[0] if len(parts) == 1 else list(chain.from_iterable(zip(*parts)))
+        rows: list[Row] = _in_turn([self.cursors[number].look(rounds) for number in self.live])
+        return rows
+
+    def look_at_origins(self, count: int) -> Sequence[Origin]:
+        """Those of the first `count` rows that `look` gave."""
+        rounds = -(-count // len(self.live))
+        origins: Sequence[Origin] = _in_turn([self.cursors[number].look_at_origins(rounds) for number in self.live])
+        return origins[:count]
 
     def advance(self, count: int) -> None:
         """Pass `count` of the rows that `look` gave and that are not passed yet."""
@@ -36,6 +44,10 @@ class Turns:
                 self.given[number] += rounds + (place < extra)
             self.turn = self.live[extra - 1] + 1
             self.live = self.live[extra:] + self.live[:extra]
+
+
+def _in_turn(parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else list(chain.from_iterable(zip(*parts)))
 
 
 def shares_of(count: int, sizes: Indices, turn: int) -> tuple[Indices, int]:

@@ -19,8 +19,9 @@ class Zip(Node):
         while live := [cursor for cursor in cursors if cursor.ready()]:
             start = {"at": [cursor.position() for cursor in cursors]}
             count = min(cursor.ready() for cursor in live)
-            rows = [_merged(parts, lane.origin_column) for parts in zip(*(cursor.take(count) for cursor in live))]
-            yield Block(rows, start, {"at": [cursor.position() for cursor in cursors]})
+            rows, origins = zip(*(cursor.take(count) for cursor in live))
+            end = {"at": [cursor.position() for cursor in cursors]}
+            yield Block(list(map(_merged, zip(*rows))), list(map(joined, zip(*origins))), start, end)
 
     def fit(self, saved: Description, terms: Terms) -> tuple[Node, Move]:
         if saved["kind"] == self.kind and len(saved["from"]) != len(self.parents):
@@ -34,6 +35,5 @@ class Zip(Node):
         return fitted
 
 
-def _merged(parts: tuple[Row, ...], origin_column: str | None) -> Row:
-    row = {column: value for part in parts for column, value in part.items()}
-    return {**row, origin_column: joined([part[origin_column] for part in parts])} if origin_column else row
+def _merged(parts: tuple[Row, ...]) -> Row:
+    return {column: value for part in parts for column, value in part.items()}
