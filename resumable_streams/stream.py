@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .errors import ResumableError, StateMismatchError, logger, warn
-from .hf.formatting import features_summary
+from .hf.known_columns import features_summary
 from .hf.sources import Reading
 from .hf.translate import translate
 from .lanes import LaneReader

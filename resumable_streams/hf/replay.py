@@ -1,9 +1,11 @@
 """The exact fallback: rows from the code of `datasets`, resumed by shard and row count."""
 
 import copy
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -12,6 +14,7 @@ from datasets.streaming import extend_dataset_builder_for_streaming
 
 from ..errors import DataChangedError, bad_data, warn
 from ..formats.base import Anchor, Piece, Reader, Records, Row, rows_of
+from ..formats.values import holds
 from ..stages.randomness import Generators, key_of
 from ..storage.backends.filesystems import own_event_loop
 from ..storage.file import Pace
@@ -58,7 +61,7 @@ class Replay(Reader):
         builder = getattr(self.generate, "__self__", None)
         # A user's generator that draws random numbers must draw the same ones when it is replayed.
         generators = None if shard.url else Generators(key_of(shard.name))
-        pairs = self.generate(**shard.recipe)
+        pairs, row = self._generate(builder)(**shard.recipe), 0
         while True:
             if hasattr(builder, "storage_options"):
                 extend_dataset_builder_for_streaming(builder)  # its `open` holds the credentials of the last load
@@ -67,19 +70,52 @@ class Replay(Reader):
                     # A generator may go on to change the dict that it gave.
                     taken = islice(pairs, 1 if self.tables else _ROWS)
                     items = [dict(item) if isinstance(item, dict) else item for _, item in taken]
-            except (ValueError, pa.ArrowException) as error:
+            except (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError, zipfile.BadZipFile) as error:
                 if not shard.url:
                     raise
-                raise bad_data(redact(shard.url), 0, f"`datasets` cannot parse this file ({error}).") from error
+                problem = (
+                    f"`datasets` cannot read on from here ({str(error)[:300]}). Repair or remove the file and resume "
+                    'with allow={"files"}, or pass on_bad_row="skip" to go on without the rest of it.'
+                )
+                raise bad_data(redact(shard.url), row, problem, place=self.place(row)) from error
             if not items:
                 return
-            yield items[0] if self.tables else items
+            yield (part := items[0] if self.tables else items)
+            row += len(part)
+
+    def _generate(self, builder: Any) -> Callable[..., Iterator[tuple[Any, Any]]]:
+        """The JSON builder's generator fails on a key or a type that drifts, so it gets a cast that does not."""
+        if self.rules == 1 or not self.generate.__qualname__.startswith("Json."):
+            return self.generate
+        lenient = copy.copy(builder)
+        lenient._cast_table = partial(self._cast_json, builder._cast_table)
+        return partial(type(builder)._generate_tables, lenient)
+
+    def _cast_json(self, cast: Callable[..., pa.Table], table: pa.Table, **options: Any) -> pa.Table:
+        if self.schema is None:
+            return cast(table, **options)
+        others = [name for name in table.column_names if name not in self.schema.names]
+        known = [name for name in table.column_names if name in self.schema.names and name in self.wanted]
+        as_found = [] if self.declared else [name for name in known if not _fits(table[name], self.schema.field(name))]
+        result = cast(table.select([name for name in known if name not in as_found]), **options)
+        for name in as_found:
+            result = result.set_column(result.column_names.index(name), name, table[name])
+        for name in [] if self.declared else others:
+            result = result.append_column(name, table[name])
+        return result
+
+    def place(self, offset: int) -> str:
+        return f"row {offset:,}"
 
     def _differs(self, shard: Shard, how: str) -> DataChangedError:
         return DataChangedError(
             f"Replaying {shard.name} {how} than when this state was saved. A source must give the same rows in the "
             "same order each time: seed it, and restore its data."
         )
+
+
+def _fits(column: pa.ChunkedArray, field: pa.Field) -> bool:
+    return bool(column.type == field.type or holds(field.type)(column.to_pylist()))
 
 
 def _rows(part: Any) -> list[Row]:

@@ -11,14 +11,15 @@ from ..errors import ResumableError
 from ..formats.base import Reader
 from ..formats.columns import Columns
 from ..formats.parquet import Parquet
+from ..formats.tar import WebDataset
 from ..stages.file_list import FileList
 from ..stages.files import Files
 from ..stages.map import name_of
 from ..stages.randomness import key_of
 from ..storage.listing import list_shards
 from ..storage.settings import Limits, Retry, Shard, Store
-from .formatting import features_summary
-from .readers import READERS, schema_of
+from .known_columns import KnownColumns, features_summary
+from .readers import READERS, Common, schema_of
 from .replay import Replay, iterate_copy
 
 _COMPRESSIONS = ("gzip://", "zstd://", "bz2://", "xz://", "lz4://")
@@ -60,12 +61,14 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) 
     recipes = _per_shard(leaf)
     store = Store(retry=reading.retry, limits=reading.limits)
 
+    def common() -> Common:
+        declared = bool(getattr(getattr(builder, "config", None), "features", None))
+        return {"store": store, "skip_bad": reading.skip_bad, "declared": declared, "wanted": wanted}
+
     def fallback(why: str) -> Reader:
         tables = hasattr(leaf, "generate_tables_fn")
         schema = schema_of(features) if tables else None
-        return Replay(
-            store=store, skip_bad=reading.skip_bad, schema=schema, generate=generator_of(leaf), tables=tables, why=why
-        )
+        return Replay(**common(), schema=schema, generate=generator_of(leaf), tables=tables, why=why)
 
     if not reads_files(leaf):
         shards = [Shard(f"shard-{key_of(_outline(recipe)):016x}", _NOMINAL_SIZE, recipe=recipe) for recipe in recipes]
@@ -86,15 +89,21 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) 
     if any("::" in url for url in urls):
         reader = fallback("files inside an archive")
     else:
-        declared = bool(getattr(builder.config, "features", None))
-        common = {"store": store, "skip_bad": reading.skip_bad, "declared": declared, "wanted": wanted}
-        reader = READERS[_format_of(leaf)](builder, common, fallback)
+        reader = READERS[_format_of(leaf)](builder, common(), fallback)
     if isinstance(reader, Parquet):
         shards = _with_row_groups(shards)
         if any(shard.recipe for shard in shards):
             groups = sorted(f"{shard.name}{shard.recipe}" for shard in shards)
             reader = replace(reader, groups_digest=f"{key_of(*groups):016x}")
     return Files(files=FileList(root, shards), reader=reader, features=features_summary(features))
+
+
+def known_columns_of(leaf: Any, reader: Reader) -> KnownColumns:
+    features = getattr(getattr(builder_of(leaf), "info", None), "features", None)
+    known = features if features and (reader.schema or isinstance(reader, WebDataset)) else {}
+    return KnownColumns(
+        reader.schema, {name: [feature] for name, feature in known.items()}, as_stored=bool(reader.schema)
+    )
 
 
 def opaque(node: Any, reading: Reading) -> Files:

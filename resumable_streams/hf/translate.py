@@ -1,20 +1,19 @@
 """Walking the private tree of a `datasets` stream. A node that is not known exactly is never guessed at."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
-import pyarrow as pa
 from datasets import iterable_dataset as hf
 
 from ..errors import ResumableError, warn
-from ..formats.base import Row
 from ..formats.columns import ALL_COLUMNS, Columns
 from ..stages import select
 from ..stages.concat import Concat
-from ..stages.convert import Convert
+from ..stages.convert import Convert, Transform
 from ..stages.group import Group
 from ..stages.indexed import Indexed
 from ..stages.map import Filter, Map, batch_of, block_size
@@ -24,10 +23,14 @@ from ..stages.repeat import Repeat
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
 from ..stages.stride import Stride
 from ..stages.zip import Zip
-from .formatting import Formatting, TableFilter, TableMap, TensorBatch, features_summary
-from .readers import schema_of
+from . import column_changes
+from .formatting import Formatting
+from .known_columns import KnownColumns, combined, features_summary
 from .regroup import regroup
-from .sources import Reading, Shuffling, children_of, opaque, source_of
+from .sources import Reading, Shuffling, children_of, known_columns_of, opaque, source_of
+from .table_maps import TableFilter, TableMap, TensorBatch
+from .tables import refuse_other_types
+from .value_errors import keeping_misfits, raise_misfits
 
 
 class Translation(NamedTuple):
@@ -47,8 +50,7 @@ class _Above(NamedTuple):
 
 class _Part(NamedTuple):
     node: Node
-    schema: pa.Schema | None = None
-    """The Arrow types of its rows, where they are known."""
+    columns: KnownColumns = KnownColumns()
 
 
 def translate(dataset: Any, reading: Reading) -> Translation:
@@ -79,14 +81,12 @@ class _Translator:
     def whole(self, dataset: Any) -> Node:
         """Adds the step that `IterableDataset.__iter__` puts on top of the tree."""
         top, formatting, features = dataset._ex_iterable, dataset._formatting, dataset.features
-        part = self.part(top, _Above())
+        part, tokens = self.part(top, _Above()), dataset._token_per_repo_id
         if formatting and (top.iter_arrow or formatting.is_table):
-            step = Formatting(
-                features, formatting.format_type, dataset._token_per_repo_id, True, part.schema, True, True
-            )
-            return _formatted(part.node, step)
+            step = Formatting(features, formatting.format_type, tokens, True, part.columns, ALL_COLUMNS, True, True)
+            return self._with_step(part.node, step)
         if formatting or (features and top.features != features):
-            return self._format(part, top, features, formatting, dataset._token_per_repo_id).node
+            return self._format(part, top, features, formatting, tokens, ALL_COLUMNS).node
         return part.node
 
     def part(self, node: Any, above: _Above) -> _Part:
@@ -102,39 +102,48 @@ class _Translator:
 
     def _leaf(self, node: Any, above: _Above) -> _Part:
         source = source_of(node, self.reading, above.shuffling, above.wanted)
-        return _Part(source, source.reader.schema)
+        return _Part(source, known_columns_of(node, source.reader))
 
     def _pass(self, node: Any, above: _Above) -> _Part:
         return self.part(node.ex_iterable, above)
 
     def _formatted(self, node: Any, above: _Above) -> _Part:
         part = self._pass(node, above)
-        return self._format(part, node.ex_iterable, node.features, node.formatting, node.token_per_repo_id)
+        return self._format(
+            part, node.ex_iterable, node.features, node.formatting, node.token_per_repo_id, above.wanted
+        )
 
-    def _format(self, part: _Part, below: Any, features: Any, formatting: Any, tokens: Any) -> _Part:
+    def _format(self, part: _Part, below: Any, features: Any, formatting: Any, tokens: Any, wanted: Columns) -> _Part:
         in_arrow, for_tables = bool(below.iter_arrow), bool(formatting and formatting.is_table)
         format_type = formatting.format_type if formatting and not for_tables else None
         decode = not below.is_typed and not (for_tables and in_arrow)
-        step = Formatting(features, format_type, tokens, in_arrow, part.schema, decode)
-        schema = (schema_of(features) or part.schema) if in_arrow and not (step.decodes or format_type) else None
-        return _Part(_formatted(part.node, step), schema)
+        step = Formatting(features, format_type, tokens, in_arrow, part.columns, wanted, decode)
+        return _Part(self._with_step(part.node, step), step.columns_after)
+
+    def _with_step(self, parent: Node, step: Formatting) -> Node:
+        # Decoded media are large, so few rows are decoded at a time.
+        return parent if step.does_nothing else self._convert(parent, step, size=8 if step.decodes_media else 256)
+
+    def _convert(self, parent: Node, transform: Transform, size: int = 256, columns: str | None = None) -> Node:
+        skip_bad = self.reading.skip_bad
+        return Convert(parents=(parent,), transform=transform, size=size, columns=columns, skip_bad=skip_bad)
 
     def _select(self, node: Any, above: _Above) -> _Part:
         names = list(node.column_names)
-        parent, schema = self._pass(node, above._replace(wanted=Columns(only=frozenset(names))))
-        known = schema is not None and set(names) <= set(schema.names)
-        selected = Convert(parents=(parent,), transform=partial(_select, names), columns=f"select {names}")
-        return _Part(selected, pa.schema([schema.field(name) for name in names]) if schema and known else None)
+        parent, columns = self._pass(node, above._replace(wanted=Columns(only=frozenset(names))))
+        transform = partial(column_changes.select, names, frozenset(columns.of_sources))
+        return _Part(self._convert(parent, transform, columns=f"select {names}"), columns.selected(names))
 
     def _map(self, node: Any, above: _Above) -> _Part:
-        parent, schema = self._pass(node, above._replace(wanted=_wanted_by_map(node, above.wanted)))
+        parent, columns = self._pass(node, above._replace(wanted=column_changes.wanted_by_map(node, above.wanted)))
         filters, formatting = hasattr(node, "mask_function"), node.formatting
         function = (node.mask_function or bool) if filters else node.function
         if getattr(node, "is_batch_accumulate_arrow_table_function", False):
             grouped = Group(parents=(parent,), columns=node.function.keywords["columns"])
             return _Part(Stride(parents=(grouped,), reason="batch(by_column=)"))
-        if column_change := _column_change(node, parent):
-            return _Part(column_change)
+        if renaming := column_changes.renaming_of(node):
+            renamed = self._convert(parent, renaming, columns=renaming.description)
+            return _Part(renamed, columns.renamed(renaming.new_name))
         concurrency = node.max_num_running_async_map_functions_in_parallel
         arguments: dict[str, Any] = {
             "parents": (parent,),
@@ -146,44 +155,48 @@ class _Translator:
                 for key in ("batched", "with_indices", "drop_last_batch", "input_columns", "fn_kwargs")
             },
         }
+        if getattr(function, "func", None) is hf._apply_async:
+            decoding = Map(**{**arguments, "function": keeping_misfits(node.function)})
+            return _Part(self._convert(decoding, raise_misfits))
         if formatting and formatting.is_table:
+            if node.batched and columns.schema is not None:
+                arguments["parents"] = (self._convert(parent, partial(refuse_other_types, columns.schema)),)
             stage: Map = (TableFilter if filters else TableMap)(
-                **arguments, format_type=formatting.format_type, schema=schema
+                **arguments, format_type=formatting.format_type, schema=columns.schema
             )
         else:
             to_batch = TensorBatch(formatting.format_type) if formatting and formatting.is_tensor else batch_of
             stage = (Filter if filters else Map)(**arguments, to_batch=to_batch)
-        return _Part(stage.dealt(), schema if filters else None)
+        return _Part(stage.dealt(), columns if filters else KnownColumns())
 
     def _shuffle(self, node: Any, above: _Above) -> _Part:
         seed = seed_of(node.generator)
         shuffling: Shuffling = "unseeded" if seed is None or above.shuffling == "unseeded" else "seeded"
-        parent, schema = self._pass(node, above._replace(shuffling=shuffling))
+        parent, columns = self._pass(node, above._replace(shuffling=shuffling))
         # `datasets` leaves the interleaving out when asked for one shard, but also over take and skip, and before 5.
         counted = any(isinstance(each, (hf.TakeExamplesIterable, hf.SkipExamplesIterable)) for each in _walk(node))
         default = DEFAULT_STREAMS if counted or not hasattr(hf, "InterleavedShardsExamplesIterable") else 1
         streams = getattr(node.ex_iterable, "max_input_shards", default)
-        return _Part(shuffle(parent, seed, node.buffer_size, streams), schema)
+        return _Part(shuffle(parent, seed, node.buffer_size, streams), columns)
 
     def _count(self, node: Any, above: _Above) -> _Part:
-        parent, schema = self._pass(node, above)
+        parent, columns = self._pass(node, above)
         if not node.split_when_sharding:
             warn("take and skip count the rows of the whole job here, not of each rank as after split_dataset_by_node.")
         return _Part(
-            (select.take if isinstance(node, hf.TakeExamplesIterable) else select.skip)(parent, node.n), schema
+            (select.take if isinstance(node, hf.TakeExamplesIterable) else select.skip)(parent, node.n), columns
         )
 
     def _repeat(self, node: Any, above: _Above) -> _Part:
-        parent, schema = self._pass(node, above)
-        return _Part(Repeat(parents=(parent,), times=node.num_times), schema)
+        parent, columns = self._pass(node, above)
+        return _Part(Repeat(parents=(parent,), times=node.num_times), columns)
 
-    def _several(self, children: Sequence[Any], above: _Above) -> tuple[tuple[Node, ...], pa.Schema | None]:
+    def _several(self, children: Sequence[Any], above: _Above) -> tuple[tuple[Node, ...], KnownColumns]:
         parts = [self.part(child, above) for child in children]
-        same = parts and all(part.schema is not None and part.schema == parts[0].schema for part in parts)
-        return tuple(part.node for part in parts), parts[0].schema if same else None
+        return tuple(part.node for part in parts), combined([part.columns for part in parts])
 
     def _mix(self, node: Any, above: _Above) -> _Part:
-        parents, schema = self._several(node.ex_iterables, above)
+        parents, columns = self._several(node.ex_iterables, above)
         weights, seed = None, None
         if hasattr(node, "generator"):
             given = [1.0] * len(parents) if node.probabilities is None else node.probabilities
@@ -192,15 +205,17 @@ class _Translator:
                 raise ValueError(
                     f"probabilities={given} must hold a weight of 0 or more for each of {len(parents)} sources."
                 )
-        return _Part(Mix(parents=parents, strategy=node.stopping_strategy, probabilities=weights, seed=seed), schema)
+        return _Part(Mix(parents=parents, strategy=node.stopping_strategy, probabilities=weights, seed=seed), columns)
 
     def _concat(self, node: Any, above: _Above) -> _Part:
-        parents, schema = self._several(regroup(node.ex_iterables) if above.shuffling else node.ex_iterables, above)
-        return _Part(Concat(parents=parents), schema)
+        parents, columns = self._several(regroup(node.ex_iterables) if above.shuffling else node.ex_iterables, above)
+        return _Part(Concat(parents=parents), columns)
 
     def _zip(self, node: Any, above: _Above) -> _Part:
-        parents, _ = self._several(node.ex_iterables, above._replace(shuffling=None))
-        return _Part(Stride(parents=(Zip(parents=parents),), reason="concatenate(axis=1)"))
+        parents, columns = self._several(node.ex_iterables, above._replace(shuffling=None))
+        return _Part(
+            Stride(parents=(Zip(parents=parents),), reason="concatenate(axis=1)"), replace(columns, schema=None)
+        )
 
 
 _HANDLERS: dict[str, Callable[[_Translator, Any, _Above], _Part]] = {
@@ -221,45 +236,6 @@ _HANDLERS: dict[str, Callable[[_Translator, Any, _Above], _Part]] = {
     "VerticallyConcatenatedMultiSourcesExamplesIterable": _Translator._concat,
     "HorizontallyConcatenatedMultiSourcesExamplesIterable": _Translator._zip,
 }
-
-
-def _formatted(parent: Node, step: Formatting) -> Node:
-    # Decoded media are large, so few rows are decoded at a time.
-    return parent if step.does_nothing else Convert(parents=(parent,), transform=step, size=8 if step.decodes else 256)
-
-
-def _wanted_by_map(node: Any, wanted: Columns) -> Columns:
-    """The columns that a map or filter needs from below, when the stages above it need `wanted`."""
-    if node.formatting and node.formatting.is_table:
-        return ALL_COLUMNS
-    kept = wanted.minus(node.remove_columns or ())
-    if node.function is hf.identity_func:
-        return kept
-    if getattr(node.function, "func", None) is hf._rename_columns_fn:
-        return kept.plus(node.function.keywords["column_mapping"])
-    return ALL_COLUMNS if node.input_columns is None else kept.plus(node.input_columns)
-
-
-def _column_change(node: Any, parent: Node) -> Node | None:
-    """`remove_columns` and `rename_columns` are maps in `datasets`, but need no blocks and no seeding."""
-    if node.batched or node.with_indices or (node.formatting and node.formatting.is_table):
-        return None
-    removed = list(node.remove_columns or ())
-    if node.function is hf.identity_func:
-        return Convert(parents=(parent,), transform=partial(_rename, {}, removed), columns=f"remove {sorted(removed)}")
-    if getattr(node.function, "func", None) is hf._rename_columns_fn:
-        mapping = dict(node.function.keywords["column_mapping"])
-        return Convert(parents=(parent,), transform=partial(_rename, mapping, removed), columns=f"rename {mapping}")
-    return None
-
-
-def _select(names: list[str], rows: list[Row]) -> list[Row]:
-    return [{name: row[name] for name in names} for row in rows]
-
-
-def _rename(mapping: dict[str, str], removed: list[str], rows: list[Row]) -> list[Row]:
-    kept = [{name: value for name, value in row.items() if name not in removed} for row in rows]
-    return [{**rest, **hf._rename_columns_fn(row, mapping)} for rest, row in zip(kept, rows)] if mapping else kept
 
 
 def _walk(node: Any) -> list[Any]:
