@@ -44,8 +44,8 @@ class RowDecoder:
         members = {name: member or Any for name, member in self._exact.items()}
         if not self._keeps_other_keys:
             return struct_of(members, other_keys=not self._refuses_other_keys)
-        members |= dict.fromkeys(self._late, Any) | dict.fromkeys(sorted(self._wanted.excluded), msgspec.Raw)
-        return struct_of(members, other_keys=self._wanted.only is not None)
+        optional = dict.fromkeys(self._late, Any) | dict.fromkeys(sorted(self._wanted.excluded), msgspec.Raw)
+        return struct_of(members, self._wanted.only is not None, optional)
 
     def decode(self, data: bytes) -> list[Row] | None:
         """The rows of well-formed records, quickly. None if one of them needs `from_record`, or is bad."""
@@ -64,7 +64,7 @@ class RowDecoder:
         # msgspec does not decode an excluded column, which is Raw. It becomes None, for a later stage to drop.
         rows: list[Row] = msgspec.to_builtins(self._typed.decode_lines(data), enc_hook=lambda raw: None)
         untyped = self._inexact + self._late if self._keeps_other_keys else self._inexact
-        if untyped and depth_exceeds([row[name] for row in rows for name in untyped], self._nesting):
+        if untyped and depth_exceeds([row.get(name) for row in rows for name in untyped], self._nesting):
             return None
         for name in self._inexact:
             for row, value in zip(rows, self._finished(name, [row[name] for row in rows])):
@@ -83,7 +83,7 @@ class RowDecoder:
         others = {name: value for name, value in record.items() if name not in row}
         if others and self._refuses_other_keys:
             raise MisfitError(min(others), f"the key {min(others)!r} is not in the features")
-        return row | dict.fromkeys(self._late) | others if self._keeps_other_keys else row
+        return row | others if self._keeps_other_keys else row
 
     def _finished(self, name: str, values: list[object]) -> list[object]:
         if guess := self._guesses.get(name):

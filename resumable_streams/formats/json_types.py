@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Annotated, Any
 
@@ -43,10 +44,11 @@ def exact_type(kind: pa.DataType, other_keys: bool) -> Any:
     return type(None) if types.is_null(kind) else None
 
 
-def struct_of(members: dict[str, Any], other_keys: bool) -> Any:
-    """A struct fills in missing keys, puts them in order and deals with unknown ones, all in C."""
-    fields = [(f"f{i}", member, None) for i, member in enumerate(members.values())]
-    rename = {f"f{i}": name for i, name in enumerate(members)}
+def struct_of(members: Mapping[str, Any], other_keys: bool, optional: Mapping[str, Any] | None = None) -> Any:
+    """A struct puts keys in order and gives None for missing ones, unless they are `optional`, all in C."""
+    every = {**members, **(optional or {})}
+    fields = [(f"f{i}", every[name], None if name in members else msgspec.UNSET) for i, name in enumerate(every)]
+    rename = {f"f{i}": name for i, name in enumerate(every)}
     return msgspec.defstruct("Row", fields, rename=rename, forbid_unknown_fields=not other_keys, gc=False)
 
 

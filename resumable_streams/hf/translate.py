@@ -23,7 +23,7 @@ from ..stages.repeat import Repeat
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
 from ..stages.stride import Stride
 from ..stages.zip import Zip
-from . import column_changes
+from . import column_changes, versions
 from .formatting import Formatting
 from .known_columns import KnownColumns, combined, features_summary
 from .regroup import regroup
@@ -55,10 +55,14 @@ class _Part(NamedTuple):
 
 def translate(dataset: Any, reading: Reading) -> Translation:
     if isinstance(dataset, datasets.IterableDataset):
-        split = dataset._distributed
-        root = _Translator(reading).whole(dataset)
+        versions.check_version()
+        try:
+            split, epoch = dataset._distributed, int(dataset._epoch)
+            root = _Translator(reading).whole(dataset)
+        except (AttributeError, KeyError) as error:
+            raise versions.unexpected(f"a part is missing ({error})") from error
         place = (split.rank, split.world_size) if split else (None, None)
-        return Translation(root, features_summary(dataset.features), int(dataset._epoch), *place)
+        return Translation(root, features_summary(dataset.features), epoch, *place)
     if isinstance(dataset, (datasets.DatasetDict, datasets.IterableDatasetDict)):
         raise TypeError(f"This is a dict of the splits {list(dataset)}. Pass one of them, or split= to load_dataset.")
     if isinstance(dataset, (str, bytes, Mapping)) or not (
@@ -92,6 +96,7 @@ class _Translator:
     def part(self, node: Any, above: _Above) -> _Part:
         name = type(node).__name__
         if type(node) is getattr(hf, name, None) and name in _HANDLERS:
+            versions.check_node(node)
             return _HANDLERS[name](self, node, above)
         generators = [
             each.generator for each in _walk(node) if isinstance(getattr(each, "generator", 0), np.random.Generator)

@@ -45,6 +45,11 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
         allow: Collection[str] = (),
         **kwargs: Any,
     ) -> None:
+        if not hasattr(super(), "_init_training_state"):  # our override would never run, and epochs would repeat
+            raise ResumableError(
+                "ResumableTrainerMixin must come before a Trainer of transformers 5.3 or later in the list of bases. "
+                'To upgrade: pip install "transformers>=5.3".'
+            )
         if on_missing_state not in ("error", "replay", "restart"):
             raise ValueError(f'on_missing_state must be "error", "replay" or "restart", and is {on_missing_state!r}.')
         self._lanes, self._on_missing_state, self._allow = lanes, on_missing_state, allow
@@ -126,7 +131,7 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
             pin_memory=args.dataloader_pin_memory,
             prefetch_factor=args.dataloader_prefetch_factor,
             drop_last=args.dataloader_drop_last,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
+            multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
         )
         rows_per_step, rows = self._train_batch_size * len(ranks), plan.root.length
         return Feed(loader, rows_per_step) if rows is None else SizedFeed(loader, rows_per_step, rows)
