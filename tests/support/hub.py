@@ -51,12 +51,10 @@ class Hub(FileServer):
         self.limit(api=1000, resolvers=5000, window=300)
 
     def limit(self, api, resolvers, window, used_up=False):
-        """Begin a new window with these limits. With `used_up`, another job has already made all of its requests."""
+        """The next request begins a window with these limits. With `used_up`, another job has used all of it."""
         self._limits, self._window = {"api": api, "resolvers": resolvers}, window
-        self._began, self._used = (
-            time.monotonic(),
-            Counter({(0, kind): n * used_up for kind, n in self._limits.items()}),
-        )
+        self._began = None
+        self._used = Counter({(0, kind): most * used_up for kind, most in self._limits.items()})
 
     def reset(self):
         super().reset()
@@ -67,6 +65,7 @@ class Hub(FileServer):
         path = unquote(url.path)
         kind = "resolvers" if "/resolve" in path else "api"
         with self._lock:
+            self._began = self._began or time.monotonic()
             window, into = divmod(time.monotonic() - self._began, self._window)
             self._used[window, kind] += 1
             left = self._limits[kind] - self._used[window, kind]
