@@ -2,9 +2,11 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --constraint constraints.txt
 OLDEST_DATASETS = 4.0.0
+EVERY_DATASETS = 4.0 4.1 4.2 4.3 4.4 4.5 4.6 4.7 4.8 5.1 5.2
+VERSION_TESTS = tests/hf tests/compat tests/test_fixtures.py
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint test-oldest test-heavy bench
+.PHONY: demo test lint test-oldest test-versions test-heavy bench
 
 demo: .venv/base  ## make demo ARGS="--dataset NAME_OR_FILES"
 	.venv/bin/python examples/demo.py $(ARGS)
@@ -18,7 +20,13 @@ lint: .venv/test
 	.venv/bin/mypy
 
 test-oldest: .venv-oldest/test
-	.venv-oldest/bin/python -m pytest -q -n 2 $(or $(ARGS),tests/hf tests/test_fixtures.py)
+	.venv-oldest/bin/python -m pytest -q -n 2 $(or $(ARGS),$(VERSION_TESTS))
+
+test-versions: .venv-versions/base  ## the last patch of each minor release of datasets
+	for version in $(EVERY_DATASETS); do \
+		.venv-versions/bin/python $(PIP) --editable ".[test]" "datasets==$$version.*" && \
+		.venv-versions/bin/python -m pytest -q -n 2 $(or $(ARGS),$(VERSION_TESTS)) || exit; \
+	done
 
 test-heavy: .venv/heavy
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pytest -q -m heavy $(ARGS)
