@@ -7,6 +7,7 @@ from .file import File, mark_of
 from .ranges import Ranges
 
 CHUNK = 128 << 10
+_MOST_PADDING = 10_239  # tar pads its compressed output to a record of 10,240 bytes
 Restart = dict[str, Any]
 
 
@@ -17,7 +18,7 @@ class Chunk(NamedTuple):
 
 
 class Damage(Exception):
-    """A decoder met bytes that it cannot decode."""
+    """A decoder or a parser met bytes that cannot be right. The reader above it adds the file and the place."""
 
 
 def raw_chunks(file: File, start: int, stop: int) -> Iterator[Chunk]:
@@ -60,11 +61,21 @@ class Feed:
         self.data = data + self.data
         self.offset -= len(data)
 
-    def skip_padding(self) -> bool:
+    def skip_padding(self, most: int = _MOST_PADDING) -> bool:
         """Pass the zeros that may follow a member, and tell whether anything comes after them."""
+        start = self.offset
         while self.have(1) and self.data[0] == 0:
             self.take(len(self.data) - len(self.data.lstrip(b"\0")))
+            if not start or self.offset - start > most:
+                raise Damage(f"the compressed data is corrupt: it is zeroed from byte {start:,}")
         return bool(self.data)
+
+    def skip_past(self, byte: bytes) -> None:
+        while (found := self.data.find(byte)) < 0:
+            self.take(len(self.data))
+            if not self.have(1):
+                raise Damage("the file is cut off")
+        self.take(found + 1)
 
     def restart(self, out: int) -> Restart:
         self.have(1)

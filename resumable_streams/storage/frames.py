@@ -1,55 +1,66 @@
 """zstd, bz2, xz and lz4: these can restart only where a frame begins."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import ResumableError
 from .chunks import Chunk, Damage, Feed, Restart
 
 _MOST_OUTPUT = 256 << 10
+_NO_MEMORY = re.compile("not enough memory|allocation_failed")  # zstd and lz4 raise no MemoryError
 
 
-def _zstd() -> Any:
+class _Decoder(NamedTuple):
+    decompressor: Any
+    error: type[Exception]
+    """What it raises for corrupt data."""
+
+
+def _zstd() -> _Decoder:
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
         from backports import zstd
-    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+    return _Decoder(zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}), zstd.ZstdError)
 
 
-def _bz2() -> Any:
+def _bz2() -> _Decoder:
     import bz2
 
-    return bz2.BZ2Decompressor()
+    return _Decoder(bz2.BZ2Decompressor(), OSError)
 
 
-def _xz() -> Any:
+def _xz() -> _Decoder:
     import lzma
 
-    return lzma.LZMADecompressor()
+    return _Decoder(lzma.LZMADecompressor(), lzma.LZMAError)
 
 
-def _lz4() -> Any:
+def _lz4() -> _Decoder:
     try:
         import lz4.frame
     except ImportError:
         raise ResumableError("Reading lz4 files needs the lz4 package: pip install lz4") from None
-    return lz4.frame.LZ4FrameDecompressor()
+    return _Decoder(lz4.frame.LZ4FrameDecompressor(), RuntimeError)
 
 
-DECODERS: dict[str, Callable[[], Any]] = {"zstd": _zstd, "bz2": _bz2, "xz": _xz, "lz4": _lz4}
+DECODERS: dict[str, Callable[[], _Decoder]] = {"zstd": _zstd, "bz2": _bz2, "xz": _xz, "lz4": _lz4}
+_NEVER_PADDED = ("zstd", "lz4")  # their own tools refuse zeros after a frame
 
 
 def read_frames(codec: str, feed: Feed, out: int) -> Iterator[Chunk]:
-    while feed.skip_padding():
+    while feed.skip_padding(0) if codec in _NEVER_PADDED else feed.skip_padding():
         restart: Restart | None = feed.restart(out)
-        decoder = DECODERS[codec]()
+        decoder, corrupt = DECODERS[codec]()
         while not decoder.eof:
             compressed = feed.take_chunk() if decoder.needs_input else b""
             try:
                 data = decoder.decompress(compressed, _MOST_OUTPUT)
-            except Exception as error:  # each library has a class of its own
+            except corrupt as error:
+                if _NO_MEMORY.search(str(error)):
+                    raise MemoryError(str(error)) from error
                 raise Damage(f"the {codec} data is corrupt ({error})") from None
             if data:
                 yield Chunk(data, restart)

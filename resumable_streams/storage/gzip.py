@@ -18,19 +18,16 @@ _MOST_OUTPUT = 512 << 10
 
 def read_gzip(feed: Feed, restart: Restart) -> Iterator[Chunk]:
     out = restart["out"]
-    try:
-        if "window" in restart:
-            member = _Member(feed, restart)
-            yield from member.chunks(None)
-            out = member.out
-        while feed.skip_padding():
-            restart = feed.restart(out)
-            _skip_header(feed)
-            member = _Member(feed, restart)
-            yield from member.chunks(restart)
-            out = member.out
-    except deflate.ERRORS as error:
-        raise Damage(f"the gzip data is corrupt ({error})") from None
+    if "window" in restart:
+        member = _Member(feed, restart)
+        yield from member.chunks(None)
+        out = member.out
+    while feed.skip_padding():
+        restart = feed.restart(out)
+        _skip_header(feed)
+        member = _Member(feed, restart)
+        yield from member.chunks(restart)
+        out = member.out
 
 
 def _skip_header(feed: Feed) -> None:
@@ -41,8 +38,8 @@ def _skip_header(feed: Feed) -> None:
     if flags & 4:  # extra field
         feed.take(int.from_bytes(feed.take(2), "little"))
     for text in (8, 16):  # name, comment
-        while flags & text and feed.take(1) != b"\0":
-            pass
+        if flags & text:
+            feed.skip_past(b"\0")
     if flags & 2:  # header checksum
         feed.take(2)
 
@@ -51,13 +48,21 @@ class _Member:
     def __init__(self, feed: Feed, restart: Restart) -> None:
         self.feed, self.out = feed, restart["out"]
         self.window, self.crc, self.size = b"", restart.get("crc", 0), restart.get("size", 0)
-        self.due = (feed.offset // CHECKPOINT_EVERY + 1) * CHECKPOINT_EVERY
+        self.proved: int | None = restart.get("proved")
+        """Where the run that found this restart stood after its proof."""
+        self.due = ((self.proved or feed.offset) // CHECKPOINT_EVERY + 1) * CHECKPOINT_EVERY
         if "window" in restart:
             self.window = zlib.decompress(base64.b64decode(restart["window"]))
             feed.give_back(deflate.realign(feed.take(1), restart["bit"]))
         self.inflater = deflate.inflater(self.window)
 
     def chunks(self, restart: Restart | None) -> Iterator[Chunk]:
+        if self.proved:
+            # An error loses the output of the call that meets it. From here on the calls are those of the run that
+            # found the restart, so that both lose the same bytes.
+            data = self._decompress(self.feed.take(self.proved - self.feed.offset))
+            self._count(data)
+            yield Chunk(data, None)
         while not self.inflater.eof:
             searching = self.feed.offset >= self.due and self.feed.have(2 * _PROOF)
             for data, found in self._search() if searching else self._inflate():
@@ -69,6 +74,12 @@ class _Member:
         if self.feed.take(8) != struct.pack("<II", self.crc, self.size & 0xFFFFFFFF):
             raise Damage("the gzip checksum is wrong, so rows before this place may be damaged too")
 
+    def _decompress(self, compressed: bytes, *most: int) -> bytes:
+        try:
+            return bytes(self.inflater.decompress(compressed, *most))
+        except deflate.ERRORS as error:
+            raise Damage(f"the gzip data is corrupt ({error})") from None
+
     def _count(self, data: bytes) -> None:
         self.crc = deflate.engine.crc32(data, self.crc)
         self.size, self.out = self.size + len(data), self.out + len(data)
@@ -77,7 +88,7 @@ class _Member:
     def _inflate(self) -> Iterator[Chunk]:
         compressed = self.feed.take_chunk()
         while not self.inflater.eof:
-            data = self.inflater.decompress(compressed, _MOST_OUTPUT)
+            data = self._decompress(compressed, _MOST_OUTPUT)
             yield Chunk(data, None)
             compressed = self.inflater.unconsumed_tail
             if not compressed and len(data) < _MOST_OUTPUT:
@@ -88,7 +99,7 @@ class _Member:
         data, origin, inflater = self.feed.data, self.feed.offset, self.inflater
         parts, at, size, quiet = [], 0, 0, False
         while at + _STEP + _PROOF <= len(data) and size < _MOST_OUTPUT and not (quiet or inflater.eof):
-            part = inflater.decompress(data[at : at + _STEP])
+            part = self._decompress(data[at : at + _STEP])
             quiet = not part and at > 2 * _STEP
             parts.append(part)
             at, size = at + _STEP, size + len(part)
@@ -96,7 +107,7 @@ class _Member:
         yield Chunk(b"".join(parts), None)
         found = None
         if quiet and not inflater.eof:
-            proof = inflater.decompress(self.feed.take(_PROOF))
+            proof = self._decompress(self.feed.take(_PROOF))
             near = at - 2 * _STEP - 8
             # The live decoder may be a few symbols ahead of a fresh one at the end of the same input.
             expected = proof[: len(proof) // 2]
@@ -112,4 +123,4 @@ class _Member:
     def _checkpoint(self, offset: int, bit: int, data: bytes) -> Restart:
         window = base64.b64encode(zlib.compress(self.window, 1)).decode()
         place = {"raw": offset, "bit": bit, "out": self.out, "mark": mark_of(offset, data)}
-        return {**place, "window": window, "crc": self.crc, "size": self.size}
+        return {**place, "window": window, "crc": self.crc, "size": self.size, "proved": self.feed.offset}

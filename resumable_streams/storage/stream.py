@@ -135,15 +135,19 @@ def _transcode(chunks: Iterator[Chunk], restart: Restart, encoding: str, errors:
     if "decoder" in restart:
         decoder.setstate((bytes(restart["decoder"][0]), restart["decoder"][1]))
     out = restart["out"]
-    try:
-        for data, inner in chunks:
-            pending, flags = decoder.getstate()
-            here = None
-            if inner:
-                here = {"out": out, "mark": inner["mark"], "inner": inner, "decoder": [list(pending), flags]}
-            data = decoder.decode(data).encode()
-            out += len(data)
-            yield Chunk(data, here)
-        yield Chunk(decoder.decode(b"", final=True).encode(), None)
-    except UnicodeError as error:
-        raise Damage(f"the text is not {encoding} ({error}); check encoding= in load_dataset") from None
+
+    def transcode(data: bytes, final: bool = False) -> bytes:
+        try:
+            return decoder.decode(data, final).encode()
+        except UnicodeError as error:
+            raise Damage(f"the text is not {encoding} ({error}); check encoding= in load_dataset") from None
+
+    for data, inner in chunks:
+        pending, flags = decoder.getstate()
+        here = None
+        if inner:
+            here = {"out": out, "mark": inner["mark"], "inner": inner, "decoder": [list(pending), flags]}
+        data = transcode(data)
+        out += len(data)
+        yield Chunk(data, here)
+    yield Chunk(transcode(b"", final=True), None)
