@@ -64,6 +64,8 @@ class Reader:
     name: ClassVar[str]
     seeks: ClassVar[bool] = True
     offsets_are_bytes: ClassVar[bool] = False
+    binary: ClassVar[bool] = False
+    """Whether even a file without rows has some bytes."""
 
     store: Store
     skip_bad: bool = False
@@ -77,12 +79,20 @@ class Reader:
 
     def read(self, piece: Piece, anchor: Anchor | None, pace: Pace) -> Iterator[Records]:
         """The piece's rows after `anchor`. A cold start first gives an anchor that identifies the file."""
+        if self.lacks_bytes(piece.shard):
+            raise File(piece.shard, self.store).damaged(
+                0, "the file has 0 bytes, so it was never written or is cut off"
+            )
         if piece.shard.size:
             file = File(piece.shard, self.store, pace)
             try:
                 yield from self.read_file(file, piece, anchor)
             finally:
                 file.close()
+
+    def lacks_bytes(self, shard: Shard) -> bool:
+        """Whether the shard is damaged by having 0 bytes. A plain text file may be empty, and rules 1 let any be."""
+        return not shard.size and self.rules > 1 and self.seeks and bool(self.binary or codec_by_name(shard.name))
 
     def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
         raise NotImplementedError

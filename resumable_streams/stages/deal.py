@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 from ..formats.base import Piece
@@ -10,6 +10,7 @@ from ..storage.settings import Shard
 from .randomness import GOLDEN, key_of
 
 _EVEN_GRAIN = 8  # an even deal moves a cut by at most this fraction of a span
+Numbered = tuple[int, Piece]  # all or part of the piece with this number
 
 
 class Deal:
@@ -17,41 +18,60 @@ class Deal:
 
     A shard that does not split goes whole to one share. In an `even` deal a large one is shared instead: each
     share that it reaches into reads all of it and keeps its part of the rows (`keeps`).
+
+    A piece of 0 bytes is a damaged file that one share must report. It follows the end of the piece before it, and
+    has no effect on how the others are cut.
     """
 
     def __init__(
         self, pieces: Sequence[Piece], count: int, splits: Callable[[Shard], bool], even: bool = False
     ) -> None:
-        self._pieces, self._count, self._splits, self._even = pieces, count, splits, even
-        self._starts = [0, *accumulate(piece.hi - piece.lo for piece in pieces)]
+        self._count, self._splits, self._even = count, splits, even
+        self._pieces: list[Piece] = []
+        self._empty_after: dict[int, list[Piece]] = {}  # by the number of the piece before them, or -1
+        for piece in pieces:
+            if piece.lo < piece.hi:
+                self._pieces.append(piece)
+            else:
+                self._empty_after.setdefault(len(self._pieces) - 1, []).append(piece)
+        self._starts = [0, *accumulate(piece.hi - piece.lo for piece in self._pieces)]
         self.grain = self._starts[-1] // count // (_EVEN_GRAIN if even else 1)
-        self._whole: list[list[Piece]] | None = None
-        if pieces and not even and not any(splits(piece.shard) for piece in pieces):
+        self._whole: list[list[Numbered]] | None = None
+        if self._pieces and not even and not any(splits(piece.shard) for piece in self._pieces):
             self._whole = self._lightest_first()
 
     def share(self, index: int) -> list[Piece]:
-        if self._whole is not None:
-            return self._whole[index]
-        low, high = (self._starts[-1] * edge // self._count for edge in (index, index + 1))
+        leading = self._empty_after.get(-1, [])
+        if not self._pieces:
+            return leading if index == 0 else []
         share = []
+        for number, piece in self._span(index) if self._whole is None else self._whole[index]:
+            if number == 0 and piece.lo == self._pieces[0].lo:
+                share += leading
+            share.append(piece)
+            if piece.hi == self._pieces[number].hi:
+                share += self._empty_after.get(number, [])
+        return share
+
+    def _span(self, index: int) -> Iterator[Numbered]:
+        low, high = (self._starts[-1] * edge // self._count for edge in (index, index + 1))
         for number in range(bisect_right(self._starts, low) - 1, len(self._pieces)):
             piece, start, stop = self._pieces[number], self._starts[number], self._starts[number + 1]
             if start >= high or low == high:
                 break
             if self._splits(piece.shard) or (self._even and stop - start > self.grain):
-                share.append(piece._replace(lo=piece.lo + max(0, low - start), hi=piece.hi - max(0, stop - high)))
+                yield number, piece._replace(lo=piece.lo + max(0, low - start), hi=piece.hi - max(0, stop - high))
             elif low <= (start + stop - 1) // 2 < high:
-                share.append(piece)
-        return share
+                yield number, piece
 
-    def _lightest_first(self) -> list[list[Piece]]:
-        shares: list[list[Piece]] = [[] for _ in range(self._count)]
+    def _lightest_first(self) -> list[list[Numbered]]:
+        shares: list[list[Numbered]] = [[] for _ in range(self._count)]
         # Many sources of one file each would otherwise all fall to the first lane.
         first = key_of(basename(self._pieces[0].shard)) if len(self._pieces) < self._count else 0
         loads = [(0, index) for index in range(self._count)]
-        for piece in self._pieces:
+        for number, piece in enumerate(self._pieces):
             load, index = loads[0]
-            shares[(first + index) % self._count].append(piece)
+            shares[(first + index) % self._count].append((number, piece))
             heapq.heapreplace(loads, (load + piece.hi - piece.lo, index))
         return shares
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar
 
-from ..errors import DataChangedError, logger
+from ..errors import BadDataError, DataChangedError, LimitError, logger
 from ..formats.base import RULES, Piece, Reader
 from ..storage.file import Pace
 from ..storage.settings import Shard
@@ -54,7 +54,7 @@ class Files(Node):
     def _turns(self, lane: Lane, anchor: dict[str, Any]) -> Turns:
         deal = self._deals(lane)[anchor["generation"]]
         share = [piece._replace(grain=deal.grain) for piece in deal.share(lane.index)]
-        count = min(self.streams, len(share))
+        count = min(self.streams, sum(piece.lo < piece.hi for piece in share) or min(1, len(share)))
         parts = Deal(share, max(1, count), self._reader.splits)
         self._skips.expect(lane.index, len(share), sum(piece.hi - piece.lo for piece in share))
         root, cursors = self.files.summary["root"], {}
@@ -119,7 +119,8 @@ class Files(Node):
                 byte = min(cut[1], piece.shard.size - (edge == "lo"))
                 changes: dict[str, Any] = {bound: cut[1], **({edge: max(0, byte)} if by_bytes else {})}
                 pieces[cut[0]] = piece._replace(**changes)
-        return [piece for piece in pieces[start[0] :] if piece.lo < piece.hi and piece.stop != 0]
+        pieces = [piece for piece in pieces[start[0] :] if piece.stop != 0]
+        return [piece for piece in pieces if piece.lo < piece.hi or self._reader.lacks_bytes(piece.shard)]
 
     def find_facts(self, lanes: int) -> dict[str, Any]:
         first = next((shard for shard in self.files.shards if shard.size), None)
@@ -138,10 +139,15 @@ class Files(Node):
     def _locate(self, reader: Reader, row: int) -> Cut:
         """The cut that has `row` rows before it."""
         for index, shard in enumerate(self.files.shards if row else []):
-            for offsets in reader.offsets_in(shard):
-                if row <= len(offsets):
-                    return [index, offsets[row - 1] + 1]
-                row -= len(offsets)
+            try:
+                for offsets in reader.offsets_in(shard):
+                    if row <= len(offsets):
+                        return [index, offsets[row - 1] + 1]
+                    row -= len(offsets)
+            except BadDataError as error:
+                if isinstance(error, LimitError) or not reader.skip_bad:
+                    raise
+                logger.warning("Counting rows for take or skip without the rest of a damaged file: %s", error)
         return [len(self.files.shards) if row else 0, 0]
 
     def shuffled(self, seed: int | None, streams: int) -> Node:

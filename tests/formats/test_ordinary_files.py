@@ -150,8 +150,10 @@ def test_an_ambiguous_file_gets_a_message_that_names_the_cause(tmp_path):
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "arrow", "feather.arrow", "jsonl.gz", "tar"])
 def test_empty_shards(tmp_path, kind):
     paths = write_shards(tmp_path, kind, [5, 0, 7, 0])
-    (empty := tmp_path / f"z.{kind}").touch()
-    dataset = load([*paths, empty]).select_columns(["id", "text"])
+    if kind in ("jsonl", "csv"):  # in the other formats, even a file without rows has some bytes
+        (empty := tmp_path / f"z.{kind}").touch()
+        paths.append(empty)
+    dataset = load(paths).select_columns(["id", "text"])
     assert_gives(dataset, ROWS)
 
 
