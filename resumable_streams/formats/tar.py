@@ -3,92 +3,107 @@
 import io
 import posixpath
 import re
-import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from ..errors import ResumableError
+from ..errors import ResumableError, logger
 from ..storage.file import File
 from ..storage.stream import ByteStream, sniff_codec
 from .base import Anchor, Piece, Reader, Records, Row
+from .json_types import conform
+from .tar_members import Archive, Member
+from .values import MisfitError, as_guessed
 
-_KEY = re.compile(r"((?:.*/|)[^.]+)\.[^/]*")
+_KEY_AND_COLUMN = re.compile(r"((?:.*/|)[^.]+)\.([^/]*)")
+_NO_MEMBERS = ("__key__", "__url__")  # the columns that every sample has
 Members = list[tuple[str, io.BytesIO]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WebDataset(Reader):
     name: ClassVar[str] = "webdataset"
+    binary: ClassVar[bool] = True
 
     decode: Callable[[str, Members], Row]
+    special: frozenset[str] = frozenset()
+    """The columns whose features encode their own values, such as images and labels. A later stage does that."""
 
     def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
         stream = ByteStream(file, anchor or {"offset": 0, "codec": sniff_codec(file, file.size)}, file.size)
-        key, start = None, 0
-        sample: Members = []
-        for offset, name, data in members(stream):
-            match = _KEY.fullmatch(name)
-            if not match or posixpath.basename(name).startswith((".", "__")):
+        archive = Archive(stream)
+        # The fewest members that a sample of this file has had. A last sample with fewer may have been cut.
+        fewest = (anchor or {}).get("fewest", sum(name not in _NO_MEMBERS for name in self._known_columns()))
+        key = ""
+        sample: list[Member] = []
+        for member in archive:
+            match = _KEY_AND_COLUMN.fullmatch(member.name)
+            if not match or posixpath.basename(member.name).startswith((".", "__")):
                 continue
             if match[1] != key:
-                yield self._records(stream, start, sample, stream.anchor(offset))
-                key, start, sample = match[1], offset, []
-            sample.append((name, io.BytesIO(data)))
-        yield self._records(stream, start, sample, None)
+                fewest = min(fewest, len(sample) or fewest)
+                yield self._records(stream, key, sample, {**stream.anchor(member.offset), "fewest": fewest})
+                key, sample = match[1], []
+            sample.append(member)
+        if not archive.has_end_blocks:
+            self._check_open_end(stream, sample, fewest)
+        yield self._records(stream, key, sample, None)
 
-    def _records(self, stream: ByteStream, offset: int, sample: Members, after: Anchor | None) -> Records:
+    def _known_columns(self) -> list[str]:
+        return [] if self.schema is None else list(self.schema.names)
+
+    def _check_open_end(self, stream: ByteStream, sample: list[Member], fewest: int) -> None:
+        """Without end blocks, a whole archive looks like one that is cut between two members."""
+        if self.rules == 1:
+            raise stream.file.damaged(stream.offset, "the tar file is cut off")
+        if 0 < len(sample) < fewest:
+            problem = f"the tar file is cut off: it has no end blocks, and the sample of {sample[0].name} lacks members"
+            raise stream.file.damaged(stream.offset, problem)
+        logger.warning("%s has no tar end blocks: it is cut after a sample, or was never closed.", stream.file.label)
+
+    def _records(self, stream: ByteStream, key: str, sample: list[Member], after: Anchor | None) -> Records:
+        if not sample:
+            return Records([], after, stream.consumed)
         try:
-            rows = [self.decode(stream.file.shard.url, sample)] if sample else []
-        except (ResumableError, ImportError):
+            row = self._row(stream.file.shard.url, key, sample)
+        except MisfitError as misfit:
+            self.refuse_row(stream.file, sample[0].offset, misfit.problem, misfit.column)
+            return Records([], after, stream.consumed, bad=1)
+        return Records([row], after, stream.consumed, [sample[0].offset].copy)
+
+    def _row(self, url: str, key: str, sample: list[Member]) -> Row:
+        if self.rules == 1 or self.schema is None:
+            return self._decoded(url, key, sample)
+        known = self._known_columns()
+
+        def reaches_row(column: str) -> bool:
+            return column in self.wanted and (column in known or not self.declared)
+
+        members = [member for member in sample if reaches_row(member.name[len(key) + 1 :])]
+        row = self._decoded(url, key, members) if members else dict.fromkeys(known) | {"__key__": key, "__url__": url}
+        return {column: self._fitted(column, value) for column, value in row.items() if reaches_row(column)}
+
+    def _fitted(self, column: str, value: object) -> object:
+        assert self.schema is not None
+        index = self.schema.get_field_index(column)
+        if index < 0 or column in self.special or not isinstance(value, (dict, list, str, int, float)):
+            return value
+        if not self.declared:
+            return as_guessed(value, self.schema.field(index).type)
+        try:
+            return conform(value, self.schema.field(index).type, column, other_keys=True)
+        except ValueError as error:
+            raise MisfitError(column, str(error)) from None
+
+    def _decoded(self, url: str, key: str, members: list[Member]) -> Row:
+        try:
+            return self.decode(url, [(member.name, io.BytesIO(member.content)) for member in members])
+        except (ResumableError, ImportError, MemoryError):
             raise
         except Exception as error:  # each kind of member has a decoder with errors of its own
-            self.refuse_row(stream.file, offset, f"the sample of {sample[0][0]} does not decode ({error})")
-            return Records([], after, stream.consumed, bad=1)
-        return Records(rows, after, stream.consumed, [offset].copy)
-
-
-class _Forward:
-    """The stream as a file that tarfile may read and seek forward in."""
-
-    def __init__(self, stream: ByteStream) -> None:
-        self.stream = stream
-
-    def tell(self) -> int:
-        return self.stream.offset
-
-    def seek(self, offset: int) -> None:
-        self.read(offset - self.stream.offset)
-
-    def read(self, size: int) -> bytes:
-        start = self.stream.offset
-        self.stream.file.check_record(start, size)
-        data = self.stream.read(size)
-        if len(data) < size:  # tarfile would take this for the end of the archive
-            raise self.stream.file.damaged(start, "the tar file is cut off")
-        return data
-
-
-def members(stream: ByteStream) -> Iterator[tuple[int, str, bytes]]:
-    """The regular members, as (offset of the first header, name, content)."""
-    source: Any = _Forward(stream)
-
-    class Strict(tarfile.TarInfo):
-        @classmethod
-        def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-            offset = stream.offset
-            try:
-                return super().fromtarfile(archive)
-            except tarfile.HeaderError as error:
-                if type(error).__name__ == "EOFHeaderError":
-                    raise
-                raise stream.file.damaged(offset, f"a tar header is corrupt ({error})") from None
-
-    archive: Any = tarfile.TarFile(fileobj=source, tarinfo=Strict)
-    while member := archive.next():
-        archive.members.clear()
-        if member.isreg():
-            yield member.offset, member.name, source.read(member.size)
-    while data := stream.more():  # a compressed file's checksum comes last
-        if data.strip(b"\0"):
-            raise stream.file.damaged(stream.offset - len(data), "data follows the end of the tar archive")
+            problem = f"the sample of {members[0].name} does not decode ({error})"
+        if len(members) == 1:
+            raise MisfitError(members[0].name[len(key) + 1 :], problem)
+        for member in members:  # one by one, to name the column
+            self._decoded(url, key, [member])
+        raise MisfitError(None, problem)
