@@ -1,36 +1,40 @@
 """Arrow IPC: the stream format by message offset, the file format by batch number."""
 
-import io
-import struct
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from ..storage.chunks import Damage
 from ..storage.file import File
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream
-from .base import Anchor, Cast, Piece, Reader, Records, rows_of
+from .arrow_errors import ArrowSource, decoding
+from .arrow_messages import END, FILE_MAGIC, Messages, check_footer
+from .arrow_values import with_bytes_for_text
+from .base import Anchor, Piece, Reader, Records
 from .random_access import RandomAccess, identify
+from .tables import TableReader
 
-_FILE_MAGIC = b"ARROW1"
-_END = b"\xff\xff\xff\xff\0\0\0\0"
-_DICTIONARY, _BATCH = 2, 3  # MessageHeader in Arrow's Message.fbs
 _SLICE = 1 << 20  # bytes turned into Python rows at a time
+_MOST_EXPANSION = 1 << 16  # neither lz4 nor zstd shrinks data by more than this factor
+_ROW_BITS = 0xFFFFFFFF
+_DATA = "the Arrow data"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Arrow(Reader):
+class Arrow(TableReader):
     """A row's offset holds its batch number above bit 32, and its row in that batch below."""
 
     name: ClassVar[str] = "arrow"
 
-    cast: Cast
     file_format: bool = False
 
     def learn(self, shard: Shard) -> dict[str, Any]:
-        return {"file_format": File(shard, self.store).read(0, 6) == _FILE_MAGIC}
+        return {"file_format": File(shard, self.store).read(0, 6) == FILE_MAGIC}
 
     def knowing(self, facts: dict[str, Any]) -> Reader:
         return replace(self, file_format=facts.get("file_format", False))
@@ -39,42 +43,57 @@ class Arrow(Reader):
         return self.file_format
 
     def origin(self, offset: int) -> dict[str, int]:
-        return {"batch": offset >> 32, "offset": offset & 0xFFFFFFFF}
+        return {"batch": offset >> 32, "offset": offset & _ROW_BITS}
+
+    def place(self, offset: int) -> str:
+        return f"batch {offset >> 32:,}, row {offset & _ROW_BITS:,}"
+
+    def offset_at(self, anchor: Anchor) -> int:
+        return int((anchor["batch"] << 32) + anchor["row"])
 
     def cost(self, shard: Shard) -> str:
         return "seeks to a record batch: that batch and its dictionaries are fetched and held, per open file"
 
-    def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
-        is_file = "offset" not in anchor if anchor else file.keep(0, 6) == _FILE_MAGIC
-        try:
-            if is_file:
-                yield from self._read_batches(file, piece, anchor)
-            elif not piece.lo:
-                yield from self._read_messages(file, anchor)
-        except (pa.ArrowException, OSError, struct.error) as error:
-            raise file.damaged(
-                (anchor or {}).get("offset", 0), f"the Arrow data after this is corrupt ({error})"
-            ) from None
+    def read_tables(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+        is_file = "offset" not in anchor if anchor else file.keep(0, 6) == FILE_MAGIC
+        if is_file:
+            yield from self._read_batches(file, piece, anchor)
+        elif not piece.lo:
+            yield from self._read_messages(file, anchor)
 
     def _slices(
-        self, batch: pa.RecordBatch, rows: range, here: Anchor, after: Anchor | None, consumed: int
+        self, file: File, batch: pa.RecordBatch, rows: range, here: Anchor, after: Anchor | None, consumed: int
     ) -> Iterator[Records]:
-        batch.validate(full=True)
-        step = max(1, min(4096, _SLICE * len(batch) // max(1, batch.nbytes)))
+        whole = self._checked(batch)
+        step = max(1, min(4096, _SLICE * len(whole) // max(1, whole.nbytes)))
+        base = here["batch"] << 32
+
+        def anchor_at(offset: int) -> Anchor:
+            return {**here, "row": offset - base}
+
         for start in rows[::step]:
             stop = min(start + step, rows.stop)
-            table = pa.Table.from_batches([batch.slice(start, stop - start)])
-            base = here["batch"] << 32
-            yield Records(
-                rows_of(table if self.schema is None else self.cast(table, self.schema)),
-                after if stop == rows.stop else {**here, "row": stop},
-                consumed,
-                lambda offsets=range(base + start, base + stop): offsets,  # type: ignore[misc]
-            )
+            offsets, anchor = range(base + start, base + stop), after if stop == rows.stop else anchor_at(base + stop)
+            yield from self.table_records(file, whole.slice(start, stop - start), offsets, anchor_at, anchor, consumed)
+
+    def _checked(self, batch: pa.RecordBatch) -> pa.Table:
+        """The wanted columns. Arrow trusts a batch's offsets, so a corrupt one that is not validated can crash it."""
+        with decoding(_DATA):
+            batch.validate()
+            names = batch.schema.names
+        table = pa.Table.from_batches([batch]).select(self.columns_to_read(names))
+        for name, column in zip(table.column_names, table.columns):
+            # Text that is not UTF-8 spoils only its own row, and is found when that row is made.
+            kind = column.type if self.rules == 1 else with_bytes_for_text(column.type)
+            with decoding(f"column {name!r}"):
+                column.chunk(0).view(kind).validate(full=True)
+        return table
 
     def _read_batches(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
-        mark = identify(file, anchor)
-        reader = pa.ipc.open_file(RandomAccess(file), options=pa.ipc.IpcReadOptions(use_threads=False))
+        mark, source = identify(file, anchor), RandomAccess(file)
+        check_footer(file)
+        with decoding("the Arrow footer", source):
+            reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
         # Batches stand for equal parts of the file: only reading one tells how many rows it has.
         count, whole = reader.num_record_batches, piece._replace(first=0, stop=None)
         shares = {number: whole.rows_of(number << 32, number + 1 << 32, count << 32) for number in range(count)}
@@ -82,88 +101,39 @@ class Arrow(Reader):
         if numbers and not anchor:
             yield Records([], {"mark": mark, "batch": numbers[0], "row": 0}, piece.lo)
         for number in numbers:
-            batch, share = reader.get_batch(number), shares[number]
-            start, stop = (len(batch) * (edge - (number << 32)) >> 32 for edge in (share.start, share.stop))
+            batch, share = _decoded(partial(reader.get_batch, number), source, file), shares[number]
+            start, stop = (batch.num_rows * (edge - (number << 32)) >> 32 for edge in (share.start, share.stop))
             if anchor and number == anchor["batch"]:
                 start = max(start, anchor["row"])
             after = None if number == numbers[-1] else {"mark": mark, "batch": number + 1, "row": 0}
             here = {"mark": mark, "batch": number}
-            yield from self._slices(batch, range(start, stop), here, after, file.size * (number + 1) // count)
+            yield from self._slices(file, batch, range(start, stop), here, after, file.size * (number + 1) // count)
 
     def _read_messages(self, file: File, anchor: Anchor | None) -> Iterator[Records]:
         stream = ByteStream(file, anchor or {"offset": 0}, file.size)
-        source = _Messages(stream, anchor["needs"] if anchor else [])
-        reader = pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+        source = Messages(stream, anchor["needs"] if anchor else [])
+        with decoding(_DATA, source):
+            reader = pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False))
         here = anchor or {**stream.anchor(stream.offset), "needs": source.needs, "batch": 0, "row": 0}
         if not anchor:
             yield Records([], here, 0)
-        for batch in reader:
+        while (batch := _decoded(partial(next, reader, None), source, file)) is not None:
             after = {**stream.anchor(stream.offset), "needs": source.needs, "batch": here["batch"] + 1, "row": 0}
-            last = stream.offset == file.size - len(_END) and stream.peek(len(_END)) == _END
-            yield from self._slices(batch, range(here["row"], len(batch)), here, None if last else after, stream.offset)
+            following = stream.peek(len(END))
+            if following == bytes(len(END)) and self.rules > 1:  # the zeros may begin among this batch's values
+                raise Damage(f"the Arrow stream is corrupt: it is zeroed at byte {stream.offset:,}, or from before it")
+            last = stream.offset == file.size - len(END) and following == END
+            rows = range(here["row"], batch.num_rows)
+            yield from self._slices(file, batch, rows, here, None if last else after, stream.offset)
             here = after
 
 
-class _Messages(io.RawIOBase):
-    """An IPC stream that starts with the messages in `needs` and goes on from where `stream` is.
-
-    `needs` holds [start, stop, dictionary id] for the schema and for every dictionary message in force.
-    """
-
-    def __init__(self, stream: ByteStream, needs: list[list[Any]]) -> None:
-        self._stream, self.needs = stream, needs
-        self._pending = io.BytesIO(b"".join(stream.file.read(start, stop) for start, stop, _ in needs))
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        if size and not (data := self._pending.read(size)):
-            self._pending = io.BytesIO(self._next_message())
-            data = self._pending.read(size)
-        return data if size else b""
-
-    def _next_message(self) -> bytes:
-        start = self._stream.offset
-        prefix = self._read(4)
-        prefix += self._read(4) if prefix == b"\xff" * 4 else b""
-        metadata = self._read(int.from_bytes(prefix[-4:], "little"))
-        if not metadata:
-            return prefix
-        message = _follow(metadata, 0)
-        body = self._read(_scalar(metadata, message, 3, "<q"))
-        kind = _scalar(metadata, message, 1, "<B")
-        if kind != _BATCH:
-            identity, needs = None, self.needs
-            if kind == _DICTIONARY:
-                header = _follow(metadata, _field(metadata, message, 2))
-                identity = _scalar(metadata, header, 0, "<q")
-                if not _scalar(metadata, header, 2, "<B"):  # a replacement, not a delta
-                    needs = [need for need in needs if need[2] != identity]
-            self.needs = [*needs, [start, self._stream.offset, identity]]
-        return b"".join([prefix, metadata, body])
-
-    def _read(self, size: int) -> bytes:
-        stream = self._stream
-        # Arrow takes a cut at a message boundary for the end, so the end marker is required.
-        if stream.offset + size > stream.file.size:
-            raise stream.file.damaged(stream.offset, "the Arrow stream is cut off, or its writer was never closed")
-        return stream.read(size)
-
-
-def _follow(buffer: bytes, at: int) -> int:
-    return at + int(struct.unpack_from("<I", buffer, at)[0])
-
-
-def _field(buffer: bytes, table: int, index: int) -> int:
-    """Where a flatbuffer table keeps a field; 0 when it has its default."""
-    layout = table - struct.unpack_from("<i", buffer, table)[0]
-    if 4 + 2 * index >= struct.unpack_from("<H", buffer, layout)[0]:
-        return 0
-    offset = int(struct.unpack_from("<H", buffer, layout + 4 + 2 * index)[0])
-    return offset and table + offset
-
-
-def _scalar(buffer: bytes, table: int, index: int, code: str) -> int:
-    at = _field(buffer, table, index)
-    return at and int(struct.unpack_from(code, buffer, at)[0])
+def _decoded(read: Callable[[], pa.RecordBatch], source: ArrowSource, file: File) -> pa.RecordBatch:
+    try:
+        with decoding(_DATA, source):
+            return read()
+    except MemoryError as error:
+        asked = re.search(r"alloc of size (\d+)", str(error))
+        if "overflow" in str(error) or (asked and int(asked[1]) > _MOST_EXPANSION * file.size):
+            raise Damage(f"{_DATA} is corrupt: a buffer claims more bytes than this file can hold") from None
+        raise

@@ -2,30 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ..storage.background import Task
-from ..storage.chunks import CHUNK
+from ..storage.chunks import Damage
 from ..storage.file import File, Pace
 from ..storage.settings import Shard
-from .base import Anchor, Cast, Piece, Reader, Records, rows_of
-from .parquet_groups import Groups, Wanted
-from .parquet_pages import as_file
+from .arrow_errors import decoding, summary_of
+from .base import Anchor, Piece, Records
+from .parquet_footer import Footer
+from .parquet_groups import Groups, Part, Start, Wanted
 from .random_access import identify
+from .tables import TableReader
 
 _ROW = "\0row"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Parquet(Reader):
+class Parquet(TableReader):
     name: ClassVar[str] = "parquet"
 
-    cast: Cast
     columns: list[str] | None = None
     filter: Any = None
     """A `pyarrow.compute.Expression`."""
@@ -40,11 +38,17 @@ class Parquet(Reader):
             return super().offsets_in(shard)
         file = File(shard, self.store)
         identify(file, None)
-        return iter([range(pq.read_metadata(as_file(_footer(file))).num_rows)])
+        try:
+            return iter([range(Footer(file).rows)])
+        except Damage as damage:
+            raise file.damaged(0, str(damage)) from None
 
     def options(self) -> dict[str, Any]:
         options = {"filters": self.filter is not None and str(self.filter), "row_groups": self.groups_digest}
         return {name: value for name, value in options.items() if value}
+
+    def place(self, offset: int) -> str:
+        return f"row {offset:,}"
 
     def cost(self, shard: Shard) -> str:
         return (
@@ -52,86 +56,91 @@ class Parquet(Reader):
             "fetched and held, per open file. Struct columns, and lists without a page index, start at their group"
         )
 
-    def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
-        mark, place = identify(file, anchor), file.size
-        try:
-            footer = _footer(file)
-            metadata = pq.read_metadata(as_file(footer))
-            wanted = self._wanted(footer, metadata, piece, anchor["row"] if anchor else 0)
-            if wanted and not anchor:
-                yield Records([], {"mark": mark, "row": wanted[0].rows.start}, piece.lo)
-            groups = Groups(file, footer, metadata, self._needed(metadata.schema.to_arrow_schema()))
-            place = piece.lo
-            for start, table, pages in _decoded_ahead(
-                groups.tables(wanted, (anchor or {}).get("pages", {})), file.pace
-            ):
-                stop = start + len(table)
-                table, offsets = self._select(table, start)
-                after = {"mark": mark, "row": stop, **({"pages": pages} if pages else {})}
-                place = file.size * stop // metadata.num_rows
-                yield Records(rows_of(table), after if stop < wanted[-1].rows.stop else None, place, offsets.tolist)
-        except (pa.ArrowException, OSError, ValueError, TypeError, LookupError) as error:
-            problem = f"the Parquet data near here is corrupt or does not fit the features ({str(error)[:300]})"
-            raise file.damaged(place, problem) from None
+    def offset_at(self, anchor: Anchor) -> int:
+        return int(anchor["row"])
 
-    def _wanted(self, footer: bytes, metadata: pq.FileMetaData, piece: Piece, row: int) -> list[Wanted]:
-        sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-        possible = set(range(len(sizes)) if self.filter is None else _groups_that_may_match(footer, self.filter))
+    def read_tables(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+        mark, footer = identify(file, anchor), Footer(file)
+        columns = self._columns_in(footer)
+        extra = [name for name in footer.names if name not in columns and self._filter_reads(footer.schema, name)]
+        wanted = self._wanted(footer, piece, 0)
+        if not wanted:
+            return
+        first_row, last_row = wanted[0].first_row + wanted[0].rows.start, wanted[-1].first_row + wanted[-1].rows.stop
+        start = Start({})
+        if anchor:
+            wanted = self._wanted(footer, piece, anchor["row"])
+            inside = bool(wanted and wanted[0].rows.start) and anchor["row"] > first_row
+            start = Start(anchor.get("pages", {}) if inside else {}, anchor.get("whole", False), counted=inside)
+
+        def anchor_at(row: int, known: Start | None = None) -> Anchor:
+            hints = {"pages": known.pages, "whole": known.whole} if known else {}
+            return {"mark": mark, "row": row, **{name: hint for name, hint in hints.items() if hint}}
+
+        if not anchor:
+            yield Records([], anchor_at(first_row), piece.lo)
+        for part in _decoded_ahead(Groups(file, footer, columns + extra).parts(wanted, start), file.pace):
+            stop = part.row + len(part.table)
+            table, offsets = self._filtered(part)
+            after = anchor_at(stop, part.after) if stop < last_row else None
+            consumed = file.size * stop // footer.rows
+            yield from self.table_records(file, table.select(columns), offsets, anchor_at, after, consumed)
+
+    def _wanted(self, footer: Footer, piece: Piece, row: int) -> list[Wanted]:
+        possible = set(range(len(footer.group_rows)) if self.filter is None else self._groups_that_may_match(footer))
         possible &= set(piece.shard.recipe or possible)
-        wanted, start, total = [], 0, sum(sizes)
-        for group, size in enumerate(sizes):
-            rows = piece.rows_of(start, start + size, total)
-            rows = range(max(row, rows.start), rows.stop)
+        wanted, start = [], 0
+        for group, size in enumerate(footer.group_rows):
+            rows = piece.rows_of(start, start + size, footer.rows)
+            rows = range(max(row, rows.start) - start, rows.stop - start)
             if rows and group in possible:
                 wanted.append(Wanted(group, start, rows))
             start += size
         return wanted
 
-    def _needed(self, schema: pa.Schema) -> list[str]:
+    def _columns_in(self, footer: Footer) -> list[str]:
         if self.columns is None:
-            return list(schema.names)
-        if missing := [name for name in self.columns if name not in schema.names]:
-            raise ValueError(f"it has no column {missing[0]!r}")
-        extra = [name for name in schema.names if name not in self.columns and self._filter_reads(schema, name)]
-        return self.columns + extra
+            return self.columns_to_read(footer.names)
+        if self.rules == 1 and (missing := [name for name in self.columns if name not in footer.names]):
+            raise Damage(f"it has no column {missing[0]!r}")
+        return self.columns_to_read([name for column in self.columns for name in footer.names if name == column])
 
     def _filter_reads(self, schema: pa.Schema, name: str) -> bool:
+        return self.filter is not None and self._filter_error(schema.remove(schema.names.index(name))) is not None
+
+    def _filter_error(self, schema: pa.Schema) -> pa.ArrowException | None:
         try:
-            return self.filter is not None and schema.empty_table().drop_columns(name).filter(self.filter) is None
-        except pa.ArrowInvalid:
-            return True
+            schema.empty_table().filter(self.filter)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            return error
+        return None
 
-    def _select(self, table: pa.Table, start: int) -> tuple[pa.Table, Any]:
-        offsets = np.arange(start, start + len(table))
-        if self.filter is not None:
-            table = table.append_column(_ROW, pa.array(offsets)).filter(self.filter)
-            offsets = table[_ROW].to_numpy()
-            table = table.drop_columns(_ROW)
-        table = table if self.columns is None else table.select(self.columns)
-        return table if self.schema is None else self.cast(table, self.schema), offsets
+    def _groups_that_may_match(self, footer: Footer) -> list[int]:
+        import pyarrow.dataset
 
+        if error := self._filter_error(footer.schema):
+            raise Damage(f"filters={self.filter} does not apply to the columns of this file ({summary_of(error)})")
+        source = footer.as_file()
+        with decoding("the Parquet footer"):
+            fragment = pyarrow.dataset.ParquetFileFormat().make_fragment(source)
+            return [group.id for group in fragment.subset(filter=self.filter).row_groups]
 
-def _footer(file: File) -> bytes:
-    tail = file.read(max(0, file.size - 8), file.size)
-    start = file.size - 8 - int.from_bytes(tail[:4], "little")
-    if tail[4:] != b"PAR1" or start < 4:
-        raise file.damaged(file.size, "the file does not end in a Parquet footer; it may be cut off")
-    held = max(start, file.size - CHUNK)
-    return file.read(start, held) + file.read(held, file.size - 8)
-
-
-def _groups_that_may_match(footer: bytes, condition: Any) -> list[int]:
-    import pyarrow.dataset
-
-    fragment = pyarrow.dataset.ParquetFileFormat().make_fragment(as_file(footer))
-    return [group.id for group in fragment.subset(filter=condition).row_groups]
+    def _filtered(self, part: Part) -> tuple[pa.Table, Sequence[int]]:
+        offsets = range(part.row, part.row + len(part.table))
+        if self.filter is None:
+            return part.table, offsets
+        table = part.table.append_column(_ROW, pa.array(offsets, pa.int64())).filter(self.filter)
+        return table, table[_ROW].to_pylist()
 
 
-def _decoded_ahead(tables: Iterator[Any], pace: Pace) -> Iterator[Any]:
+def _decoded_ahead(parts: Iterator[Part], pace: Pace) -> Iterator[Part]:
     """Decode the next table while rows of this one are handed out. Not among many open files: threads cost memory."""
-    step = partial(next, tables, None)
-    table = step()
-    while table:
+
+    def step() -> Part | None:
+        return next(parts, None)
+
+    part = step()
+    while part:
         ahead = Task(step, decodes=True).result if pace.flowing and pace.alone else step
-        yield table
-        table = ahead()
+        yield part
+        part = ahead()

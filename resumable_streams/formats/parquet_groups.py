@@ -1,26 +1,27 @@
-"""Reading the rows of a Parquet file's row groups in bounded memory."""
+"""Fetching the wanted rows of a Parquet file's row groups in bounded memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ..storage.background import Task
 from ..storage.file import FIRST_READ, File
 from ..storage.ranges import Ranges
-from .parquet_pages import Entry, Page, PageSeeker, PageWatcher
-from .random_access import RandomAccess
+from .parquet_decoding import Decoder, View, decoded_at_once
+from .parquet_footer import ColumnChunk, Footer, Span
+from .parquet_pages import PageWatcher, SavedPage
+from .parquet_seek import Entry, enter
 
 _SMALL_GROUP = 2 << 20  # fetched in one go, even by a resume
 _WORTH_SEEKING = 1 << 20  # bytes of one column before the wanted row
 _BATCH_BYTES = 1 << 20
 _GROUPS_AHEAD = 2  # decoded side by side
 _MOST_DECODED = 32 << 20
-Span = tuple[int, int]
-Pages = dict[str, Page]  # by the number of the leaf column
+Pages = dict[str, SavedPage]  # by the number of the leaf column
 
 
 class Wanted(NamedTuple):
@@ -28,144 +29,125 @@ class Wanted(NamedTuple):
     first_row: int
     """The file's number for the group's first row."""
     rows: range
+    """The wanted rows, by their numbers in the group."""
+
+
+class Start(NamedTuple):
+    """What an anchor knows about the first wanted group."""
+
+    pages: Pages
+    whole: bool = False
+    """Whether the run that saved it would have fetched the group whole."""
+    counted: bool = False
+    """Whether that run has given rows of the group, so that the checks before its first row have passed."""
+
+
+class Part(NamedTuple):
+    row: int
+    """The file's number for the table's first row."""
+    table: pa.Table
+    after: Start
 
 
 class Groups:
-    """Gives tables of the wanted rows, each with the file's number for its first row and the pages that follow it."""
+    def __init__(self, file: File, footer: Footer, columns: Sequence[str]) -> None:
+        self._file, self._footer, self._columns = file, footer, list(columns)
 
-    def __init__(self, file: File, footer: bytes, metadata: pq.FileMetaData, columns: Sequence[str]) -> None:
-        self._file, self._footer, self._metadata, self._columns = file, footer, metadata, list(columns)
-        self._leaves = _leaves_by_column(metadata)
-        self._watchers: dict[int, PageWatcher] = {}
-
-    def tables(self, wanted: Sequence[Wanted], known: Pages) -> Iterator[tuple[int, pa.Table, Pages]]:
-        spans = [self._spans(want.group) for want in wanted]
+    def parts(self, wanted: Sequence[Wanted], start: Start) -> Iterator[Part]:
+        chunks = [self._footer.chunks(want.group, set(self._columns)) for want in wanted]
+        sizes = [sum(chunk.stop - chunk.start for chunk in group) for group in chunks]
         # Whole groups are fetched as one run, which hides the latency of many small columns. The first may
         # be a resume's, so it is whole only when small; a large one is streamed column by column.
-        bounds = [_SMALL_GROUP, *[2 * self._file.pace.most_ahead] * len(wanted)]
-        whole = [sum(stop - start for start, stop in group.values()) <= bound for group, bound in zip(spans, bounds)]
-        run = Ranges(self._file, [span for group, fits in zip(spans, whole) if fits for span in sorted(group.values())])
-        started: dict[int, Iterator[pa.RecordBatch]] = {}
+        whole = [size <= 2 * self._file.pace.most_ahead for size in sizes]
+        if wanted and not start.whole:
+            whole[0] = sizes[0] <= _SMALL_GROUP
+        run = Ranges(self._file, [(c.start, c.stop) for group, fits in zip(chunks, whole) if fits for c in group])
+        started: dict[int, Iterator[pa.Table]] = {}
         for number, want in enumerate(wanted):
-            self._watchers = {}
             ahead = _GROUPS_AHEAD if self._file.pace.flowing and self._file.pace.alone else 0
             for later in takewhile(whole.__getitem__, range(number, min(len(wanted), number + 1 + ahead))):
                 if later not in started:
-                    started[later] = self._whole(wanted[later].group, spans[later], run, eagerly=bool(ahead))
+                    started[later] = self._whole(wanted[later], chunks[later], run, eagerly=bool(ahead))
+            watchers: list[PageWatcher] = []
             if whole[number]:
-                parts = [(0, started.pop(number))]
+                tables = started.pop(number)
             else:
-                parts = self._streamed(
-                    want, spans[number], known if not number and want.rows.start > want.first_row else {}
-                )
-            for row, table in self._aligned(want, parts):
-                after = row + len(table) - want.first_row
-                pages = {str(leaf): watcher.page_for(after) for leaf, watcher in self._watchers.items()}
-                yield row, table, {leaf: page for leaf, page in pages.items() if page and page[2]}
+                tables, watchers = self._streamed(want, chunks[number], Start({}) if number else start)
+            # A whole group is refused before its first row, and a streamed one perhaps only after some. So a resume
+            # at a group's edge must fetch the group as this run will. One within the group has no such need.
+            next_is_whole = number + 1 < len(wanted) and whole[number + 1] and sizes[number + 1] > _SMALL_GROUP
+            row = want.rows.start
+            for table in tables:
+                if row == want.rows.start and whole[number] and sizes[number] > _SMALL_GROUP:
+                    yield Part(want.first_row + row, table.slice(0, 0), Start({}))
+                stop = row + len(table)
+                for watcher in watchers:
+                    watcher.check_rows(stop)
+                after = Start(self._pages_at(stop, watchers)) if stop < want.rows.stop else Start({}, next_is_whole)
+                yield Part(want.first_row + row, table.select(self._columns), after)
+                row = stop
 
-    def _whole(self, group: int, spans: dict[int, Span], run: Ranges, eagerly: bool) -> Iterator[pa.RecordBatch]:
-        run.start(sum(stop - start for start, stop in spans.values()))
-        held = {start: run.read(stop - start) for start, stop in sorted(spans.values())}
-        batches = self._batches(self._metadata, group, self._columns, partial(_slice_of, held), buffer_size=0)
-        small = self._metadata.row_group(group).total_byte_size <= _MOST_DECODED
-        return _when_done(Task(partial(_until_error, batches), decodes=True)) if eagerly and small else batches
+    def _pages_at(self, row: int, watchers: list[PageWatcher]) -> Pages:
+        pages = {watcher.chunk: watcher.page_for(row) for watcher in watchers}
+        return {
+            str(chunk.leaf): page
+            for chunk, page in pages.items()
+            if page and page[2] and chunk.stop - chunk.start > _WORTH_SEEKING and self._footer.is_top_level(chunk)
+        }
 
-    def _spans(self, group: int) -> dict[int, Span]:
-        spans, described = {}, self._metadata.row_group(group)
-        for leaf in (leaf for name in self._columns for leaf in self._leaves[name]):
-            chunk = described.column(leaf)
-            start = min(at for at in (chunk.data_page_offset, chunk.dictionary_page_offset, self._file.size) if at)
-            spans[leaf] = (start, min(start + chunk.total_compressed_size, self._file.size))
-        return spans
+    def _step(self, want: Wanted) -> int:
+        """How many rows make a table."""
+        group = self._footer.metadata.row_group(want.group)
+        return int(max(16, min(4096, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))))
+
+    def _whole(self, want: Wanted, chunks: list[ColumnChunk], run: Ranges, eagerly: bool) -> Iterator[pa.Table]:
+        if not chunks:
+            return _without_columns(want.rows, self._step(want))
+        run.start(sum(chunk.stop - chunk.start for chunk in chunks))
+        tables = self._held(want, {chunk: run.read(chunk.stop - chunk.start) for chunk in chunks})
+        small = self._footer.metadata.row_group(want.group).total_byte_size <= _MOST_DECODED
+        return decoded_at_once(tables) if eagerly and small else tables
+
+    def _held(self, want: Wanted, chunks: dict[ColumnChunk, bytes]) -> Iterator[pa.Table]:
+        held = {}
+        for chunk, data in chunks.items():
+            watcher = PageWatcher(self._file, chunk, [(chunk.start, chunk.stop)], 0, None)
+            held[chunk.start] = watcher.see(data)
+            watcher.check_total()
+        view = View(self._footer.metadata, want.group, list(chunks))
+        yield from Decoder(self._file, view, partial(_slice_of, held), 0).tables(want.rows, self._step(want))
 
     def _streamed(
-        self, want: Wanted, spans: dict[int, Span], known: Pages
-    ) -> list[tuple[int, Iterator[pa.RecordBatch]]]:
-        skip, total = want.rows.start - want.first_row, self._metadata.row_group(want.group).num_rows
-        entries: dict[str, Entry] = {}
-        seekable = {
-            name: leaves[0]
-            for name in self._columns
-            if len(leaves := self._leaves[name]) == 1
-            and (spans[leaves[0]][1] - spans[leaves[0]][0]) * skip > _WORTH_SEEKING * total
-        }
-        if seekable:
-            seeker = PageSeeker(self._file, self._footer, want.group)
-            tasks = {
-                name: Task(
-                    partial(seeker.enter, leaf, spans[leaf], skip, self._is_flat(leaf), known.get(str(leaf))),
-                    decodes=True,
-                )
-                for name, leaf in seekable.items()
-            }
-            entries = {name: entry for name, task in tasks.items() if (entry := task.result())}
-        parts = [
-            (
-                entry.row,
-                self._batches(entry.metadata, 0, [name], self._chunks({seekable[name]: entry.ranges}, entry.row)),
-            )
-            for name, entry in entries.items()
-        ]
-        if rest := [name for name in self._columns if name not in entries]:
-            chunks = self._chunks({leaf: [spans[leaf]] for name in rest for leaf in self._leaves[name]}, 0)
-            parts.append((0, self._batches(self._metadata, want.group, rest, chunks)))
-        return parts
+        self, want: Wanted, chunks: list[ColumnChunk], start: Start
+    ) -> tuple[Iterator[pa.Table], list[PageWatcher]]:
+        entries = self._entries(want.rows.start, chunks, start)
+        watchers = {chunk: PageWatcher(self._file, chunk, *entry) for chunk, entry in entries.items()}
+        views = [entry.view(self._footer, chunk) for chunk, entry in entries.items() if entry.row]
+        if rest := [chunk for chunk, entry in entries.items() if not entry.row]:
+            views.append(View(self._footer.metadata, want.group, rest))
+        sources = []
+        for view in views:
+            reads = _Chunks(self._file, [(entries[chunk].ranges, watchers[chunk]) for chunk in view.chunks])
+            sources.append(Decoder(self._file, view, reads.read, FIRST_READ).tables(want.rows, self._step(want)))
+        return map(_side_by_side, zip(*sources)), list(watchers.values())
 
-    def _is_flat(self, leaf: int) -> bool:
-        column = self._metadata.schema.column(leaf)
-        return not column.max_repetition_level and self._leaves.get(column.path) == [leaf]
-
-    def _chunks(self, chunks: dict[int, list[Span]], row: int) -> Callable[[int, int], bytes]:
-        for leaf, ranges in chunks.items():
-            if self._is_flat(leaf) and ranges[-1][1] - ranges[0][0] > _WORTH_SEEKING:
-                self._watchers[leaf] = PageWatcher(ranges, row)
-        return _Chunks(self._file, [(ranges, self._watchers.get(leaf)) for leaf, ranges in chunks.items()]).read
-
-    def _batches(
-        self,
-        metadata: pq.FileMetaData,
-        group: int,
-        columns: list[str],
-        read: Callable[[int, int], bytes],
-        buffer_size: int = FIRST_READ,
-    ) -> Iterator[pa.RecordBatch]:
-        described = self._metadata.row_group(0 if metadata is not self._metadata else group)
-        size = max(16, min(4096, _BATCH_BYTES * described.num_rows // max(1, described.total_byte_size)))
-        # pre_buffer would fetch the whole group before its first row.
-        reader = pq.ParquetFile(
-            RandomAccess(self._file, read),
-            metadata=metadata,
-            pre_buffer=False,
-            buffer_size=buffer_size,
-            page_checksum_verification=True,
-        ).reader
-        leaves = [leaf for name in columns for leaf in self._leaves[name]]
-        batches: Iterator[pa.RecordBatch] = reader.iter_batches(size, [group], leaves, use_threads=False)
-        return batches
-
-    def _aligned(
-        self, want: Wanted, parts: list[tuple[int, Iterator[pa.RecordBatch]]]
-    ) -> Iterator[tuple[int, pa.Table]]:
-        """Join sets of columns that start at different rows."""
-        row = want.rows.start
-        sources = [_from_row(batches, row - want.first_row - first) for first, batches in parts]
-        held: list[pa.RecordBatch | None] = [None] * len(parts)
-        while row < want.rows.stop:
-            batches = [batch if batch else next(source, None) for batch, source in zip(held, sources)]
-            present = [batch for batch in batches if batch is not None]
-            if len(present) < len(batches):
-                raise ValueError(f"row group {want.group} has fewer rows than the footer says")
-            size = min(want.rows.stop - row, *map(len, present))
-            fields = [field for batch in present for field in batch.schema]
-            arrays = [column[:size] for batch in present for column in batch.columns]
-            yield row, pa.Table.from_arrays(arrays, schema=pa.schema(fields)).select(self._columns)
-            held, row = [batch.slice(size) for batch in present], row + size
+    def _entries(self, row: int, chunks: list[ColumnChunk], start: Start) -> dict[ColumnChunk, Entry]:
+        leaves = Counter(chunk.column for chunk in chunks)
+        jobs = {}
+        for chunk in chunks:
+            seeks = leaves[chunk.column] == 1 and (chunk.stop - chunk.start) * row > _WORTH_SEEKING * chunk.rows
+            known = start.pages.get(str(chunk.leaf))
+            jobs[chunk] = partial(enter, self._file, self._footer, chunk, row if seeks else 0, known, start.counted)
+        if not self._file.backend.remote:
+            return {chunk: job() for chunk, job in jobs.items()}
+        tasks = {chunk: Task(job, decodes=not chunk.flat) for chunk, job in jobs.items()}
+        return {chunk: task.result() for chunk, task in tasks.items()}
 
 
 class _Chunks:
     """Serves Arrow's reads of several column chunks, each from a read-ahead of its own."""
 
-    def __init__(self, file: File, chunks: list[tuple[list[Span], PageWatcher | None]]) -> None:
+    def __init__(self, file: File, chunks: list[tuple[list[Span], PageWatcher]]) -> None:
         self._by_next_offset = {}
         for spans, watcher in chunks:
             (ranges := Ranges(file, spans)).start(1)
@@ -176,45 +158,22 @@ class _Chunks:
         if start not in self._by_next_offset:
             return b""
         ranges, end, watcher = chunk = self._by_next_offset.pop(start)
-        data = ranges.read(stop - start)
-        if watcher:
-            watcher.see(data)
+        data = watcher.see(ranges.read(stop - start))
         if start + len(data) < end:
             self._by_next_offset[start + len(data)] = chunk
         return data.ljust(stop - start, b"\0")  # Arrow reads a little past the chunks of old writers
 
 
-def _until_error(batches: Iterator[pa.RecordBatch]) -> tuple[list[pa.RecordBatch], Exception | None]:
-    decoded: list[pa.RecordBatch] = []
-    try:
-        decoded.extend(batches)
-    except Exception as error:  # raised after the batches before it, as it would be without decoding ahead
-        return decoded, error
-    return decoded, None
-
-
-def _when_done(task: Task[tuple[list[pa.RecordBatch], Exception | None]]) -> Iterator[pa.RecordBatch]:
-    batches, error = task.result()
-    yield from batches
-    if error:
-        raise error
-
-
 def _slice_of(held: dict[int, bytes], start: int, stop: int) -> bytes:
-    origin = max(offset for offset in held if offset <= start)
-    return held[origin][start - origin : stop - origin].ljust(stop - start, b"\0")
+    origin = max((offset for offset in held if offset <= start), default=None)
+    return b"" if origin is None else held[origin][start - origin : stop - origin].ljust(stop - start, b"\0")
 
 
-def _from_row(batches: Iterator[pa.RecordBatch], skip: int) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        if skip < len(batch):
-            yield batch.slice(max(0, skip))
-        skip -= len(batch)
+def _side_by_side(tables: Sequence[pa.Table]) -> pa.Table:
+    schema = pa.schema([field for table in tables for field in table.schema])
+    return pa.Table.from_arrays([column for table in tables for column in table.columns], schema=schema)
 
 
-def _leaves_by_column(metadata: pq.FileMetaData) -> dict[str, list[int]]:
-    reader = pq.ParquetFile(pa.BufferReader(b""), metadata=metadata).reader
-    leaves: dict[str, list[int]] = {}
-    for leaf, path in enumerate(reader.column_paths):
-        leaves.setdefault(path[0], []).append(leaf)
-    return leaves
+def _without_columns(rows: range, step: int) -> Iterator[pa.Table]:
+    """Tables that only count rows. Their one column is not among the wanted ones, and is dropped."""
+    return (pa.table({"": pa.nulls(min(step, rows.stop - start))}) for start in rows[::step])

@@ -1,11 +1,11 @@
 """A `File` as the seekable object that Arrow's readers want, for formats with a footer."""
 
-import io
 from collections.abc import Callable
 from typing import Any
 
-from ..storage.chunks import CHUNK
+from ..storage.chunks import CHUNK, Damage
 from ..storage.file import File, mark_of
+from .arrow_errors import ArrowSource
 from .base import Anchor
 
 
@@ -18,12 +18,9 @@ def identify(file: File, anchor: Anchor | None) -> list[Any]:
     return mark_of(start, file.keep(start, file.size))
 
 
-class RandomAccess(io.RawIOBase):
+class RandomAccess(ArrowSource):
     def __init__(self, file: File, read: Callable[[int, int], bytes] | None = None) -> None:
         self._size, self._read, self._at = file.size, read or file.read, 0
-
-    def readable(self) -> bool:
-        return True
 
     def seekable(self) -> bool:
         return True
@@ -32,7 +29,9 @@ class RandomAccess(io.RawIOBase):
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
-    def read(self, size: int = -1) -> bytes:
+    def fetch(self, size: int) -> bytes:
+        if self._at < 0:
+            raise Damage("the footer is corrupt: it points before the start of the file")
         data = self._read(self._at, self._size if size < 0 else self._at + size)
         self._at += len(data)
         return data

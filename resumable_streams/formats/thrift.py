@@ -1,21 +1,126 @@
 """Thrift's compact protocol, without a schema: enough to read page headers and to edit a Parquet footer.
 
-A struct is {field id: [type, value]} and a list is [item type, items].
+A struct is {field id: [type, value]}, a list is [item type, items], and a map is its bytes. Every value takes at least
+one byte of the input, so time and memory are bounded by the input's size.
 """
 
-import io
 from typing import Any
 
+from ..storage.chunks import Damage
+
 Struct = dict[int, list[Any]]
-_TRUE, _FALSE, _BYTE, _DOUBLE, _BINARY, _LIST, _STRUCT = 1, 2, 3, 7, 8, 9, 12
-_INTEGERS = (4, 5, 6)
+_TRUE, _FALSE, _BYTE, _BINARY, _MAP, _STRUCT = 1, 2, 3, 8, 11, 12
+_INTEGERS, _LISTS = (4, 5, 6), (9, 10)
+_FIXED_SIZES = {_TRUE: 1, _FALSE: 1, _BYTE: 1, 7: 8, 13: 16}  # 7 is a double, and 13 a UUID
+_DEEPEST = 32
 
 
-def _read_varint(source: io.BytesIO) -> int:
-    value = shift = 0
-    while (byte := source.read(1)[0]) & 0x80:
-        value, shift = value | (byte & 0x7F) << shift, shift + 7
-    return value | byte << shift
+class Incomplete(Damage):
+    """The input ends inside a value."""
+
+
+def read(data: bytes, start: int = 0) -> tuple[Struct, int]:
+    """The struct at `start`, and the offset of its end. Raises `Damage` for bytes that are no struct."""
+    parser = _Parser(data, start)
+    return parser.struct(0), parser.at
+
+
+def integer(struct: Struct, number: int) -> int:
+    return int(_field(struct, number, _INTEGERS))
+
+
+def member(struct: Struct, number: int) -> Struct:
+    value: Struct = _field(struct, number, (_STRUCT,))
+    return value
+
+
+def members(struct: Struct, number: int) -> list[Struct]:
+    item, items = _field(struct, number, _LISTS)
+    if items and item != _STRUCT:
+        raise Damage(f"Thrift field {number} is no list of structs")
+    structs: list[Struct] = items
+    return structs
+
+
+def of_integer(value: int) -> list[Any]:
+    """A 64-bit field."""
+    return [_INTEGERS[-1], value]
+
+
+def of_members(structs: list[Struct]) -> list[Any]:
+    return [_LISTS[0], [_STRUCT, structs]]
+
+
+def _field(struct: Struct, number: int, kinds: tuple[int, ...]) -> Any:
+    if number not in struct or struct[number][0] not in kinds:
+        raise Damage(f"Thrift field {number} is missing")
+    return struct[number][1]
+
+
+class _Parser:
+    def __init__(self, data: bytes, at: int) -> None:
+        self._data, self.at = data, at
+
+    def struct(self, depth: int) -> Struct:
+        fields: Struct = {}
+        number = 0
+        while header := self._byte():
+            step, kind = divmod(header, 16)
+            number = number + step if step else self._integer()
+            fields[number] = [kind, None if kind in (_TRUE, _FALSE) else self._value(kind, depth + 1)]
+        return fields
+
+    def _value(self, kind: int, depth: int) -> Any:
+        if kind in _INTEGERS:
+            return self._integer()
+        if kind == _BINARY:
+            return self._take(self._size())
+        if kind in _FIXED_SIZES:
+            return self._take(_FIXED_SIZES[kind])
+        if depth > _DEEPEST:
+            raise Damage("Thrift values are nested too deeply")
+        if kind == _STRUCT:
+            return self.struct(depth)
+        if kind in _LISTS:
+            size, item = divmod(self._byte(), 16)
+            return [item, [self._value(item, depth + 1) for _ in range(self._size() if size == 15 else size)]]
+        if kind == _MAP:
+            start, size = self.at, self._size()
+            key_and_value = divmod(self._byte(), 16) if size else ()
+            for item in key_and_value * size:
+                self._value(item, depth + 1)
+            return self._data[start : self.at]
+        raise Damage(f"{kind} is no Thrift type")
+
+    def _byte(self) -> int:
+        if self.at >= len(self._data):
+            raise Incomplete("a Thrift value does not end")
+        self.at += 1
+        return self._data[self.at - 1]
+
+    def _take(self, size: int) -> bytes:
+        if size > len(self._data) - self.at:
+            raise Incomplete("a Thrift value does not end")
+        self.at += size
+        return self._data[self.at - size : self.at]
+
+    def _size(self) -> int:
+        if (size := self._varint()) > len(self._data) - self.at:
+            raise Incomplete("a Thrift value does not end")
+        return size
+
+    def _integer(self) -> int:
+        zigzag = self._varint()
+        return zigzag >> 1 ^ -(zigzag & 1)
+
+    def _varint(self) -> int:
+        value = 0
+        for shift in range(0, 64, 7):
+            byte = self._byte()
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value & (1 << 64) - 1
+        raise Damage("a Thrift integer is longer than 64 bits")
 
 
 def _varint(value: int) -> bytes:
@@ -26,35 +131,12 @@ def _varint(value: int) -> bytes:
     return bytes([*encoded, value])
 
 
-def read(source: io.BytesIO, kind: int = _STRUCT) -> Any:
-    """Raises IndexError when `source` ends too soon."""
-    if kind in _INTEGERS:
-        zigzag = _read_varint(source)
-        return zigzag >> 1 ^ -(zigzag & 1)
-    if kind in (_TRUE, _FALSE, _BYTE, _DOUBLE):
-        return source.read(8 if kind == _DOUBLE else 1)
-    if kind == _BINARY:
-        return source.read(_read_varint(source))
-    if kind == _LIST:
-        size, item = divmod(source.read(1)[0], 16)
-        return [item, [read(source, item) for _ in range(_read_varint(source) if size == 15 else size)]]
-    if kind != _STRUCT:
-        raise ValueError(f"unknown Thrift type {kind}")
-    fields: Struct = {}
-    number = 0
-    while header := source.read(1)[0]:
-        step, member = divmod(header, 16)
-        number = number + step if step else read(source, _INTEGERS[0])
-        fields[number] = [member, None if member in (_TRUE, _FALSE) else read(source, member)]
-    return fields
-
-
 def write(value: Any, kind: int = _STRUCT) -> bytes:
     if kind in _INTEGERS:
         return _varint(value << 1 ^ value >> 63)
     if kind == _BINARY:
         return _varint(len(value)) + bytes(value)
-    if kind == _LIST:
+    if kind in _LISTS:
         item, items = value
         return bytes([0xF0 | item]) + _varint(len(items)) + b"".join(write(each, item) for each in items)
     if kind != _STRUCT:

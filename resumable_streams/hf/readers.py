@@ -113,17 +113,31 @@ def _parquet(builder: Any, common: Common, fallback: Fallback) -> Reader:
         **{**common, "skip_bad": common["skip_bad"] or getattr(config, "on_bad_files", "error") != "error"},
         schema=schema_of(builder.info.features),
         cast=table_cast,
+        special=_special(builder.info.features),
         columns=config.columns and list(config.columns),
         filter=pq.filters_to_expression(config.filters) if isinstance(config.filters, list) else config.filters,
     )
 
 
 def _arrow(builder: Any, common: Common, fallback: Fallback) -> Reader:
-    return Arrow(**common, schema=schema_of(builder.info.features), cast=table_cast)
+    features = builder.info.features
+    return Arrow(**common, schema=schema_of(features), cast=table_cast, special=_special(features))
 
 
 def _webdataset(builder: Any, common: Common, fallback: Fallback) -> Reader:
-    return WebDataset(**common, decode=partial(_decode_sample, builder))
+    features = builder.info.features
+    # This builder's config has no features. The only trace of features= is its hash in the config's id.
+    declared = builder.config_id == builder.config.create_config_id(builder.config_kwargs, features)
+    return WebDataset(
+        **{**common, "declared": declared},
+        schema=schema_of(features),
+        special=_special(features),
+        decode=partial(_decode_sample, builder),
+    )
+
+
+def _special(features: Any) -> frozenset[str]:
+    return frozenset(name for name, feature in (features or {}).items() if require_storage_cast(feature))
 
 
 def _decode_sample(builder: Any, url: str, members: Members) -> Row:

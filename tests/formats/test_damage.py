@@ -60,6 +60,10 @@ def cut(data):
     return data[: len(data) * 2 // 3]
 
 
+def zeroed_from(fraction):
+    return lambda data: data[: int(len(data) * fraction)].ljust(len(data), b"\0")
+
+
 def flipped(at):
     def flip(data):
         place = at if isinstance(at, int) else int(len(data) * at)
@@ -77,7 +81,17 @@ def flipped(at):
         ),
         ("feather.arrow", cut, "corrupt"),
         ("arrow", lambda data: data[:-8], "cut off"),
-        ("tar", lambda data: data.rstrip(b"\0").ljust((len(data.rstrip(b"\0")) + 511) // 512 * 512, b"\0"), "cut off"),
+        ("tar", lambda data: data[: data.index(b"000070.text")], "lacks members"),
+        *((kind, zeroed_from(0.5), "zeroed") for kind in ("tar", "arrow")),
+        *((kind, zeroed_from(0), "zeroed") for kind in ("jsonl.gz", "jsonl.zst", "jsonl.bz2", "jsonl.xz", "csv.lz4")),
+        *((kind, zeroed_from(0.5), "corrupt") for kind in ("feather.arrow", "jsonl.zst")),
+        ("parquet", zeroed_from(0.5), "footer"),
+        ("tar", zeroed_from(0), "zeroed"),
+        ("tar", lambda data: data.replace(data[data.index(b"000070.id") :][:512], bytes(512)), "zeroed"),
+        ("arrow", lambda data: data[:-4] + bytes(100), "zeroed"),
+        ("arrow", lambda data: data + data, "the file goes on"),
+        ("jsonl.gz", lambda data: data + bytes(len(data)), "zeroed"),
+        ("jsonl.zst", lambda data: data + bytes(100), "zeroed"),
         ("tar", flipped(1024 + 150), "header is corrupt"),
         ("jsonl.gz", flipped(-6), "checksum"),
         ("tar.gz", flipped(-6), "checksum"),

@@ -1,0 +1,122 @@
+"""The framing of Arrow IPC: the messages of a stream, and the footer of a file.
+
+The numbers are field indices in Arrow's Message.fbs and File.fbs.
+"""
+
+import io
+import struct
+from itertools import pairwise
+from typing import Any
+
+from ..storage.chunks import Damage
+from ..storage.file import File
+from ..storage.stream import ByteStream
+from .arrow_errors import ArrowSource
+
+FILE_MAGIC = b"ARROW1"
+END = b"\xff\xff\xff\xff\0\0\0\0"
+_MESSAGE_KIND, _MESSAGE_HEADER, _MESSAGE_BODY_SIZE = 1, 2, 3
+_DICTIONARY, _BATCH = 2, 3  # kinds of message
+_DICTIONARY_ID, _DICTIONARY_IS_DELTA = 0, 2
+_FOOTER_BLOCK_LISTS = (2, 3)  # dictionaries and batches
+_BLOCK = struct.Struct("<qi4xq")  # offset, size of the metadata, size of the body
+_MOST_PADDING = 64
+
+
+class Messages(ArrowSource):
+    """An IPC stream that starts with the messages in `needs` and goes on from where `stream` is.
+
+    `needs` holds [start, stop, dictionary id] for the schema and for every dictionary message in force.
+    """
+
+    def __init__(self, stream: ByteStream, needs: list[list[Any]]) -> None:
+        self._stream, self.needs = stream, needs
+        self._pending = io.BytesIO(b"".join(stream.file.read(start, stop) for start, stop, _ in needs))
+
+    def fetch(self, size: int) -> bytes:
+        if size and not (data := self._pending.read(size)):
+            self._pending = io.BytesIO(self._next_message())
+            data = self._pending.read(size)
+        return data if size else b""
+
+    def _next_message(self) -> bytes:
+        start = self._stream.offset
+        prefix = self._read(4)
+        prefix += self._read(4) if prefix == END[:4] else b""
+        metadata = self._read(int.from_bytes(prefix[-4:], "little"))
+        if not metadata:
+            # Old writers end a stream with four zeros, so Arrow would take any zeroed stretch for the end.
+            if self._stream.offset < self._stream.file.size:
+                raise Damage(f"the Arrow stream ends at byte {start:,} but the file goes on; it may be zeroed there")
+            return prefix
+        message = _follow(metadata, 0)
+        body = self._read(_scalar(metadata, message, _MESSAGE_BODY_SIZE, "<q"))
+        kind = _scalar(metadata, message, _MESSAGE_KIND, "<B")
+        if kind != _BATCH:
+            identity, needs = None, self.needs
+            if kind == _DICTIONARY:
+                header = _follow(metadata, _field(metadata, message, _MESSAGE_HEADER))
+                identity = _scalar(metadata, header, _DICTIONARY_ID, "<q")
+                if not _scalar(metadata, header, _DICTIONARY_IS_DELTA, "<B"):
+                    needs = [need for need in needs if need[2] != identity]
+            self.needs = [*needs, [start, self._stream.offset, identity]]
+        return b"".join([prefix, metadata, body])
+
+    def _read(self, size: int) -> bytes:
+        # Arrow takes a cut at a message boundary for the end, so the end marker is required.
+        if not 0 <= size <= self._stream.file.size - self._stream.offset:
+            raise Damage("the Arrow stream is cut off or corrupt, or its writer was never closed")
+        return self._stream.read(size)
+
+
+def check_footer(file: File) -> None:
+    """Arrow reads the messages that the footer lists. It would not notice one that is left out or listed twice."""
+    tail = file.read(max(0, file.size - 10), file.size)
+    start = file.size - 10 - int.from_bytes(tail[:4], "little")
+    if tail[4:] != FILE_MAGIC or start < 0:
+        raise Damage("the file does not end in an Arrow footer; it is corrupt or cut off")
+    footer = file.read(start, file.size - 10)
+    spans = []
+    for index in _FOOTER_BLOCK_LISTS:
+        if field := _field(footer, _follow(footer, 0), index):
+            blocks = _follow(footer, field)
+            size = _BLOCK.size * _unpack("<I", footer, blocks)
+            if blocks + 4 + size > len(footer):
+                raise Damage("the Arrow footer is corrupt")
+            spans += [(at, at + head + body) for at, head, body in _BLOCK.iter_unpack(footer[blocks + 4 :][:size])]
+    spans = sorted(spans) or [(0, _end_of_schema(file))]
+    for (first, stop), (following, _) in pairwise([*spans, (start, start)]):
+        if not 0 <= first < stop <= following <= stop + len(END) + _MOST_PADDING:
+            raise Damage("the Arrow footer is corrupt: it does not list the file's batches end to end")
+
+
+def _end_of_schema(file: File) -> int:
+    head = file.read(0, 2 * _MOST_PADDING)
+    at = len(head) - len(head[len(FILE_MAGIC) :].lstrip(b"\0"))
+    at -= at % 4
+    at += 4 * head.startswith(END[:4], at)
+    return at + 4 + _unpack("<I", head, at)
+
+
+def _unpack(code: str, buffer: bytes, at: int) -> int:
+    if not 0 <= at <= len(buffer) - struct.calcsize(code):
+        raise Damage("the metadata of an Arrow message is corrupt")
+    return int(struct.unpack_from(code, buffer, at)[0])
+
+
+def _follow(buffer: bytes, at: int) -> int:
+    return at + _unpack("<I", buffer, at)
+
+
+def _field(buffer: bytes, table: int, index: int) -> int:
+    """Where a flatbuffer table keeps a field; 0 when it has its default."""
+    layout = table - _unpack("<i", buffer, table)
+    if 4 + 2 * index >= _unpack("<H", buffer, layout):
+        return 0
+    offset = _unpack("<H", buffer, layout + 4 + 2 * index)
+    return offset and table + offset
+
+
+def _scalar(buffer: bytes, table: int, index: int, code: str) -> int:
+    at = _field(buffer, table, index)
+    return at and _unpack(code, buffer, at)
