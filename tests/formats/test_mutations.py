@@ -1,0 +1,12 @@
+"""Seeded damage gives the right rows, a named error or a counted skip. tests/support/mutations.py has the long run."""
+
+import pytest
+
+from tests.support.mutations import KINDS, Bench
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_mutations(server, kind):
+    bench = Bench(kind, server)
+    outcomes = [bench.check(seed).name for seed in range(12)]
+    assert "damage reported" in outcomes
