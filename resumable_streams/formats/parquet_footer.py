@@ -5,6 +5,7 @@ The numbers are field ids in parquet.thrift.
 
 import copy
 import threading
+from contextlib import suppress
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ from ..storage.chunks import CHUNK, Damage
 from ..storage.file import File
 from . import thrift
 from .arrow_errors import decoding
+from .random_access import RandomAccess
 
 _FILE_ROWS, _FILE_GROUPS = 3, 4
 _GROUP_CHUNKS, _GROUP_ROWS = 1, 3
@@ -43,9 +45,13 @@ class ColumnChunk(NamedTuple):
         return f"column {self.column!r} of row group {self.group}"
 
 
+class _Opened(Exception):
+    """Arrow has accepted the metadata of some chunks, and asks for their first bytes."""
+
+
 class Footer:
     def __init__(self, file: File) -> None:
-        self._size, self._bytes = file.size, _fetch(file)
+        self._file, self._size, self._bytes = file, file.size, _fetch(file)
         self._struct: thrift.Struct = {}
         self._parsing = threading.Lock()
         with decoding(_FOOTER):
@@ -70,6 +76,7 @@ class Footer:
     def chunks(self, group: int, columns: set[str]) -> list[ColumnChunk]:
         """The chunks of `columns`, in the order of the file."""
         leaves = [leaf for leaf, path in enumerate(self._paths) if path[0] in columns]
+        self._try_opening(group, leaves or [0])
         if not leaves:
             self._chunk(group, 0)  # the group's count of rows will be trusted, so it is compared with a column's
         chunks = sorted((self._chunk(group, leaf) for leaf in leaves), key=lambda chunk: chunk.start)
@@ -79,6 +86,17 @@ class Footer:
             if not 0 < chunk.start < chunk.stop:
                 raise Damage(f"{_FOOTER} is corrupt: it gives {chunk.label} no place in the file")
         return chunks
+
+    def _try_opening(self, group: int, leaves: list[int]) -> None:
+        """pyarrow's `column()` aborts the process on some corrupt metadata, which its reader refuses with an error."""
+
+        def stop(start: int, stop: int) -> bytes:
+            raise _Opened
+
+        source = RandomAccess(self._file, stop)
+        with suppress(_Opened), decoding(_FOOTER, source):
+            reader = pq.ParquetFile(source, metadata=self.metadata, pre_buffer=False, buffer_size=64).reader
+            next(reader.iter_batches(1, [group], leaves, False), None)
 
     def _chunk(self, group: int, leaf: int) -> ColumnChunk:
         with decoding(_FOOTER):

@@ -1,14 +1,15 @@
 """Fetching the wanted rows of a Parquet file's row groups in bounded memory."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from ..storage.background import Task
+from ..storage.chunks import Damage
 from ..storage.file import FIRST_READ, File
 from ..storage.ranges import Ranges
 from .parquet_decoding import Decoder, View, decoded_at_once
@@ -49,43 +50,77 @@ class Part(NamedTuple):
     after: Start
 
 
+class _Group(NamedTuple):
+    want: Wanted
+    chunks: list[ColumnChunk]
+    size: int
+    whole: bool
+    """Whole groups are fetched as one run, which hides the latency of many small columns. Others are streamed."""
+    damage: Damage | None = None
+    """In its part of the footer. This is raised only when the reading reaches the group."""
+
+    @property
+    def is_streamed_by_a_resume(self) -> bool:
+        return self.whole and self.size > _SMALL_GROUP
+
+
 class Groups:
     def __init__(self, file: File, footer: Footer, columns: Sequence[str]) -> None:
         self._file, self._footer, self._columns = file, footer, list(columns)
+        self._run = Ranges(file, [])
 
     def parts(self, wanted: Sequence[Wanted], start: Start) -> Iterator[Part]:
-        chunks = [self._footer.chunks(want.group, set(self._columns)) for want in wanted]
-        sizes = [sum(chunk.stop - chunk.start for chunk in group) for group in chunks]
-        # Whole groups are fetched as one run, which hides the latency of many small columns. The first may
-        # be a resume's, so it is whole only when small; a large one is streamed column by column.
-        whole = [size <= 2 * self._file.pace.most_ahead for size in sizes]
-        if wanted and not start.whole:
-            whole[0] = sizes[0] <= _SMALL_GROUP
-        run = Ranges(self._file, [(c.start, c.stop) for group, fits in zip(chunks, whole) if fits for c in group])
+        pace = self._file.pace
         started: dict[int, Iterator[pa.Table]] = {}
-        for number, want in enumerate(wanted):
-            ahead = _GROUPS_AHEAD if self._file.pace.flowing and self._file.pace.alone else 0
-            for later in takewhile(whole.__getitem__, range(number, min(len(wanted), number + 1 + ahead))):
-                if later not in started:
-                    started[later] = self._whole(wanted[later], chunks[later], run, eagerly=bool(ahead))
-            watchers: list[PageWatcher] = []
-            if whole[number]:
-                tables = started.pop(number)
-            else:
-                tables, watchers = self._streamed(want, chunks[number], Start({}) if number else start)
+        for group, upcoming in self._with_upcoming(wanted, start):
+            if group.damage:
+                raise group.damage
+            ahead = _GROUPS_AHEAD if pace.flowing and pace.alone else 0
+            for later in takewhile(lambda each: each.whole, [group, *islice(upcoming, ahead)]):
+                if later.want.group not in started:
+                    started[later.want.group] = self._whole(later, eagerly=bool(ahead))
+            want = group.want
+            tables, watchers = (
+                (started.pop(want.group), []) if group.whole else self._streamed(want, group.chunks, start)
+            )
             # A whole group is refused before its first row, and a streamed one perhaps only after some. So a resume
-            # at a group's edge must fetch the group as this run will. One within the group has no such need.
-            next_is_whole = number + 1 < len(wanted) and whole[number + 1] and sizes[number + 1] > _SMALL_GROUP
+            # at a group's edge must fetch the group as this run will. An empty part lifts that once it has passed.
+            start = Start({}, whole=bool(upcoming) and upcoming[0].is_streamed_by_a_resume)
             row = want.rows.start
             for table in tables:
-                if row == want.rows.start and whole[number] and sizes[number] > _SMALL_GROUP:
-                    yield Part(want.first_row + row, table.slice(0, 0), Start({}))
+                if row == want.rows.start and group.is_streamed_by_a_resume:
+                    yield Part(want.first_row + row, table.slice(0, 0).select(self._columns), Start({}))
                 stop = row + len(table)
                 for watcher in watchers:
                     watcher.check_rows(stop)
-                after = Start(self._pages_at(stop, watchers)) if stop < want.rows.stop else Start({}, next_is_whole)
+                after = Start(self._pages_at(stop, watchers)) if stop < want.rows.stop else start
                 yield Part(want.first_row + row, table.select(self._columns), after)
                 row = stop
+
+    def _with_upcoming(self, wanted: Sequence[Wanted], start: Start) -> Iterator[tuple[_Group, deque[_Group]]]:
+        """Each group, with as many of the next ones as may be read ahead. A file can have thousands."""
+        pace = self._file.pace
+        upcoming: deque[_Group] = deque()
+        size = 0
+        for number, want in enumerate(wanted):
+            # The first group may be a resume's, so it is whole only when small.
+            upcoming.append(self._describe(want, 2 * pace.most_ahead if number or start.whole else _SMALL_GROUP))
+            size += upcoming[-1].size
+            while len(upcoming) > _GROUPS_AHEAD and size - upcoming[0].size > pace.ahead + pace.request:
+                size -= upcoming[0].size
+                yield upcoming.popleft(), upcoming
+        while upcoming:
+            yield upcoming.popleft(), upcoming
+
+    def _describe(self, want: Wanted, largest_whole: int) -> _Group:
+        try:
+            chunks = self._footer.chunks(want.group, set(self._columns))
+        except Damage as damage:
+            return _Group(want, [], 0, whole=False, damage=damage)
+        size = sum(chunk.stop - chunk.start for chunk in chunks)
+        if size <= largest_whole:
+            self._run.extend((chunk.start, chunk.stop) for chunk in chunks)
+        return _Group(want, chunks, size, whole=size <= largest_whole)
 
     def _pages_at(self, row: int, watchers: list[PageWatcher]) -> Pages:
         pages = {watcher.chunk: watcher.page_for(row) for watcher in watchers}
@@ -100,11 +135,12 @@ class Groups:
         group = self._footer.metadata.row_group(want.group)
         return int(max(16, min(4096, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))))
 
-    def _whole(self, want: Wanted, chunks: list[ColumnChunk], run: Ranges, eagerly: bool) -> Iterator[pa.Table]:
+    def _whole(self, group: _Group, eagerly: bool) -> Iterator[pa.Table]:
+        want, chunks = group.want, group.chunks
         if not chunks:
             return _without_columns(want.rows, self._step(want))
-        run.start(sum(chunk.stop - chunk.start for chunk in chunks))
-        tables = self._held(want, {chunk: run.read(chunk.stop - chunk.start) for chunk in chunks})
+        self._run.start(group.size)
+        tables = self._held(want, {chunk: self._run.read(chunk.stop - chunk.start) for chunk in chunks})
         small = self._footer.metadata.row_group(want.group).total_byte_size <= _MOST_DECODED
         return decoded_at_once(tables) if eagerly and small else tables
 

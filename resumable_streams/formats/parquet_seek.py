@@ -7,6 +7,7 @@ the pages from the wanted one on.
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ..errors import logger
 from ..storage.chunks import Damage
 from ..storage.file import File
 from .parquet_decoding import Decoder, View
@@ -35,6 +36,8 @@ def enter(file: File, footer: Footer, chunk: ColumnChunk, row: int, known: Saved
     # The pages of a flat chunk are compared with the index as they are read. For lists it has no counts of values.
     if not counted and not (index and chunk.flat) and (index or not file.backend.remote):
         count_ahead(file, chunk, index if file.backend.remote else None)
+    if row and not _can_shorten(file, footer, chunk):
+        row = 0
     if known and row:
         return _entry(chunk, known[0], known[1], known[2], index)
     if index and row:
@@ -62,6 +65,16 @@ def _index(file: File, footer: Footer, chunk: ColumnChunk) -> list[Page] | None:
     except Damage as damage:
         report_index(file, chunk, damage)
         return None
+
+
+def _can_shorten(file: File, footer: Footer, chunk: ColumnChunk) -> bool:
+    """Arrow overlooks some damage in a footer that stops us from editing it. A resume must not lose rows to that."""
+    try:
+        footer.shortened(chunk, chunk.stop - chunk.start, chunk.rows, chunk.values)
+    except Damage as damage:
+        logger.warning("%s: the footer is damaged (%s). Reading %s from its start.", file.label, damage, chunk.label)
+        return False
+    return True
 
 
 def _page_with(row: int, pages: Iterable[Page]) -> tuple[int, Page, int]:

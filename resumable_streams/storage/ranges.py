@@ -16,14 +16,17 @@ class Ranges:
     def __init__(self, file: File, wanted: Iterable[tuple[int, int]]) -> None:
         self._file = file
         self._wanted: deque[tuple[int, int]] = deque()
+        self.extend(wanted)
+        self._requests: deque[Task[bytes]] = deque()
+        self._asked = 0  # requested and not yet handed on
+        self._buffer, self._used = b"", 0
+
+    def extend(self, wanted: Iterable[tuple[int, int]]) -> None:
         for start, stop in wanted:
             if self._wanted and self._wanted[-1][1] == start:
                 start = self._wanted.pop()[0]
             if start < stop:
                 self._wanted.append((start, stop))
-        self._requests: deque[Task[bytes]] = deque()
-        self._asked = 0  # requested and not yet handed on
-        self._buffer, self._used = b"", 0
 
     def start(self, size: int) -> None:
         """Make sure that `size` bytes are on their way."""

@@ -156,6 +156,25 @@ def test_a_wrong_count_of_a_groups_rows(tmp_path, rows):
         list(rs.resumable(load(path)))
 
 
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 20, reason="older versions have no histograms")
+def test_a_footer_that_would_abort_pyarrow(tmp_path):
+    def change(footer):
+        chunk = thrift.members(thrift.members(footer, 4)[1], 1)[1]
+        thrift.member(chunk, 3)[16] = [12, {3: [9, [6, [0] * 7]]}]  # a histogram of too many levels
+
+    (path := tmp_path / "a.parquet").write_bytes(with_footer(encode(make_rows(10), "parquet"), change))
+    stream = rs.resumable(load(path), on_bad_row="skip")
+    assert ids(stream) == [0, 1, 2, 3] and stream.progress().bad_files == 1
+
+
+def test_a_footer_that_only_pyarrow_can_parse_costs_a_resume_no_row(tmp_path, scaled_down, caplog):
+    data = write_parquet(rows := rich_rows(96, 0), 96)
+    at = data.index(b"\x19\x1c", data.index(b"\x16\xc0\x01", footer_start(data))) + 1  # the row groups' item type
+    (path := tmp_path / "a.parquet").write_bytes(data[:at] + b"\x1e" + data[at + 1 :])
+    assert assert_resumes(lambda: rs.resumable(load(path)), stops=[40, 90]) == rows
+    assert "the footer is damaged" in caplog.text
+
+
 def test_an_arrow_footer_that_leaves_out_a_batch(tmp_path):
     data = encode(make_rows(12), "feather.arrow")
     first_batch = data.index(b"\xff" * 4, 12).to_bytes(8, "little")
