@@ -170,7 +170,7 @@ def test_a_footer_that_would_abort_pyarrow(tmp_path):
 def test_a_footer_that_only_pyarrow_can_parse_costs_a_resume_no_row(tmp_path, scaled_down, caplog):
     data = write_parquet(rows := rich_rows(96, 0), 96)
     at = data.index(b"\x19\x1c", data.index(b"\x16\xc0\x01", footer_start(data))) + 1  # the row groups' item type
-    (path := tmp_path / "a.parquet").write_bytes(data[:at] + b"\x1e" + data[at + 1 :])
+    (path := tmp_path / "a.parquet").write_bytes(data[:at] + b"\x18" + data[at + 1 :])
     assert assert_resumes(lambda: rs.resumable(load(path)), stops=[40, 90]) == rows
     assert "the footer is damaged" in caplog.text
 

@@ -10,7 +10,7 @@ import pytest
 
 from resumable_streams.formats.base import Piece
 from resumable_streams.formats.csv_records import record_blocks, record_pattern
-from resumable_streams.formats.tar import members
+from resumable_streams.formats.tar_members import Archive
 from resumable_streams.formats.text import Text
 from resumable_streams.storage.file import File, Pace
 from resumable_streams.storage.settings import Shard, Store
@@ -87,6 +87,6 @@ def test_tar_members(shard_of, small_reads):
         with tarfile.open(fileobj=io.BytesIO(sink.getvalue())) as archive:
             expected = [(each.offset, each.name, archive.extractfile(each).read()) for each in archive if each.isreg()]
         shard = shard_of(sink.getvalue())
-        assert list(members(stream_of(shard))) == expected
+        assert list(Archive(stream_of(shard))) == expected
         for number, (offset, _, _) in enumerate(expected):
-            assert list(members(stream_of(shard, offset))) == expected[number:]
+            assert list(Archive(stream_of(shard, offset))) == expected[number:]
