@@ -20,7 +20,7 @@ from ..formats.base import Row, rows_of
 from ..formats.columns import Columns
 from ..formats.values import Check, MisfitError, Shaper, holds, leaves_of, shaper, survives_cast
 from .known_columns import Feature, KnownColumns
-from .tables import array_of, table_of
+from .tables import array_of, tables_of
 from .value_errors import is_about_the_value, misfit_of
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
@@ -130,7 +130,7 @@ class Formatting:
     def _without_features(self, rows: list[Row]) -> list[Row]:
         if self.in_arrow and self.format_type:
             try:
-                return self._formatted(table_of(rows, self.below.schema))
+                return [row for table in tables_of(rows, self.below.schema) for row in self._formatted(table)]
             except Exception as error:
                 if self.format_type in _TABLE_FORMATS or not is_about_the_value(error):
                     raise
@@ -177,12 +177,14 @@ class Formatting:
         if self.format_type is None and not self._casts:
             rows = complete
         else:
-            table = table_of(complete, self._source_schema)
-            table = table if table.schema == self._schema else cast_table_to_features(table, self._features)
+            table = pa.concat_tables(map(self._cast, tables_of(complete, self._source_schema)))
             if self.format_type:
                 return self._formatted(table.replace_schema_metadata(self._schema.metadata))
             rows = rows_of(table)
         return [self._features.decode_example(row, self.tokens) for row in rows] if self.decodes else rows
+
+    def _cast(self, table: pa.Table) -> pa.Table:
+        return table if table.schema == self._schema else cast_table_to_features(table, self._features)
 
     @cached_property
     def _source_schema(self) -> pa.Schema:

@@ -30,6 +30,25 @@ def table_of(rows: list[Row], schema: pa.Schema | None) -> pa.Table:
     return table
 
 
+def tables_of(rows: list[Row], schema: pa.Schema | None) -> list[pa.Table]:
+    """One table if that gives each row the types that it would have alone, and else a table for each row.
+
+    Arrow infers one type for a whole column, so a row's value would depend on where its block begins.
+    """
+    kinds = {} if schema is None else dict(zip(schema.names, schema.types))
+
+    def is_settled(name: str, values: list[object]) -> bool:
+        if name in kinds and holds(kinds[name])(values):
+            return True
+        found = set(map(type, values))
+        return len(found) == 1 and found <= {str, bytes, int, float, bool, type(None)}
+
+    same_columns = all(row.keys() == rows[0].keys() for row in rows)
+    if same_columns and all(is_settled(name, values) for name, values in batch_of(rows).items()):
+        return [table_of(rows, schema)]
+    return [table_of([row], schema) for row in rows]
+
+
 def array_of(column: str, values: list[object], kind: pa.DataType | None) -> pa.Array:
     if kind is not None and holds(kind)(values):
         try:

@@ -178,3 +178,10 @@ def test_files_that_are_replayed_may_drift_too(tmp_path):
     with zipfile.ZipFile(archive := tmp_path / "c.jsonl.zip", "w") as members:
         members.writestr("0.jsonl", encode(later, "jsonl"))
     assert list(rs.resumable(load(archive, features=Features(text=Value("string"))))) == [{"text": "x"}]
+
+
+def test_a_formatted_value_does_not_depend_on_its_neighbours(tmp_path):
+    (path := tmp_path / "a.csv").write_text("n,v\n" + "1,1\n" * 10_000 + "2,3\n4,0.5\n5,\n6,7\n")
+    dataset = load(path).skip(10_000).with_format("numpy")
+    rows = assert_resumes(lambda: rs.resumable(dataset))
+    assert [str(row["v"]) for row in rows] == ["3", "0.5", "None", "7"]
