@@ -16,7 +16,7 @@ from ..storage.stream import ByteStream
 from . import csv_types
 from .base import Anchor, Cast, Piece, Reader, Records, Row, rows_of
 from .csv_records import record_blocks, record_pattern
-from .lines import TextualReader
+from .lines import ZEROED, TextualReader
 from .values import MisfitError
 
 _HEAD_ROWS = 10_000  # what `datasets` infers its first types from
@@ -105,6 +105,8 @@ class Csv(TextualReader):
         return self._parse(offsets[:half], records[:half], kinds) + self._parse(offsets[half:], records[half:], kinds)
 
     def _rows(self, records: list[bytes], kinds: Mapping[str, str]) -> list[Row]:
+        if any(map(self.is_zeroed, records)):
+            raise MisfitError(None, ZEROED)
         try:
             rows = csv_types.parse(records, kinds, self.dialect)
         except _UNFIT:
@@ -200,6 +202,8 @@ class Csv(TextualReader):
             size *= 4
 
     def _names(self, file: File, record: bytes) -> list[str]:
+        if self.is_zeroed(record):
+            raise file.damaged(0, ZEROED)
         dialect = {key: value for key, value in self.dialect.items() if key != "usecols"}
         try:
             found = csv_types.read_csv(record, dialect, header=None if self.header is None else 0).columns
@@ -233,11 +237,13 @@ class Csv(TextualReader):
 
 
 def _diagnose(error: Exception) -> str:
+    if isinstance(error, MisfitError):
+        return error.problem
     if isinstance(error, UnicodeError):
         return "the record is not UTF-8; check encoding= in load_dataset"
     if match := re.search(r"Expected (\d+) fields in line \d+, saw (\d+)", str(error)):
         return (
-            f"the record has {match[2]} fields and the header {match[1]}; a title above the header needs "
-            "skiprows= in load_dataset, and another separator needs sep="
+            f"the record has {match[2]} fields and the header {match[1]}; a separator inside a value needs "
+            "quotes, a title above the header needs skiprows= in load_dataset, and another separator needs sep="
         )
     return f"the value does not fit its feature ({str(error).strip()[:200]})"

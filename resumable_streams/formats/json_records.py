@@ -13,7 +13,8 @@ _SPACE = b" \t\r\n\xef\xbb\xbf"  # `cat` leaves each file's byte order mark in t
 _OPENS_A_VALUE = re.compile(rb"[ \t]*[^,:\]}\s]")
 _GAP = re.compile(r"[ \t\r\n\ufeff]*")
 _AFTER_A_RECORD = re.compile(r"[ \t\ufeff]*([{\r\n]|\Z)")
-_REST_OF_LINE = re.compile(r"[^\r\n]*(\r\n|\r|\n)?")
+_DAMAGE_END = re.compile(r'\}[ \t]*(?=\{ *")|\r\n|\r|\n|\Z')  # the next object on its line, or the line's end
+_WHOLE_LINE_OBJECT = re.compile(r"\{[^\r\n]*:[^\r\n]*\}[ \t]*(\r|\n|\Z)")
 TOO_DEEP = "the record nests too deep"
 _decoder = json.JSONDecoder()
 
@@ -38,7 +39,7 @@ def one_record_a_line(data: bytes, starts: Offsets) -> bool:
 
 
 class Found(NamedTuple):
-    """A record, or a line that is no part of one."""
+    """A record, or a stretch of at most one line that is no part of one."""
 
     offset: int
     data: bytes
@@ -51,11 +52,14 @@ def find_records(data: bytes) -> Iterator[Found]:
     at, after_damage = 0, False
     while (start := _end_of(_GAP, text, at)) < len(text):
         line = max(at, text.rfind("\n", at, start) + 1, text.rfind("\r", at, start) + 1)
-        # An indented object after a damaged line may be the inside of that record, and must not pass for a row.
-        inside = after_damage and text[line] != "{" and not starts_record(data, line)
+        # After a damaged line, an object may be the inside of that record, and must not pass for a row.
+        starts_line = text[line - 1] in "\r\n"
+        inside = (
+            after_damage and starts_line and not (_WHOLE_LINE_OBJECT.match(text, line) or starts_record(data, line))
+        )
         at, problem = (start, "the line is part of a damaged record") if inside else _record_end(text, start)
         if after_damage := problem is not None:
-            at = _end_of(_REST_OF_LINE, text, start)
+            at = next(_DAMAGE_END.finditer(text, start)).end()
         yield Found(start, data[start:at], problem)
 
 

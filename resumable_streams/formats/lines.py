@@ -19,6 +19,8 @@ from .values import MisfitError
 CONTEXT = 64
 """How many bytes before a line are looked at to tell whether a record starts there."""
 _LINE_END = re.compile(rb"\r\n|\n|\r")
+_ZEROS = bytes(32)
+ZEROED = "a stretch of the file is zero bytes"
 Offsets = npt.NDArray[np.int64]
 StartsRecord = Callable[[bytes, int], bool]
 
@@ -33,6 +35,10 @@ class Lines(NamedTuple):
 class TextualReader(Reader):
     encoding: str | None = None
     errors: str | None = None
+
+    def is_zeroed(self, data: bytes) -> bool:
+        """Whether `data` has a run of zero bytes, as a crash or a failed download leaves. Rules 1 take it for text."""
+        return self.rules > 1 and b"\0" in data and _ZEROS in data
 
     def open_start(self, file: File, stop: int) -> tuple[ByteStream, bytes]:
         """The stream past any byte order mark, and a look at its first bytes."""

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from ..storage.file import File
 from .base import Row
-from .lines import LineReader, Lines, Offsets, each_line
+from .lines import ZEROED, LineReader, Lines, Offsets, each_line
 from .values import MisfitError
 
 
@@ -19,7 +19,7 @@ class Text(LineReader):
 
     def parse_block(self, data: bytes, starts: Offsets) -> list[Row] | None:
         try:
-            return self._rows(data)
+            return None if self.is_zeroed(data) else self._rows(data)
         except UnicodeDecodeError:
             return None
 
@@ -27,7 +27,7 @@ class Text(LineReader):
         for offset, line in each_line(lines):
             file.check_record(offset, len(line))
             try:
-                yield offset, self._rows(line)[0]
+                yield offset, MisfitError(None, ZEROED) if self.is_zeroed(line) else self._rows(line)[0]
             except UnicodeDecodeError as error:
                 problem = f"the line is not UTF-8 ({error.reason}); check encoding= in load_dataset"
                 yield offset, MisfitError(self.column, problem)

@@ -94,3 +94,14 @@ def test_any_cuts_and_any_anchor_give_each_record_once(tmp_path, small_reads, da
                     rest = [row for each in reader.read(piece, block.anchor, Pace()) for row in each.rows]
                     assert rest == [row for each in blocks[number + 1 :] for row in each.rows], seed
         assert (rows, bad) == (expected, sum(block.bad for block in whole)), seed
+
+
+@pytest.mark.filterwarnings("ignore:.*more than 1%")
+@pytest.mark.parametrize(("indent", "gap"), [(None, ""), (None, " "), (0, "\n"), (2, "\n")])
+def test_a_damaged_record_costs_no_other_and_gives_no_row(tmp_path, indent, gap):
+    records = [{"id": i, "parts": [{"id": -1}, {}, {"id": -2}], "text": "}{ }{}"} for i in range(9)]
+    text = gap.join(json.dumps(record, indent=indent) for record in records)
+    (path := tmp_path / "a.jsonl").write_text(text.replace('"id": 4', '"id": 4x'))
+    dataset = load(path, features=Features(id=Value("int64")))
+    for lanes in (1, 7):
+        assert sorted(ids(rs.resumable(dataset, lanes=lanes, on_bad_row="skip"))) == [0, 1, 2, 3, 5, 6, 7, 8]

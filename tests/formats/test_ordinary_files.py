@@ -162,3 +162,12 @@ def test_a_50_mb_line(tmp_path, kind):
     rows = [*ROWS[:2], {"id": 2, "text": "long, " * 8_400_000}, *ROWS[3:5]]
     (path := tmp_path / f"a.{kind}").write_bytes(encode(rows, kind))
     assert_gives(load(path, features=FEATURES), rows, stops=[2, 3], lanes=(1, 3) if kind == "jsonl" else (1,))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "txt", "csv"])
+@pytest.mark.parametrize("kept", [0, 4])
+def test_a_zeroed_text_file_is_not_taken_for_an_empty_one(tmp_path, kind, kept):
+    (good,) = write_shards(tmp_path, kind, [3])
+    (zeroed := tmp_path / f"z.{kind}").write_bytes(encode(ROWS[:kept], kind) * bool(kept) + bytes(500))
+    with pytest.raises(rs.BadDataError, match=f"z.{kind}, byte"):
+        list(rs.resumable(load([good, zeroed])))
