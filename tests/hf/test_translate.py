@@ -99,19 +99,19 @@ NEWER = {
 PIPELINES |= NEWER if NEW_DATASETS else {}
 
 
-def build(name, a, b):
-    dataset = PIPELINES[name](a, b)
-    if name == "columns side by side" and list(next(iter(dataset))) != ["id", "text"]:
-        pytest.skip("no oracle: datasets 4.8 loses the first source's columns here")
-    return dataset
+def rows_of_datasets(name, a, b):
+    # On tables, `skip` of datasets 4.8 gives skipped rows, and its axis=1 drops a source. After a map they are right.
+    if datasets.__version__.startswith("4.8.") and name in ("skip", "columns side by side"):
+        a = a.map(dict)
+    return list(PIPELINES[name](a, b))
 
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "csv"])
 @pytest.mark.parametrize("name", PIPELINES)
 def test_rows_of_datasets(tmp_path, name, kind):
     a, b = load(write_shards(tmp_path, kind, [9, 1, 12])), load(write_shards(tmp_path, kind, [6], 50, "b"))
-    dataset = build(name, a, b)
-    expected, rows = list(dataset), assert_resumes(lambda: rs.resumable(dataset))
+    dataset = PIPELINES[name](a, b)
+    expected, rows = rows_of_datasets(name, a, b), assert_resumes(lambda: rs.resumable(dataset))
     assert "REPLAYS" not in rs.resumable(dataset).explain()
     assert expected and len(rows) == len(expected)
     for got, wanted in zip(rows, expected):
@@ -127,9 +127,9 @@ def test_rows_of_datasets(tmp_path, name, kind):
 )
 def test_stages_that_count_rows_agree_on_any_lanes(tmp_path, name):
     a, b = load(write_shards(tmp_path, "jsonl", [9, 1, 12])), load(write_shards(tmp_path, "jsonl", [6], 50, "b"))
-    dataset = build(name, a, b)
+    dataset = PIPELINES[name](a, b)
     rows = assert_resumes(lambda: rs.resumable(dataset, lanes=3))
-    assert sorted(rows, key=lambda row: row["id"]) == list(dataset)
+    assert sorted(rows, key=lambda row: row["id"]) == rows_of_datasets(name, a, b)
 
 
 def png(shade):
