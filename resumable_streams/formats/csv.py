@@ -21,7 +21,7 @@ from .values import MisfitError
 
 _HEAD_ROWS = 10_000  # what `datasets` infers its first types from
 _LONGEST_HEAD = 64 << 20  # how far to look for a value in a column that starts empty
-_LABELS_ROWS = 100  # how far to look to tell whether rows have labels
+_LABELS_ROWS, _LABELS_BYTES = 100, 1 << 20  # how far to look to tell whether rows have labels
 _UNFIT = (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError)
 
 
@@ -190,10 +190,11 @@ class Csv(TextualReader):
     def _upcoming(self, stream: ByteStream) -> Iterator[bytes]:
         """The next records that are not blank. The stream stays where it is."""
         pattern, at, size = self._pattern(), 0, 256
-        while size <= _LONGEST_HEAD:
+        while size <= _LABELS_BYTES:
             data = stream.peek(size)
             ended = len(data) < size
-            while match := pattern.match(data + b"\n" if ended else data, at):
+            data += b"\n" * ended
+            while match := pattern.match(data, at):
                 if match[0].strip(self._blank):
                     yield match[0]
                 at = match.end()

@@ -34,7 +34,9 @@ class SkipCounter:
         self._bad_files, self._lost_bytes = self._bad_files + 1, self._lost_bytes + lost_bytes
         files, size = map(sum, zip(*self._parts.values()))
         if self._bad_files > _MOST_SKIPPED * files or self._lost_bytes > _MOST_SKIPPED * size:
-            self._warn(f"the rest of {self._bad_files:,} of the {files:,} files that this process reads")
+            self._warn(
+                f"the rest of {self._bad_files:,} of the {files:,} files or parts of files that this process reads"
+            )
 
     def _warn(self, what: str) -> None:
         if (count := self._bad_rows + self._bad_files) >= 2 * self._warned_at:
