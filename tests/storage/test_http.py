@@ -232,7 +232,11 @@ def test_files_and_threads_do_not_pile_up(server):
     def held(shards):
         paths = write_shards(server.root / str(shards), "parquet", [5] * shards)
         stream = rs.resumable(load(paths, features=None).shuffle(seed=0, buffer_size=5))
-        return max(len(os.listdir("/proc/self/fd")) + threading.active_count() for _ in stream)
+        threads = set(threading.enumerate())  # those of earlier tests come and go
+        return max(open_files() + len(set(threading.enumerate()) - threads) for _ in stream)
+
+    def open_files():
+        return sum(str(server.root) in os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
 
     assert held(200) <= held(20) + 10
 
