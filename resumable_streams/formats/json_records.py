@@ -29,13 +29,15 @@ def starts_record(data: bytes, at: int) -> bool:
     return bool(before) and before[-1] not in b"{[,:" and bool(_OPENS_A_VALUE.match(data, at))
 
 
-def one_record_a_line(data: bytes, starts: Offsets) -> bool:
-    """Whether each of the lines at `starts` is an object from end to end, so that none holds a part of another's."""
-    view = np.frombuffer(data, np.uint8)
-    ends = np.append(starts[1:], len(data)) - 1
-    ends -= view[ends] == ord("\n")
-    ends -= view[ends] == ord("\r")
-    return bool((view[starts] == ord("{")).all() and (view[ends] == ord("}")).all())
+def starts_of_object_lines(data: bytes) -> Offsets | None:
+    """Where the lines start, if each runs from `{` to `}`, so that none holds a part of another's record."""
+    view = np.frombuffer(data if data.endswith(b"\n") else data + b"\n", np.uint8)
+    breaks = (view == ord("\n")).nonzero()[0]
+    starts, ends = np.zeros_like(breaks), breaks - (2 if data.endswith(b"\r\n") else 1)
+    starts[1:] = breaks[:-1] + 1
+    # Comparing bytes costs less than comparing arrays this short.
+    is_sound = view[starts].tobytes() + view[ends].tobytes() == b"{" * len(starts) + b"}" * len(starts)
+    return starts if is_sound else None
 
 
 class Found(NamedTuple):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
@@ -18,10 +19,10 @@ from ..storage.file import File, Pace
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream
 from .base import Anchor, Cast, Piece, Reader, Records, Row
-from .json_records import TOO_DEEP, Found, find_records, one_record_a_line, starts_record
+from .json_records import TOO_DEEP, Found, find_records, starts_of_object_lines, starts_record
 from .json_rows import RowDecoder
 from .json_types import depth_exceeds
-from .lines import LineReader, Lines, Offsets, StartsRecord, each_line, record_blocks
+from .lines import LineReader, Lines, StartsRecord, each_line, line_starts, record_blocks
 from .values import MisfitError
 
 _HEAD = 10 << 20  # what `datasets` infers types from
@@ -102,9 +103,18 @@ class JsonLines(LineReader):
             schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(facts["schema"])))
         return replace(self, schema=schema, by_line=facts.get("by_line", True))
 
-    def parse_block(self, data: bytes, starts: Offsets) -> list[Row] | None:
-        rows = _decoder_of(self).decode(data) if one_record_a_line(data, starts) else None
-        return rows if rows is not None and len(rows) == len(starts) else None
+    def parse_block(self, data: bytes) -> list[Row] | None:
+        rows = _decoder_of(self).decode(data)
+        if rows is not None and self.rules == 1 and len(rows) != len(line_starts(data)):
+            return None
+        return rows
+
+    def row_offsets(self, lines: Lines, count: int) -> list[int]:
+        starts = starts_of_object_lines(lines.data)
+        if starts is None or len(starts) != count:
+            starts = np.array([found.offset for found in find_records(lines.data)], np.int64)
+        offsets: list[int] = (starts + lines.offset).tolist()
+        return offsets
 
     def parse_carefully(self, file: File, lines: Lines) -> Iterator[tuple[int, Row | MisfitError]]:
         for found in find_records(lines.data) if self.rules > 1 else _one_a_line(lines):

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -54,9 +55,14 @@ class TextualReader(Reader):
 class LineReader(TextualReader):
     offsets_are_bytes: ClassVar[bool] = True
 
-    def parse_block(self, data: bytes, starts: Offsets) -> list[Row] | None:
-        """A row for each of the lines at `starts`, or None to have them parsed with more care."""
+    def parse_block(self, data: bytes) -> list[Row] | None:
+        """The rows of whole records, or None to have them parsed with more care."""
         raise NotImplementedError
+
+    def row_offsets(self, lines: Lines, count: int) -> list[int]:
+        """Where the `count` rows that `parse_block` gave start."""
+        offsets: list[int] = (line_starts(lines.data) + lines.offset).tolist()
+        return offsets
 
     def parse_carefully(self, file: File, lines: Lines) -> Iterator[tuple[int, Row | MisfitError]]:
         """Each record's offset, with its row or with what is wrong with it."""
@@ -93,12 +99,11 @@ class LineReader(TextualReader):
         for lines in record_blocks(stream, start, stop if stream.plain else None, self.starts_record):
             if not anchor:
                 yield Records([], anchor := stream.anchor(lines.offset), stream.consumed)
-            starts = line_starts(lines.data)
-            rows = self.parse_block(lines.data, starts) if len(lines.data) <= self.store.limits.record_bytes else None
+            rows = self.parse_block(lines.data) if len(lines.data) <= self.store.limits.record_bytes else None
             if rows is None:
                 yield from self._one_by_one(stream, lines)
             else:
-                yield Records(rows, _after(stream, lines), stream.consumed, (starts + lines.offset).tolist)
+                yield Records(rows, _after(stream, lines), stream.consumed, partial(self.row_offsets, lines, len(rows)))
 
     def _enter(self, file: File, piece: Piece) -> tuple[ByteStream, bytes, int | None]:
         """A stream from just before the piece, the file's first bytes, and where to look for the first record."""
@@ -188,7 +193,7 @@ def record_blocks(
             if cut is None:
                 cut = end if last else edges.last_after(begin)
             if cut is not None and cut > begin:
-                yield Lines(begin, b"".join([*held, data[max(0, begin - offset) : cut - offset]]), last)
+                yield Lines(begin, b"".join([*held, memoryview(data)[max(0, begin - offset) : cut - offset]]), last)
                 begin, held = cut, []
             if last:
                 return

@@ -140,18 +140,23 @@ class Groups:
         if not chunks:
             return _without_columns(want.rows, self._step(want))
         self._run.start(group.size)
-        tables = self._held(want, {chunk: self._run.read(chunk.stop - chunk.start) for chunk in chunks})
+        held = {chunk: self._run.read(chunk.stop - chunk.start) for chunk in chunks}
+        try:
+            # Not on the decoding thread, where each step in Python would wait for the interpreter's lock.
+            tables = self._checked(want, held).tables(want.rows, self._step(want))
+        except Damage as damage:
+            return _raising(damage)
         small = self._footer.metadata.row_group(want.group).total_byte_size <= _MOST_DECODED
         return decoded_at_once(tables) if eagerly and small else tables
 
-    def _held(self, want: Wanted, chunks: dict[ColumnChunk, bytes]) -> Iterator[pa.Table]:
+    def _checked(self, want: Wanted, chunks: dict[ColumnChunk, bytes]) -> Decoder:
         held = {}
         for chunk, data in chunks.items():
             watcher = PageWatcher(self._file, chunk, [(chunk.start, chunk.stop)], 0, None)
             held[chunk.start] = watcher.see(data)
             watcher.check_total()
         view = View(self._footer.metadata, want.group, list(chunks))
-        yield from Decoder(self._file, view, partial(_slice_of, held), 0).tables(want.rows, self._step(want))
+        return Decoder(self._file, view, partial(_slice_of, held), 0)
 
     def _streamed(
         self, want: Wanted, chunks: list[ColumnChunk], start: Start
@@ -198,6 +203,12 @@ class _Chunks:
         if start + len(data) < end:
             self._by_next_offset[start + len(data)] = chunk
         return data.ljust(stop - start, b"\0")  # Arrow reads a little past the chunks of old writers
+
+
+def _raising(damage: Damage) -> Iterator[pa.Table]:
+    """Raises only when the reading reaches the group."""
+    yield from ()
+    raise damage
 
 
 def _slice_of(held: dict[int, bytes], start: int, stop: int) -> bytes:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import ClassVar
 
 import pyarrow as pa
@@ -78,7 +79,7 @@ class TableReader(Reader):
     def _rows(self, table: pa.Table) -> tuple[list[Row], dict[int, MisfitError]]:
         fields = {field.name: field for field in self.schema or () if field.name in self.wanted}
         blank = dict.fromkeys([*fields, *table.column_names])
-        rows = [blank.copy() for _ in range(len(table))]
+        rows = list(map(dict.copy, repeat(blank, len(table))))
         misfits: dict[int, MisfitError] = {}
         for name, column in zip(table.column_names, table.columns):
             convert, complaint = self._converter(column.type, fields.get(name))

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from ..storage.file import File
 from .base import Row
-from .lines import ZEROED, LineReader, Lines, Offsets, each_line
+from .lines import ZEROED, LineReader, Lines, each_line
 from .values import MisfitError
 
 
@@ -17,7 +17,10 @@ class Text(LineReader):
     column: str = "text"
     keep_linebreaks: bool = False
 
-    def parse_block(self, data: bytes, starts: Offsets) -> list[Row] | None:
+    def parse_block(
+        self,
+        data: bytes,
+    ) -> list[Row] | None:
         try:
             return None if self.is_zeroed(data) else self._rows(data)
         except UnicodeDecodeError:

@@ -46,7 +46,12 @@ class Indexed(Node):
             chosen = (indices + self.rows[0]).tolist()
             for start in range(0, len(chosen), step):
                 rows = self._load(part := chosen[start : start + step], lane)
-                yield Block(rows, OriginsInFile(_NO_FILE, part), _position(done), _position(done + len(rows)))
+                yield Block(
+                    rows,
+                    OriginsInFile(_NO_FILE, part.copy, range(len(part))),
+                    _position(done),
+                    _position(done + len(rows)),
+                )
                 done += len(rows)
 
     def _load(self, indices: list[int], lane: Lane) -> list[Row]:

@@ -1,6 +1,6 @@
 """Where rows come from. Origins travel beside a block's rows, so no function of the user's ever sees them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, overload
@@ -26,16 +26,16 @@ Origin = SourceRow | list[SourceRow]  # a list for a row that was made from seve
 
 
 class OriginsInFile(Sequence[Origin]):
-    """The origins of rows from one place. Most are never looked at, so they are only made when asked for."""
+    """The origins of some rows of one block. Finding a block's offsets takes time, so it waits until they are used."""
 
-    def __init__(self, place: Place, offsets: Sequence[int]) -> None:
-        self._place, self._offsets = place, offsets
+    def __init__(self, place: Place, offsets: Callable[[], Sequence[int]], rows: range) -> None:
+        self._place, self._offsets, self._rows = place, offsets, rows
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._rows)
 
     def __iter__(self) -> Iterator[Origin]:
-        return zip(repeat(self._place), self._offsets)
+        return zip(repeat(self._place), self._offsets()[self._rows.start : self._rows.stop : self._rows.step])
 
     @overload
     def __getitem__(self, index: int) -> Origin: ...
@@ -43,8 +43,8 @@ class OriginsInFile(Sequence[Origin]):
     def __getitem__(self, index: slice) -> Sequence[Origin]: ...
     def __getitem__(self, index: int | slice) -> Origin | Sequence[Origin]:
         if isinstance(index, slice):
-            return OriginsInFile(self._place, self._offsets[index])
-        return self._place, self._offsets[index]
+            return OriginsInFile(self._place, self._offsets, self._rows[index])
+        return self._place, self._offsets()[self._rows[index]]
 
 
 def joined(origins: Iterable[Origin]) -> list[SourceRow]:

@@ -1,6 +1,7 @@
 """Reading a list of pieces one after another, with the next one opened before it is needed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -65,7 +66,7 @@ class PieceStream:
                     self._skips.read(len(rows) + records.bad, after["read"] - anchor["read"])
                     if records.bad:
                         self._skips.skipped_rows(records.bad)
-                    yield Block(rows, OriginsInFile(place, offsets), {"at": anchor}, {"at": after})
+                    yield Block(rows, OriginsInFile(place, offsets, range(len(rows))), {"at": anchor}, {"at": after})
                     anchor = after
                     self._pace.blocks += bool(rows)
                     if rows and piece.hi - piece.lo - anchor.get("into", piece.hi - piece.lo) <= self._pace.ahead:
@@ -86,7 +87,9 @@ class PieceStream:
             return min(piece.hi, max(piece.lo, consumed)) - piece.lo
         return (piece.hi - piece.lo) * min(consumed, piece.shard.size) // piece.shard.size
 
-    def _rows(self, number: int, anchor: dict[str, Any]) -> Iterator[tuple[list[Any], Sequence[int], Records, int]]:
+    def _rows(
+        self, number: int, anchor: dict[str, Any]
+    ) -> Iterator[tuple[list[Any], Callable[[], Sequence[int]], Records, int]]:
         """The piece's own rows of each of its reader's blocks, with how many rows the reader has given."""
         piece, row = self._pieces[number], anchor.get("row", 0)
         if piece.shard.recipe == GONE:
@@ -96,8 +99,9 @@ class PieceStream:
         early = self._early.pop(number, None)
         for records in early.result() if early else self._read(piece, anchor.get("place")):
             rows, first_row, row = records.rows, row, row + len(records.rows)
-            offsets = records.offsets()
+            find_offsets: Callable[[], Sequence[int]] = cache(records.offsets)
             if rows and (shared or piece.first or piece.stop is not None):
+                offsets = find_offsets()
                 chosen = [
                     i
                     for i, offset in enumerate(offsets)
@@ -107,8 +111,8 @@ class PieceStream:
                 ]
                 if piece.stop is not None and offsets[-1] + 1 >= piece.stop:
                     records = records._replace(anchor=None)
-                rows, offsets = [rows[i] for i in chosen], [offsets[i] for i in chosen]
-            yield rows, offsets, records, row
+                rows, find_offsets = [rows[i] for i in chosen], [offsets[i] for i in chosen].copy
+            yield rows, find_offsets, records, row
             if records.anchor is None:
                 return
 
