@@ -6,13 +6,13 @@ import random
 import numpy as np
 
 import resumable_streams as rs
+from resumable_streams.core.block import START
+from resumable_streams.core.plan import Plan
+from resumable_streams.core.snapshot import LaneSnapshot, Snapshot, restore
 from resumable_streams.formats.text import Text
 from resumable_streams.loader import order, wire
-from resumable_streams.plan import Plan
-from resumable_streams.point import LanePoint, Point, restore
-from resumable_streams.stages.blocks import START
-from resumable_streams.stages.file_list import FileList
-from resumable_streams.stages.files import Files
+from resumable_streams.sources.file_list import FileList
+from resumable_streams.sources.files import Files
 from resumable_streams.stages.shuffle import shuffle
 from resumable_streams.storage.settings import Shard, Store
 from tests.support.data import load
@@ -24,7 +24,7 @@ def real_lane():
     """The state of one lane with ten files open, which stands for each lane's."""
     stream = rs.resumable(load(shards("jsonl", 600, count=200, group=200)).shuffle(seed=0))
     next(iter(stream))
-    return LanePoint(**stream.state_dict()["lanes"]["0"])
+    return LaneSnapshot(**stream.state_dict()["lanes"]["0"])
 
 
 def run():
@@ -37,11 +37,11 @@ def run():
             return Plan(shuffle(Files(files=FileList("/data/", listed), reader=Text(store=Store())), 0, 10_000, 10))
 
         def plan_one_rank(lanes=lanes, ranks=ranks, unsettled=unsettled):
-            plan = unsettled().settled(lanes, ranks)
+            plan = unsettled().resolved(lanes, ranks)
             return plan, plan.fingerprint, [plan.open(index, 0, START) for index in range(0, lanes, ranks)]
 
         planning, (plan, _, _) = timed(plan_one_rank)
-        whole = Point(plan, ranks, 0, dict.fromkeys(range(lanes), lane))
+        whole = Snapshot(plan, ranks, 0, dict.fromkeys(range(lanes), lane))
         state, own = whole.state(), whole.only(range(0, lanes, ranks), "").state()
         loading, _ = timed(lambda state=state, unsettled=unsettled: restore(unsettled(), None, state, (), None))
         reports = np.full(lanes, order.report(16 * 8 * ranks // lanes, order.LIVE))

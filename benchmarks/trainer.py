@@ -10,7 +10,7 @@ from pathlib import Path
 import transformers
 from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
-from resumable_streams import checkpoint
+from resumable_streams.state import checkpoint
 from resumable_streams.trainer import ResumableTrainer
 from tests.support.data import load
 from tests.support.training import tiny_gpt2

@@ -1,11 +1,11 @@
 """Exact, immediate resume for Hugging Face `datasets` streams."""
 
-from .batch_size import accumulation_steps
 from .errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, StateMismatchError, StorageError
-from .loader.distributed_checkpoint import CheckpointEntry
+from .integrations.distributed_checkpoint import CheckpointEntry
+from .loader.batch_size import accumulation_steps
 from .loader.loader import ResumableLoader
-from .progress import Progress, with_progress
-from .state import merge_states
+from .state.progress import Progress, with_progress
+from .state.schema import merge_states
 from .storage.settings import Limits, Retry
 from .stream import ResumableStream, resumable
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import checkpoint
 from .errors import DataChangedError, ResumableError
-from .progress import counts_in, progress_of
-from .stages.file_list import change_of, short_tag, unpack
-from .stages.several import sources_of
-from .state import State, anchors, merge_states
+from .sources.file_list import change_of, short_tag, unpack
+from .state import checkpoint
+from .state.changes.sources import sources_of
+from .state.progress import counts_in, progress_of
+from .state.schema import State, anchors, merge_states
 from .storage.file import File
 from .storage.listing import measure
 from .storage.settings import Shard, Store

@@ -10,21 +10,21 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
+from .core.lane_reader import LaneReader
+from .core.node import Node
+from .core.plan import Plan, in_process_group
+from .core.snapshot import Snapshot, restore
 from .errors import ResumableError, StateMismatchError, logger, warn
 from .hf.known_columns import features_summary
 from .hf.sources import Reading
 from .hf.translate import translate
-from .lanes import LaneReader
-from .plan import Plan, in_process_group
-from .point import Point, restore
-from .progress import Progress, counts_in, progress_of
 from .stages import select
 from .stages.map import Filter, Map, block_size
-from .stages.node import Node
 from .stages.pack import Pack
 from .stages.repeat import Repeat
 from .stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
-from .state import State
+from .state.progress import Progress, counts_in, progress_of
+from .state.schema import State
 from .storage.settings import Limits, Retry
 
 # Slots of the tensor that a stream shares with its workers. Each worker has one more, for the last load that it used.
@@ -78,7 +78,7 @@ class ResumableStream(IterableDataset[Any]):
         self._inherited_place = (0, 1)
         self._settled: dict[int, Plan] = {}
         self._restored: Plan | None = None
-        self._loaded: Point | None = None
+        self._loaded: Snapshot | None = None
         self._loads, self._loaded_in = 0, 0
         self._epoch_is_new = False
         self._reader: LaneReader | None = None
@@ -102,14 +102,14 @@ class ResumableStream(IterableDataset[Any]):
         self._reader = LaneReader(start, fresh)
         return self._reader
 
-    def _starting_points(self, loaded: Point | None) -> tuple[Point, Point | None]:
+    def _starting_points(self, loaded: Snapshot | None) -> tuple[Snapshot, Snapshot | None]:
         worker, (_, world_size) = get_worker_info(), self._rank_and_size()
         plan = self._plan_for(world_size, worker.num_workers if worker else 1)
         if plan.lanes < world_size:
             raise ResumableError(
                 f"{plan.lanes} lanes cannot feed {world_size} ranks here. Use rs.ResumableLoader, or more lanes."
             )
-        fresh = Point.start(plan, world_size, max(self.epoch, loaded.epoch if loaded else 0), self._own_lanes(plan))
+        fresh = Snapshot.start(plan, world_size, max(self.epoch, loaded.epoch if loaded else 0), self._own_lanes(plan))
         if not continues(loaded, self.epoch) or loaded is None:
             return fresh, None
         # A worker's own state ends before the others', and its loader starts the next pass.
@@ -121,7 +121,7 @@ class ResumableStream(IterableDataset[Any]):
         of_rank = range(rank, plan.lanes, world_size)
         return of_rank[worker.id :: worker.num_workers] if worker else of_rank
 
-    def _unused_load(self) -> Point | None:
+    def _unused_load(self) -> Snapshot | None:
         """A state loaded in the parent is copied to each generation of workers, and only the first may use it."""
         worker = get_worker_info()
         if worker and self._loaded_in == os.getpid():
@@ -136,18 +136,18 @@ class ResumableStream(IterableDataset[Any]):
     def _plan_for(self, world_size: int, workers: int) -> Plan:
         lanes = self._lanes or world_size * max(1, workers)
         if not self._restored and lanes not in self._settled:
-            self._settled[lanes] = self._plan.settled(lanes, world_size)
+            self._settled[lanes] = self._plan.resolved(lanes, world_size)
         return self._restored or self._settled[lanes]
 
-    def _point(self) -> Point:
+    def _snapshot(self) -> Snapshot:
         if self._shared[_IN_WORKERS] and get_worker_info() is None:
             raise ResumableError(
                 "This stream is read in a loader's workers, which hold its position. Call loader.state_dict()."
             )
-        return self._reader.point() if self._reader else self._starting_points(self._unused_load())[0]
+        return self._reader.snapshot() if self._reader else self._starting_points(self._unused_load())[0]
 
     def state_dict(self) -> State:
-        return self._point().state()
+        return self._snapshot().state()
 
     def load_state_dict(
         self, state: Any, allow: Collection[str] = (), manifest: Mapping[str, str] | None = None
@@ -158,26 +158,26 @@ class ResumableStream(IterableDataset[Any]):
             allow: Changes made on purpose: "files", "weights".
             manifest: What `manifest()` gave when the state was saved. It tells which of many files have changed.
         """
-        point = self._restore(state, allow, manifest)
+        snapshot = self._restore(state, allow, manifest)
         world_size = self._rank_and_size()[1]
-        if point.world_size != world_size:
+        if snapshot.world_size != world_size:
             raise StateMismatchError(
-                f"This state was saved on {point.world_size} ranks, not {world_size}. {_OTHER_LAYOUT}"
+                f"This state was saved on {snapshot.world_size} ranks, not {world_size}. {_OTHER_LAYOUT}"
             )
-        point.only(self._own_lanes(point.plan), _OTHER_LAYOUT)
-        self._go_on_from(point, pending=True)
+        snapshot.only(self._own_lanes(snapshot.plan), _OTHER_LAYOUT)
+        self._go_on_from(snapshot, pending=True)
 
-    def _restore(self, state: Any, allow: Collection[str], manifest: Mapping[str, str] | None) -> Point:
+    def _restore(self, state: Any, allow: Collection[str], manifest: Mapping[str, str] | None) -> Snapshot:
         return restore(self._plan, self._lanes, state, allow, manifest)
 
-    def _go_on_from(self, point: Point, *, pending: bool) -> None:
-        """Keep the point's lanes and epoch. Unless `pending`, a ResumableLoader holds the point itself."""
-        self._restored, self._loaded, self._reader = point.plan, point if pending else None, None
+    def _go_on_from(self, snapshot: Snapshot, *, pending: bool) -> None:
+        """Keep the snapshot's lanes and epoch. Unless `pending`, a ResumableLoader holds the snapshot itself."""
+        self._restored, self._loaded, self._reader = snapshot.plan, snapshot if pending else None, None
         self._loaded_in = os.getpid()
         if get_worker_info() is None:
             self._loads += 1
             self._shared[_IN_WORKERS] = 0
-            self._shared[_EPOCH] = max(point.epoch, self.epoch if self._epoch_is_new else 0)
+            self._shared[_EPOCH] = max(snapshot.epoch, self.epoch if self._epoch_is_new else 0)
 
     @property
     def epoch(self) -> int:
@@ -193,9 +193,9 @@ class ResumableStream(IterableDataset[Any]):
 
     def progress(self) -> Progress:
         """Rows handed out and bytes read by this process's lanes."""
-        point = self._point()
+        snapshot = self._snapshot()
         return progress_of(
-            point.plan.description, point.rows, counts_in(lane.position for lane in point.lanes.values())
+            snapshot.plan.description, snapshot.rows, counts_in(lane.position for lane in snapshot.lanes.values())
         )
 
     def explain(self) -> str:
@@ -303,7 +303,7 @@ class ResumableStream(IterableDataset[Any]):
         self._shared.share_memory_()
 
 
-def continues(loaded: Point | None, epoch: int) -> bool:
+def continues(loaded: Snapshot | None, epoch: int) -> bool:
     """Whether a pass that was asked for `epoch` goes on from `loaded`."""
     if loaded and epoch > loaded.epoch and not loaded.finished:
         logger.warning(

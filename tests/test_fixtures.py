@@ -15,7 +15,7 @@ import pytest
 from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
-from resumable_streams.state import VERSION
+from resumable_streams.state.schema import VERSION
 from resumable_streams.storage import chunks, gzip
 from tests.support.data import ids, load
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import pyarrow as pa
 
 from ..errors import bad_data, logger
-from ..storage.file import File, Pace
+from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard, Store
 from ..storage.stream import codec_by_name
 from .columns import ALL_COLUMNS, Columns
@@ -77,14 +77,14 @@ class Reader:
     """Later stages drop all other columns, so a reader need neither check them nor give them."""
     rules: int = RULES
 
-    def read(self, piece: Piece, anchor: Anchor | None, pace: Pace) -> Iterator[Records]:
+    def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
         """The piece's rows after `anchor`. A cold start first gives an anchor that identifies the file."""
         if self.lacks_bytes(piece.shard):
             raise File(piece.shard, self.store).damaged(
                 0, "the file has 0 bytes, so it was never written or is cut off"
             )
         if piece.shard.size:
-            file = File(piece.shard, self.store, pace)
+            file = File(piece.shard, self.store, read_ahead)
             try:
                 yield from self.read_file(file, piece, anchor)
             finally:
@@ -99,7 +99,7 @@ class Reader:
 
     def offsets_in(self, shard: Shard) -> Iterator[Sequence[int]]:
         """The offsets of all the shard's rows, in parts."""
-        return (records.offsets() for records in self.read(Piece(shard, 0, shard.size), None, Pace()))
+        return (records.offsets() for records in self.read(Piece(shard, 0, shard.size), None, ReadAhead()))
 
     def splits(self, shard: Shard) -> bool:
         """Whether the shard can be entered cold at any byte."""

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from ..errors import BadDataError, LimitError, bad_data, warn
-from ..storage.file import File, Pace
+from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream
 from .base import Anchor, Cast, Piece, Reader, Records, Row
@@ -57,10 +57,10 @@ class JsonLines(LineReader):
     def cost(self, shard: Shard) -> str:
         return super().cost(shard) if self.by_line else self.documents.cost(shard)
 
-    def read(self, piece: Piece, anchor: Anchor | None, pace: Pace) -> Iterator[Records]:
+    def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
         if anchor and "offset" not in anchor:
-            return self.documents.read(piece, anchor, pace)
-        return super().read(piece, anchor, pace)
+            return self.documents.read(piece, anchor, read_ahead)
+        return super().read(piece, anchor, read_ahead)
 
     def learn(self, shard: Shard) -> dict[str, Any]:
         file = File(shard, self.store)

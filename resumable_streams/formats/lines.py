@@ -92,7 +92,7 @@ class LineReader(TextualReader):
             stream, head, start = self._enter(file, piece) if enters else (*self.open_start(file, piece.hi), None)
             if (other := self.reader_for(head)) is not self:
                 if leads:
-                    yield from other.read(piece, None, file.pace)
+                    yield from other.read(piece, None, file.read_ahead)
                 return
         # A piece that ends inside the byte order mark still owns the first line.
         stop = piece.hi if anchor or piece.lo else max(piece.hi, stream.offset + 1)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ..storage.background import Task
 from ..storage.chunks import Damage
-from ..storage.file import File, Pace
+from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard
 from .arrow_errors import decoding, summary_of
 from .base import Anchor, Piece, Records
@@ -79,7 +79,7 @@ class Parquet(TableReader):
 
         if not anchor:
             yield Records([], anchor_at(first_row), piece.lo)
-        for part in _decoded_ahead(Groups(file, footer, columns + extra).parts(wanted, start), file.pace):
+        for part in _decoded_ahead(Groups(file, footer, columns + extra).parts(wanted, start), file.read_ahead):
             stop = part.row + len(part.table)
             table, offsets = self._filtered(part)
             after = anchor_at(stop, part.after) if stop < last_row else None
@@ -133,7 +133,7 @@ class Parquet(TableReader):
         return table, table[_ROW].to_pylist()
 
 
-def _decoded_ahead(parts: Iterator[Part], pace: Pace) -> Iterator[Part]:
+def _decoded_ahead(parts: Iterator[Part], read_ahead: ReadAhead) -> Iterator[Part]:
     """Decode the next table while rows of this one are handed out. Not among many open files: threads cost memory."""
 
     def step() -> Part | None:
@@ -141,6 +141,6 @@ def _decoded_ahead(parts: Iterator[Part], pace: Pace) -> Iterator[Part]:
 
     part = step()
     while part:
-        ahead = Task(step, decodes=True).result if pace.flowing and pace.alone else step
+        ahead = Task(step, decodes=True).result if read_ahead.flowing and read_ahead.alone else step
         yield part
         part = ahead()

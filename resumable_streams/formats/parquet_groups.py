@@ -70,12 +70,12 @@ class Groups:
         self._run = Ranges(file, [])
 
     def parts(self, wanted: Sequence[Wanted], start: Start) -> Iterator[Part]:
-        pace = self._file.pace
+        read_ahead = self._file.read_ahead
         started: dict[int, Iterator[pa.Table]] = {}
         for group, upcoming in self._with_upcoming(wanted, start):
             if group.damage:
                 raise group.damage
-            ahead = _GROUPS_AHEAD if pace.flowing and pace.alone else 0
+            ahead = _GROUPS_AHEAD if read_ahead.flowing and read_ahead.alone else 0
             for later in takewhile(lambda each: each.whole, [group, *islice(upcoming, ahead)]):
                 if later.want.group not in started:
                     started[later.want.group] = self._whole(later, eagerly=bool(ahead))
@@ -99,14 +99,14 @@ class Groups:
 
     def _with_upcoming(self, wanted: Sequence[Wanted], start: Start) -> Iterator[tuple[_Group, deque[_Group]]]:
         """Each group, with as many of the next ones as may be read ahead. A file can have thousands."""
-        pace = self._file.pace
+        read_ahead = self._file.read_ahead
         upcoming: deque[_Group] = deque()
         size = 0
         for number, want in enumerate(wanted):
             # The first group may be a resume's, so it is whole only when small.
-            upcoming.append(self._describe(want, 2 * pace.most_ahead if number or start.whole else _SMALL_GROUP))
+            upcoming.append(self._describe(want, 2 * read_ahead.most_ahead if number or start.whole else _SMALL_GROUP))
             size += upcoming[-1].size
-            while len(upcoming) > _GROUPS_AHEAD and size - upcoming[0].size > pace.ahead + pace.request:
+            while len(upcoming) > _GROUPS_AHEAD and size - upcoming[0].size > read_ahead.ahead + read_ahead.request:
                 size -= upcoming[0].size
                 yield upcoming.popleft(), upcoming
         while upcoming:

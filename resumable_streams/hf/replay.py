@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 import pyarrow as pa
 from datasets.streaming import extend_dataset_builder_for_streaming
 
+from ..core.randomness import Generators, key_of
 from ..errors import DataChangedError, bad_data, warn
 from ..formats.base import Anchor, Piece, Reader, Records, Row, rows_of
 from ..formats.values import holds
-from ..stages.randomness import Generators, key_of
 from ..storage.backends.filesystems import own_event_loop
-from ..storage.file import Pace
+from ..storage.file import ReadAhead
 from ..storage.settings import Shard, redact
 
 _ROWS = 16
@@ -42,7 +42,7 @@ class Replay(Reader):
         warn(f"Exact, but not immediate. {self.cost(shard)}.")
         return {}
 
-    def read(self, piece: Piece, anchor: Anchor | None, pace: Pace) -> Iterator[Records]:
+    def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
         shard, target, row = piece.shard, anchor["row"] if anchor else 0, 0
         for part in self._parts(shard):
             first, row = row, row + len(part)

@@ -7,15 +7,15 @@ from typing import Any, Literal
 import datasets
 from datasets.utils.file_utils import _prepare_path_and_storage_options
 
+from ..core.randomness import key_of
 from ..errors import ResumableError
 from ..formats.base import Reader
 from ..formats.columns import Columns
 from ..formats.parquet import Parquet
 from ..formats.tar import WebDataset
-from ..stages.file_list import FileList
-from ..stages.files import Files
+from ..sources.file_list import FileList
+from ..sources.files import Files
 from ..stages.map import name_of
-from ..stages.randomness import key_of
 from ..storage.listing import list_shards
 from ..storage.settings import Limits, Retry, Shard, Store
 from .known_columns import KnownColumns, features_summary

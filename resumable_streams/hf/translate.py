@@ -9,19 +9,19 @@ import datasets
 import numpy as np
 from datasets import iterable_dataset as hf
 
+from ..core.node import Node
 from ..errors import ResumableError, warn
 from ..formats.columns import ALL_COLUMNS, Columns
+from ..sources.indexed import Indexed
 from ..stages import select
 from ..stages.concat import Concat
 from ..stages.convert import Convert, Transform
 from ..stages.group import Group
-from ..stages.indexed import Indexed
 from ..stages.map import Filter, Map, batch_of, block_size
 from ..stages.mix import Mix
-from ..stages.node import Node
 from ..stages.repeat import Repeat
+from ..stages.shard_by_row import ShardByRow
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
-from ..stages.stride import Stride
 from ..stages.zip import Zip
 from . import column_changes, versions
 from .formatting import Formatting
@@ -145,7 +145,7 @@ class _Translator:
         function = (node.mask_function or bool) if filters else node.function
         if getattr(node, "is_batch_accumulate_arrow_table_function", False):
             grouped = Group(parents=(parent,), columns=node.function.keywords["columns"])
-            return _Part(Stride(parents=(grouped,), reason="batch(by_column=)"))
+            return _Part(ShardByRow(parents=(grouped,), reason="batch(by_column=)"))
         if renaming := column_changes.renaming_of(node):
             renamed = self._convert(parent, renaming, columns=renaming.description)
             return _Part(renamed, columns.renamed(renaming.new_name))
@@ -219,7 +219,7 @@ class _Translator:
     def _zip(self, node: Any, above: _Above) -> _Part:
         parents, columns = self._several(node.ex_iterables, above._replace(shuffling=None))
         return _Part(
-            Stride(parents=(Zip(parents=parents),), reason="concatenate(axis=1)"), replace(columns, schema=None)
+            ShardByRow(parents=(Zip(parents=parents),), reason="concatenate(axis=1)"), replace(columns, schema=None)
         )
 
 

@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from ..stages.blocks import Row
-from ..stages.randomness import seeded
+from ..core.block import Row
+from ..core.randomness import seeded
 from . import wire
 from .children import serve_parent
 from .supply import Workers

@@ -7,16 +7,16 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from .. import checkpoint
+from ..core.lane_reader import LaneReader
+from ..core.plan import in_process_group
+from ..core.snapshot import Snapshot
 from ..errors import ResumableError
-from ..lanes import LaneReader
-from ..plan import in_process_group
-from ..point import Point
-from ..progress import Progress, counts_in, progress_of
-from ..state import State, merge_states
+from ..state import checkpoint
+from ..state.progress import Progress, counts_in, progress_of
+from ..state.schema import State, merge_states
 from ..stream import ResumableStream, continues, resumable
 from .collate import CollateFn, Collator, collate
-from .peers import Alone, Peers, Tag
+from .peers import NoPeers, Peers, Tag
 from .running import Running, batch_key
 from .skipping import skip_rows
 from .steps import LaneFailed
@@ -60,15 +60,15 @@ class ResumableLoader:
         self.collate_fn, self.drop_last = collate_fn, drop_last
         self._workers = Workers(num_workers, prefetch_factor or 2, worker_init_fn, multiprocessing_context, timeout)
         self._pin_memory, self._group = pin_memory, group
-        self._joined: tuple[int, int, Alone] | None = None
-        self._point: Point | None = None
+        self._joined: tuple[int, int, NoPeers] | None = None
+        self._snapshot: Snapshot | None = None
         self._was_loaded = False
         self._running: Running | None = None
         self._others_counts: list[tuple[int, int, int]] = []
         self._release: Callable[[], Any] = lambda: None
 
     @property
-    def _place(self) -> tuple[int, int, Alone]:
+    def _place(self) -> tuple[int, int, NoPeers]:
         """Rank, world size and peers. Found on first use, as the process group may start after the loader is made."""
         if self._joined is None:
             given = self.dataset._place
@@ -80,7 +80,7 @@ class ResumableLoader:
                 )
             rank, world_size = given or ambient or (0, 1)
             together = world_size > 1 and (rank, world_size) == ambient
-            self._joined = (rank, world_size, peers if peers and together else Alone())
+            self._joined = (rank, world_size, peers if peers and together else NoPeers())
         return self._joined
 
     def _own_lanes(self, lanes: int) -> range:
@@ -92,35 +92,38 @@ class ResumableLoader:
             )
         return range(rank, lanes, world_size)
 
-    def _fresh(self) -> Point:
+    def _fresh(self) -> Snapshot:
         world_size = self._place[1]
         plan = self.dataset._plan_for(world_size, self.num_workers)
-        return replace(Point.start(plan, world_size, self.dataset.epoch, self._own_lanes(plan.lanes)), batches=0)
+        return replace(Snapshot.start(plan, world_size, self.dataset.epoch, self._own_lanes(plan.lanes)), batches=0)
 
-    def _adopt(self, point: Point) -> None:
-        point = point.only(self._own_lanes(point.plan.lanes), _MERGE)
+    def _adopt(self, snapshot: Snapshot) -> None:
+        snapshot = snapshot.only(self._own_lanes(snapshot.plan.lanes), _MERGE)
         self._stop()
-        self._point, self._was_loaded = replace(point, world_size=self._place[1], batches=point.batches or 0), True
-        self.dataset._go_on_from(point, pending=False)
+        self._snapshot, self._was_loaded = (
+            replace(snapshot, world_size=self._place[1], batches=snapshot.batches or 0),
+            True,
+        )
+        self.dataset._go_on_from(snapshot, pending=False)
 
-    def _now(self) -> Point:
+    def _now(self) -> Snapshot:
         """Where the next batch comes from."""
         if loaded := self.dataset._unused_load():
             self._adopt(loaded)
-        point, epoch = self._running.point() if self._running else self._point, self.dataset.epoch
-        if point is None or not (continues(point, epoch) if self._was_loaded else epoch == point.epoch):
+        snapshot, epoch = self._running.snapshot() if self._running else self._snapshot, self.dataset.epoch
+        if snapshot is None or not (continues(snapshot, epoch) if self._was_loaded else epoch == snapshot.epoch):
             self._stop()
-            point = self._point = self._fresh()
+            snapshot = self._snapshot = self._fresh()
             self._was_loaded = False
-        elif epoch != point.epoch:
-            self.dataset.set_epoch(point.epoch)
-        return point
+        elif epoch != snapshot.epoch:
+            self.dataset.set_epoch(snapshot.epoch)
+        return snapshot
 
-    def _tag(self, operation: str, point: Point) -> Tag:
-        return Tag(operation, point.plan, self.batch_size, point.epoch, point.rows)
+    def _tag(self, operation: str, snapshot: Snapshot) -> Tag:
+        return Tag(operation, snapshot.plan, self.batch_size, snapshot.epoch, snapshot.rows)
 
     @contextmanager
-    def _together(self) -> Iterator[Alone]:
+    def _together(self) -> Iterator[NoPeers]:
         """Any error here closes the side group, so that the other ranks fail at once and learn why."""
         rank, _, peers = self._place
         try:
@@ -140,16 +143,16 @@ class ResumableLoader:
     def _next(self, first: bool) -> Any:
         try:
             with self._together() as peers:
-                point = self._now() if first or not self._running else None
-                if point and not self._running:
-                    self._start(point, peers)
+                snapshot = self._now() if first or not self._running else None
+                if snapshot and not self._running:
+                    self._start(snapshot, peers)
                 assert self._running is not None
                 return self._running.next_batch()
         except StopIteration:
             self._stop()
-            assert self._point is not None
-            if first and self._point.finished and self._point.rows:
-                self._point, self._was_loaded = self._fresh(), False
+            assert self._snapshot is not None
+            if first and self._snapshot.finished and self._snapshot.rows:
+                self._snapshot, self._was_loaded = self._fresh(), False
                 return self._next(False)
             self._finish_epoch()
             raise
@@ -158,27 +161,27 @@ class ResumableLoader:
             error = failure.error
         raise error
 
-    def _start(self, point: Point, peers: Alone) -> None:
+    def _start(self, snapshot: Snapshot, peers: NoPeers) -> None:
         rank, world_size, _ = self._place
-        if point.finished and not self._was_loaded:
-            point = self._point = self._fresh()
+        if snapshot.finished and not self._was_loaded:
+            snapshot = self._snapshot = self._fresh()
         self.dataset._epoch_is_new = False
         if rank == 0:
-            point.plan.warn_of_idle(world_size * max(1, self.num_workers))
-        collator = Collator(self.collate_fn, point.plan.origin_column, self._workers, self._pin_memory)
-        self._running = Running(point, rank, self.batch_size, self.drop_last, peers, self._workers, collator)
+            snapshot.plan.warn_of_idle(world_size * max(1, self.num_workers))
+        collator = Collator(self.collate_fn, snapshot.plan.origin_column, self._workers, self._pin_memory)
+        self._running = Running(snapshot, rank, self.batch_size, self.drop_last, peers, self._workers, collator)
         self._release = weakref.finalize(self, self._running.close)
 
     def _stop(self) -> None:
         if self._running:
-            self._point, self._others_counts = self._running.point(), self._running.others_counts()
+            self._snapshot, self._others_counts = self._running.snapshot(), self._running.others_counts()
             self._running = None
             self._release()
 
     def _finish_epoch(self) -> None:
         """Leave the rest of this epoch on purpose."""
         self._stop()
-        self._point, self._was_loaded = self._point and replace(self._point, finished=True), False
+        self._snapshot, self._was_loaded = self._snapshot and replace(self._snapshot, finished=True), False
 
     def set_epoch(self, epoch: int) -> None:
         self.dataset.set_epoch(epoch)
@@ -198,8 +201,8 @@ class ResumableLoader:
         if self._place[2].size < self._place[1]:
             raise ResumableError("gather_state() needs a process group. Pass every rank's state to rs.merge_states.")
         with self._together() as peers:
-            point = self._now()
-            return merge_states(peers.gather(self._tag("gather_state", point), point.state()))
+            snapshot = self._now()
+            return merge_states(peers.gather(self._tag("gather_state", snapshot), snapshot.state()))
 
     def save(
         self, folder: checkpoint.Folder, *, extra: dict[str, Any] | None = None, write: bool | None = None
@@ -211,15 +214,15 @@ class ResumableLoader:
             write: Whether this rank writes. Rank 0 does by default; set it on one rank a node for local disks.
         """
         with self._together() as peers:
-            point, (rank, world_size, _) = self._now(), self._place
+            snapshot, (rank, world_size, _) = self._now(), self._place
             if peers.size < world_size:
                 name = checkpoint.rank_file(rank, world_size)
                 return checkpoint.write(
-                    folder, name, point.state(), {} if rank else self.dataset.manifest(), extra or {}
+                    folder, name, snapshot.state(), {} if rank else self.dataset.manifest(), extra or {}
                 )
-            tag = self._tag("save", point)
+            tag = self._tag("save", snapshot)
             writers = peers.gather(tag, rank == 0 if write is None else write)
-            if states := peers.exchange({other: point.state() for other, writes in enumerate(writers) if writes}):
+            if states := peers.exchange({other: snapshot.state() for other, writes in enumerate(writers) if writes}):
                 state = merge_states(states.values())
                 checkpoint.write(folder, checkpoint.STATE_FILE, state, self.dataset.manifest(), extra or {})
             peers.gather(tag, None)
@@ -235,30 +238,30 @@ class ResumableLoader:
         if batches < 0:
             raise ValueError(f"A loader cannot go back ({batches} batches). Load an earlier state.")
         with self._together() as peers:
-            point, step_rows = self._now(), self.batch_size * peers.size
+            snapshot, step_rows = self._now(), self.batch_size * peers.size
             self._stop()
-            point = self._fresh() if point.finished else point
-            point, rows = skip_rows(point, batches * step_rows, peers, self._tag("skip", point))
+            snapshot = self._fresh() if snapshot.finished else snapshot
+            snapshot, rows = skip_rows(snapshot, batches * step_rows, peers, self._tag("skip", snapshot))
         passed = rows // step_rows + bool(rows % step_rows and peers.size == 1 and not self.drop_last)
-        self._point = replace(point, batches=(point.batches or 0) + passed)
+        self._snapshot = replace(snapshot, batches=(snapshot.batches or 0) + passed)
         return passed
 
     def peek(self) -> Any:
         """A batch of this rank's next rows, which stay unread. It is the next batch unless rows move between ranks."""
-        point = self._now()
+        snapshot = self._now()
         if self._running and (upcoming := self._running.upcoming_batch()):
             return upcoming()
-        point = self._fresh() if point.finished else point
-        rows = list(islice(LaneReader(point), self.batch_size))
-        key = batch_key(point, point.rows, self._place[0])
-        return collate(self.collate_fn, point.plan.origin_column, rows, key) if rows else None
+        snapshot = self._fresh() if snapshot.finished else snapshot
+        rows = list(islice(LaneReader(snapshot), self.batch_size))
+        key = batch_key(snapshot, snapshot.rows, self._place[0])
+        return collate(self.collate_fn, snapshot.plan.origin_column, rows, key) if rows else None
 
     def progress(self) -> Progress:
         """The whole job's. The other ranks' bytes are those of the last agreement, a few steps ago."""
-        point = self._now()
+        snapshot = self._now()
         others = self._running.others_counts() if self._running else self._others_counts
-        own = counts_in(lane.position for lane in point.lanes.values())
-        return progress_of(point.plan.description, point.rows, map(sum, zip(own, *others)))
+        own = counts_in(lane.position for lane in snapshot.lanes.values())
+        return progress_of(snapshot.plan.description, snapshot.rows, map(sum, zip(own, *others)))
 
     def close(self) -> None:
         """Stop the workers and leave the other ranks. The position is kept."""

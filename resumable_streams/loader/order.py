@@ -3,7 +3,7 @@
 import numpy as np
 import numpy.typing as npt
 
-from ..stages.randomness import Indices
+from ..core.randomness import Indices
 
 LIVE, ENDED, FAILED = range(3)
 _STATUSES = 4

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ..core.plan import Plan
 from ..errors import ResumableError
-from ..plan import Plan
 from . import wire
 
 _OPERATIONS = ("iterate", "save", "skip", "gather_state")
@@ -26,7 +26,7 @@ class Tag(NamedTuple):
     rows: int
 
 
-class Alone:
+class NoPeers:
     """The peers of a process that has none."""
 
     rank, size = 0, 1
@@ -44,7 +44,7 @@ class Alone:
         pass
 
 
-class Peers(Alone):
+class Peers(NoPeers):
     def __init__(self, group: Any, timeout: float) -> None:
         listed = isinstance(group, (list, tuple, range))
         self._members = list(group) if listed else dist.get_process_group_ranks(group or dist.group.WORLD)

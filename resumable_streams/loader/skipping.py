@@ -4,30 +4,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..point import LanePoint, Point
-from ..stages.turns import ENDLESS, shares_of
-from .peers import Alone, Tag
+from ..core.round_robin import ENDLESS, shares_of
+from ..core.snapshot import LaneSnapshot, Snapshot
+from .peers import NoPeers, Tag
 
 
-def skip_rows(point: Point, count: int, peers: Alone, tag: Tag) -> tuple[Point, int]:
-    """The point `count` rows of the peers' lanes on, and how many rows there were."""
-    plan, lanes = point.plan, dict(point.lanes)
+def skip_rows(snapshot: Snapshot, count: int, peers: NoPeers, tag: Tag) -> tuple[Snapshot, int]:
+    """The snapshot `count` rows of the peers' lanes on, and how many rows there were."""
+    plan, lanes = snapshot.plan, dict(snapshot.lanes)
     sizes = np.full(plan.lanes, ENDLESS if peers.size > 1 else 0)
     sizes[list(lanes)] = ENDLESS
     while True:
-        shares, turn = shares_of(count, sizes, point.turn)
+        shares, turn = shares_of(count, sizes, snapshot.turn)
         ended: dict[int, int] = {}
         for number, lane in lanes.items():
-            passed = lane.rows - point.lanes[number].rows
+            passed = lane.rows - snapshot.lanes[number].rows
             if (due := int(shares[number]) - passed) > 0:
-                position, moved = plan.root.advance(plan.lane(number, point.epoch), lane.position, due)
-                lanes[number] = LanePoint(lane.rows + moved, position)
+                position, moved = plan.root.advance(plan.lane(number, snapshot.epoch), lane.position, due)
+                lanes[number] = LaneSnapshot(lane.rows + moved, position)
                 ended |= {number: passed + moved} if moved < due else {}
         # The other lanes must make up for those that ended.
         ended = {number: size for each in peers.gather(tag, ended) for number, size in each.items()}
         if not ended:
             total = int(shares.sum())
             return replace(
-                point, lanes=lanes, turn=turn, rows=point.rows + total * point.world_size // peers.size
+                snapshot, lanes=lanes, turn=turn, rows=snapshot.rows + total * snapshot.world_size // peers.size
             ), total
         sizes[list(ended)] = list(ended.values())

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.block import Block, Row
+from ..core.randomness import Indices
+from ..core.snapshot import Snapshot
 from ..errors import ResumableError, logger
-from ..point import Point
-from ..stages.blocks import Block, Row
-from ..stages.randomness import Indices
 from . import order
-from .peers import Alone, Tag
+from .peers import NoPeers, Tag
 from .supply import Supply, Workers, WorkerSupply
 
 
@@ -35,19 +35,25 @@ class Steps:
     """Once in many steps the ranks agree on each lane's rows at hand, and those with a surplus pass rows on."""
 
     def __init__(
-        self, point: Point, batch_size: int, drop_last: bool, peers: Alone, workers: Workers, gossip: Callable[[], Any]
+        self,
+        snapshot: Snapshot,
+        batch_size: int,
+        drop_last: bool,
+        peers: NoPeers,
+        workers: Workers,
+        gossip: Callable[[], Any],
     ) -> None:
-        self._point, self._batch_size, self._drop_last, self._peers = point, batch_size, drop_last, peers
+        self._snapshot, self._batch_size, self._drop_last, self._peers = snapshot, batch_size, drop_last, peers
         self._gossip = gossip
         self.heard: list[Any] = []
         """What `gossip` gave on each rank at the last agreement."""
-        self._turn, self._rows = point.turn, point.rows
+        self._turn, self._rows = snapshot.turn, snapshot.rows
         self._step_rows = batch_size * peers.size
-        self._live = point.plan.lanes if peers.size > 1 else len(point.lanes)
+        self._live = snapshot.plan.lanes if peers.size > 1 else len(snapshot.lanes)
         self._horizon = max(2, min(16, 256 // batch_size))  # steps between agreements
         chunk = max(8, self._need(self._horizon // 2))
-        in_workers = workers.count and point.lanes
-        self._supply = WorkerSupply(point, workers, self._need(1), chunk) if in_workers else Supply(point)
+        in_workers = workers.count and snapshot.lanes
+        self._supply = WorkerSupply(snapshot, workers, self._need(1), chunk) if in_workers else Supply(snapshot)
 
     def _need(self, steps: int) -> int:
         """Rows at hand in each lane that fill `steps`. When few lanes are left, their owners' memory bounds it."""
@@ -79,13 +85,13 @@ class Steps:
                 raise LaneFailed(self._error_of(waiting))
 
     def _tag(self) -> Tag:
-        return Tag("iterate", self._point.plan, self._batch_size, self._point.epoch, self._rows)
+        return Tag("iterate", self._snapshot.plan, self._batch_size, self._snapshot.epoch, self._rows)
 
     def _agree(self, need: int) -> Indices:
         self._supply.fill(need)
         buffers, peers = self._supply.buffers, self._peers
         mine = [buffers[lane].report(need) for lane in sorted(buffers)]
-        reports = np.full(self._point.plan.lanes, order.report(0, order.ENDED))
+        reports = np.full(self._snapshot.plan.lanes, order.report(0, order.ENDED))
         if peers.size == 1:
             reports[sorted(buffers)] = mine
         else:
@@ -113,7 +119,7 @@ class Steps:
         steps = []
         for step, senders in enumerate(owners[targets == rank].reshape(len(lanes), -1).tolist()):
             before, self._turn = self._rows, int(lanes[step, -1]) + 1
-            self._rows += lanes.shape[1] * self._point.world_size // self._peers.size
+            self._rows += lanes.shape[1] * self._snapshot.world_size // self._peers.size
             steps.append(
                 Step([next(sources[sender]) for sender in senders], used[step], self._turn, before, self._rows)
             )

@@ -12,9 +12,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import signal_handling
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from ..core.block import Block, Cursor, Row
+from ..core.snapshot import Snapshot
 from ..errors import ResumableError
-from ..point import Point
-from ..stages.blocks import Block, Cursor, Row
 from . import order, wire
 from .children import serve_parent
 
@@ -65,19 +65,19 @@ def _read_chunk(cursor: Cursor, count: int) -> Chunk:
     return Chunk(blocks, order.ENDED if count else order.LIVE)
 
 
-def _open(point: Point) -> dict[int, Cursor]:
-    return {lane: point.plan.open(lane, point.epoch, at.position) for lane, at in point.lanes.items()}
+def _open(snapshot: Snapshot) -> dict[int, Cursor]:
+    return {lane: snapshot.plan.open(lane, snapshot.epoch, at.position) for lane, at in snapshot.lanes.items()}
 
 
 class Supply:
-    def __init__(self, point: Point) -> None:
-        self.buffers = {lane: Buffer() for lane in point.lanes}
-        self._point = point
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.buffers = {lane: Buffer() for lane in snapshot.lanes}
+        self._snapshot = snapshot
         self._cursors: dict[int, Cursor] = {}
 
     def fill(self, count: int) -> None:
         """Have `count` rows at hand in each lane that has that many."""
-        self._cursors = self._cursors or _open(self._point)
+        self._cursors = self._cursors or _open(self._snapshot)
         for lane, buffer in self.buffers.items():
             if lacking := buffer.lacks(count):
                 buffer.add(_read_chunk(self._cursors[lane], lacking))
@@ -90,13 +90,13 @@ class WorkerSupply(Supply):
     """Each message has one chunk of the same size from each of a worker's live lanes, and workers are heard in
     turn. So all lanes fill alike however they are spread over workers, and no buffer grows."""
 
-    def __init__(self, point: Point, workers: Workers, first_chunk: int, chunk: int) -> None:
-        super().__init__(point)
+    def __init__(self, snapshot: Snapshot, workers: Workers, first_chunk: int, chunk: int) -> None:
+        super().__init__(snapshot)
         loader = StatefulDataLoader(
-            _Lanes(point, first_chunk, chunk),
+            _Lanes(snapshot, first_chunk, chunk),
             batch_size=None,
             collate_fn=bytes,
-            num_workers=min(workers.count, len(point.lanes)),
+            num_workers=min(workers.count, len(snapshot.lanes)),
             prefetch_factor=workers.prefetch_factor,
             worker_init_fn=workers.init,
             multiprocessing_context=workers.context,
@@ -128,8 +128,8 @@ def _kill_workers(messages: Any) -> None:
 
 
 class _Lanes(IterableDataset[bytes]):
-    def __init__(self, point: Point, first_chunk: int, chunk: int) -> None:
-        self._point, self._first_chunk, self._chunk = point, first_chunk, chunk
+    def __init__(self, snapshot: Snapshot, first_chunk: int, chunk: int) -> None:
+        self._snapshot, self._first_chunk, self._chunk = snapshot, first_chunk, chunk
 
     def __iter__(self) -> Iterator[bytes]:
         serve_parent()
@@ -138,8 +138,8 @@ class _Lanes(IterableDataset[bytes]):
     def _messages(self) -> Iterator[bytes]:
         worker = get_worker_info()
         assert worker is not None
-        own = dict(sorted(self._point.lanes.items())[worker.id :: worker.num_workers])
-        cursors, size = _open(replace(self._point, lanes=own)), self._first_chunk
+        own = dict(sorted(self._snapshot.lanes.items())[worker.id :: worker.num_workers])
+        cursors, size = _open(replace(self._snapshot, lanes=own)), self._first_chunk
         while cursors:
             chunks = {lane: _read_chunk(cursor, size) for lane, cursor in cursors.items()}
             yield wire.dumps({lane: chunk._replace(error=_portable(chunk.error)) for lane, chunk in chunks.items()})

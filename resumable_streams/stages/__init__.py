@@ -1,1 +1,1 @@
-"""The nodes of a plan, one a file. A node is immutable; opening it at a position gives blocks of rows."""
+"""The operators of a pipeline, one in each file."""

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from .blocks import START, Block, Lane, Position
+from ..core.block import START, Block, Lane, Position
+from ..core.node import Description, Move, Node, RestoreContext
+from ..state.changes.sources import match_sources
 from .mix import Mix
-from .node import Description, Move, Node, Terms
-from .several import match_sources
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,9 +41,9 @@ class Concat(Node):
         parents.sort(key=_identity)  # `datasets` has put them in an order that depends on its version
         return Mix(parents=tuple(parents), seed=seed, strategy="all_exhausted_without_replacement", by_size=True)
 
-    def fit(self, saved: Description, terms: Terms) -> tuple[Node, Move]:
+    def fit(self, saved: Description, context: RestoreContext) -> tuple[Node, Move]:
         self.compare(saved)
-        match = match_sources(self, saved.get("from", []), terms)
+        match = match_sources(self, saved.get("from", []), context)
 
         def move(position: Position) -> Position:
             if not (anchor := position["at"]):
@@ -63,7 +63,7 @@ class Concat(Node):
 
 def _identity(node: Node) -> list[str]:
     return [
-        str((each.arguments(), each.remarks().get("files", {}).get("digest")))
+        str((each.arguments(), each.metadata().get("files", {}).get("digest")))
         for each in node.walk()
         if not each.parents
     ]

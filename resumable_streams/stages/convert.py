@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
+from ..core.block import Block, Lane, Position, Row
+from ..core.node import Description, Move, Node, RestoreContext, Stage
+from ..core.origins import Origin, error_at, joined
 from ..errors import logger
 from ..formats.values import MisfitError
-from .blocks import Block, Lane, Position, Row
-from .node import Description, Move, Node, Stage, Terms
-from .origins import Origin, error_at, joined
 
 Transform = Callable[[list[Row]], list[Row]]
 
@@ -84,10 +84,10 @@ class Convert(Stage):
     def describe(self) -> Description:
         return super().describe() if self.columns else self.parent.describe()
 
-    def fit(self, saved: Description, terms: Terms) -> tuple[Node, Move]:
+    def fit(self, saved: Description, context: RestoreContext) -> tuple[Node, Move]:
         if self.columns:
             self.compare(saved)
-        parent, move = self.parent.fit(saved["from"][0] if self.columns else saved, terms)
+        parent, move = self.parent.fit(saved["from"][0] if self.columns else saved, context)
         return replace(self, parents=(parent,)), move
 
 

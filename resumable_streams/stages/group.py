@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from .blocks import START, Block, Lane
+from ..core.block import START, Block, Lane
+from ..core.node import Description, Stage
+from ..core.origins import joined
 from .map import batch_of
-from .node import Description, Stage
-from .origins import joined
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -11,14 +11,14 @@ from functools import cache, partial
 from itertools import compress
 from typing import Any, ClassVar
 
+from ..core.block import Lane, Position, Row, Taken
+from ..core.blockwise import BEGINNING, Blockwise
+from ..core.node import Description, Node
+from ..core.origins import error_at, joined
+from ..core.randomness import seeded
 from ..errors import ResumableError
 from ..formats.values import MisfitError
-from .blocks import Lane, Position, Row, Taken
-from .blockwise import BEGINNING, Blockwise
-from .node import Description, Node
-from .origins import error_at, joined
-from .randomness import seeded
-from .stride import Stride
+from .shard_by_row import ShardByRow
 
 # Seeding the global generators costs as much as mapping a dozen small rows, so plain maps share a seeding too.
 PLAIN_BLOCK = 16
@@ -121,7 +121,7 @@ class Map(Blockwise):
         flags = {"batched": self.batched, "drop_last_batch": self.drop_last_batch, "with_indices": self.with_indices}
         return {"batch_size": self.size, **{name: True for name, value in flags.items() if value}}
 
-    def remarks(self) -> Description:
+    def metadata(self) -> Description:
         return {"function": name_of(self.function)}
 
     def explain(self, lanes: int) -> str | None:
@@ -131,7 +131,7 @@ class Map(Blockwise):
 
     def dealt(self) -> Node:
         """Indices count along one sequence, so every lane must run all of it."""
-        return Stride(parents=(self,), reason=f"{self.kind} with indices") if self.with_indices else self
+        return ShardByRow(parents=(self,), reason=f"{self.kind} with indices") if self.with_indices else self
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, ClassVar
 
+from ..core.block import START, Block, Cursor, Lane, Position
+from ..core.node import Description, Move, Node, RestoreContext
+from ..core.randomness import uniform
 from ..errors import StateMismatchError
-from .blocks import START, Block, Cursor, Lane, Position
-from .node import Description, Move, Node, Terms
-from .randomness import uniform
-from .several import match_sources
+from ..state.changes.sources import match_sources
 
 # "spent": has been read to its end once. "closed": gives no more rows.
 _UNREAD = {"position": START, "lap": 0, "rows": 0, "spent": False, "closed": False}
@@ -48,14 +48,14 @@ class Mix(Node):
     def arguments(self) -> Description:
         return {"stopping_strategy": self.strategy, **({} if self.in_turn else {"seed": self.seed})}
 
-    def remarks(self) -> Description:
+    def metadata(self) -> Description:
         return {"weights": self.weights}
 
-    def fit(self, saved: Description, terms: Terms) -> tuple[Node, Move]:
+    def fit(self, saved: Description, context: RestoreContext) -> tuple[Node, Move]:
         self.compare(saved)
-        match = match_sources(self, saved.get("from", []), terms)
+        match = match_sources(self, saved.get("from", []), context)
         earlier = [0.0 if old is None else saved["weights"][old] for old in match.saved_index]
-        if earlier != self.weights and match.same_sources and not self.by_size and "weights" not in terms.allow:
+        if earlier != self.weights and match.same_sources and not self.by_size and "weights" not in context.allow:
             raise StateMismatchError(
                 f"The mixture's weights were {earlier} when this state was saved and are {self.weights} now. "
                 'Restore them, or pass allow={"weights"} to load_state_dict to go on with these.'

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..core.block import START, Block, Cursor, Lane, Position, Row, resume
+from ..core.node import Description, Stage
+from ..core.origins import Origin, joined
 from ..errors import ResumableError
-from .blocks import START, Block, Cursor, Lane, Position, Row, resume
-from .node import Description, Stage
-from .origins import Origin, joined
 
 IGNORED_LABEL = -100
 

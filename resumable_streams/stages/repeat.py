@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from .blocks import START, Block, Lane
-from .node import Description, Stage, wrap
+from ..core.block import START, Block, Lane
+from ..core.node import Description, Stage, wrap
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..core.block import START, Block, Lane, Position, Row
+from ..core.node import Description, Move, Node, RestoreContext, Stage, within, wrap
+from ..core.round_robin import ENDLESS, shares_of
 from ..errors import ResumableError, StateMismatchError, warn
-from .blocks import START, Block, Lane, Position, Row
 from .concat import Concat
 from .convert import Convert
 from .map import Map
-from .node import Description, Move, Node, Stage, Terms, within, wrap
-from .stride import Stride
-from .turns import ENDLESS, shares_of
+from .shard_by_row import ShardByRow
 
 _MOST_ROWS_COUNTED = 100_000
 _MOST_LANES_COUNTED = 256
@@ -83,7 +83,7 @@ class Select(_Counted):
     def _plan(self) -> Node:
         facts = self.facts or {}
         head = self._part(0, facts["rows"], facts["head"]) if "rows" in facts else self.parent
-        plan = Stride(parents=(_Counted(parents=(head,), start=self.start, stop=self.stop),), reason="take or skip")
+        plan = ShardByRow(parents=(_Counted(parents=(head,), start=self.start, stop=self.stop),), reason="take or skip")
         return Concat(parents=(plan, self._part(facts["rows"], None, facts["rest"]))) if "rows" in facts else plan
 
     def _part(self, start: int, stop: int | None, facts: dict[str, Any]) -> Node:
@@ -99,8 +99,8 @@ class Select(_Counted):
         maps_only = all(isinstance(stage, (Map, Convert)) for stage in stages)
         return self.stop is None and maps_only and source.narrowed(0, None) is not None
 
-    def settle(self, lanes: int) -> Node:
-        node = replace(self, parents=(self.parent.settle(1),))
+    def resolve(self, lanes: int) -> Node:
+        node = replace(self, parents=(self.parent.resolve(1),))
         return node if node.facts is not None else replace(node, facts=node.find_facts(lanes))
 
     def find_facts(self, lanes: int) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class Select(_Counted):
 
         *_, source = self.parent.walk()
         _on_source(self.parent, Convert(parents=(source,), transform=count, size=1)).cursor(Lane()).discard(self.start)
-        head, rest = self._narrow_source(0, used).settle(1), self._narrow_source(used, None).settle(lanes)
+        head, rest = self._narrow_source(0, used).resolve(1), self._narrow_source(used, None).resolve(lanes)
         return {"rows": used, "head": head.facts, "rest": rest.facts}
 
     def narrowed(self, start: int, stop: int | None) -> Node | None:
@@ -130,10 +130,10 @@ class Select(_Counted):
     def arguments(self) -> Description:
         return {"rows": [self.start, self.stop]}
 
-    def fit(self, saved: Description, terms: Terms) -> tuple[Node, Move]:
-        before = (terms.additions, terms.removals)
-        node, _ = super().fit(saved, terms)
-        if (terms.additions, terms.removals) != before:
+    def fit(self, saved: Description, context: RestoreContext) -> tuple[Node, Move]:
+        before = (context.additions, context.removals)
+        node, _ = super().fit(saved, context)
+        if (context.additions, context.removals) != before:
             raise StateMismatchError(
                 "Files have changed below a take or skip, which would now select other rows. Restore the files, "
                 "or start without a state."
@@ -176,10 +176,10 @@ class TakeInOrder(Stage):
     def shuffled(self, seed: int | None, streams: int) -> Node:
         return self
 
-    def settle(self, lanes: int) -> Node:
+    def resolve(self, lanes: int) -> Node:
         if lanes > 1 and not self._counts(lanes) and self.facts is None:
             warn(f"{self.explain(lanes)}.")
-        return super().settle(lanes)
+        return super().resolve(lanes)
 
     def arguments(self) -> Description:
         return {"count": self.count}

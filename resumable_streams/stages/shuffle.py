@@ -7,13 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from .blocks import Block, Cursor, Lane, Position, Taken
-from .blockwise import Blockwise
+from ..core.block import Block, Cursor, Lane, Position, Taken
+from ..core.blockwise import Blockwise
+from ..core.node import Description, Node
+from ..core.randomness import stratified_permutation
+from ..sources.indexed import Indexed
 from .convert import Convert
-from .indexed import Indexed
 from .map import Map
-from .node import Description, Node
-from .randomness import stratified_permutation
 
 DEFAULT_STREAMS = 10
 _SLICE = 64

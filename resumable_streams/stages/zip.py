@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ..core.block import START, Block, Lane, Row
+from ..core.node import Description, Move, Node, RestoreContext, another_pipeline
+from ..core.origins import joined
 from ..errors import StateMismatchError
-from .blocks import START, Block, Lane, Row
-from .node import Description, Move, Node, Terms, another_pipeline
-from .origins import joined
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,12 +23,12 @@ class Zip(Node):
             end = {"at": [cursor.position() for cursor in cursors]}
             yield Block(list(map(_merged, zip(*rows))), list(map(joined, zip(*origins))), start, end)
 
-    def fit(self, saved: Description, terms: Terms) -> tuple[Node, Move]:
+    def fit(self, saved: Description, context: RestoreContext) -> tuple[Node, Move]:
         if saved["kind"] == self.kind and len(saved["from"]) != len(self.parents):
             raise another_pipeline(f"it joins the columns of {len(saved['from'])} sources, not {len(self.parents)}")
-        before = (terms.additions, terms.removals)
-        fitted = super().fit(saved, terms)
-        if (terms.additions, terms.removals) != before:
+        before = (context.additions, context.removals)
+        fitted = super().fit(saved, context)
+        if (context.additions, context.removals) != before:
             raise StateMismatchError(
                 "Files have changed below concatenate(axis=1), whose rows would no longer line up."
             )

@@ -15,7 +15,7 @@ from .settings import Shard, Store, protocol_of, redact
 FIRST_READ = 256 << 10
 
 
-class Pace:
+class ReadAhead:
     """How far a run of files has been read, which sets how far ahead it is worth reading."""
 
     def __init__(self, neighbours: int = 1, resumed: bool = False) -> None:
@@ -50,10 +50,10 @@ def mark_of(offset: int, data: bytes) -> list[Any]:
 
 
 class File:
-    def __init__(self, shard: Shard, store: Store, pace: Pace | None = None) -> None:
+    def __init__(self, shard: Shard, store: Store, read_ahead: ReadAhead | None = None) -> None:
         self.shard, self.store, self.size = shard, store, shard.size
         self.label = redact(shard.url) or shard.name
-        self.pace = pace or Pace()
+        self.read_ahead = read_ahead or ReadAhead()
         self.backend = backend_for(protocol_of(shard.url))(shard, store)
         self._closed = threading.Event()
         self._kept = (0, b"")

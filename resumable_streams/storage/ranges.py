@@ -30,11 +30,11 @@ class Ranges:
 
     def start(self, size: int) -> None:
         """Make sure that `size` bytes are on their way."""
-        backend, ahead = self._file.backend, self._file.pace.ahead
+        backend, ahead = self._file.backend, self._file.read_ahead.ahead
         if not backend.remote:
             return
         target = max(size, ahead if backend.seeks else 0)
-        step = self._file.pace.request if ahead or size <= _SMALL_READ else FIRST_READ
+        step = self._file.read_ahead.request if ahead or size <= _SMALL_READ else FIRST_READ
         while self._wanted and self._asked < target and len(self._requests) < (16 if backend.seeks else 1):
             start, stop = self._take(max(step, size - self._asked))
             self._requests.append(Task(lambda start=start, stop=stop: self._file.read(start, stop)))  # type: ignore[misc]
@@ -56,7 +56,9 @@ class Ranges:
                 if self._requests:
                     self._buffer = self._requests.popleft().result()
                 elif self._wanted:
-                    self._buffer = self._file.read(*self._take(max(missing, min(self._file.pace.request, _LOCAL_READ))))
+                    self._buffer = self._file.read(
+                        *self._take(max(missing, min(self._file.read_ahead.request, _LOCAL_READ)))
+                    )
                     self._asked += len(self._buffer)
                 else:
                     break
@@ -66,5 +68,5 @@ class Ranges:
             self._used += len(part)
             self._asked -= len(part)
             missing -= len(part)
-        self._file.pace.consumed += size - missing
+        self._file.read_ahead.consumed += size - missing
         return b"".join(parts)

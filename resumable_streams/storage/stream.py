@@ -90,7 +90,7 @@ class ByteStream:
             parts.append(data[:size])
             self.unread(data[size:])
             size -= len(data)
-            self.file.pace.wanted = size if self.plain else 0
+            self.file.read_ahead.wanted = size if self.plain else 0
         return b"".join(parts)
 
     def peek(self, size: int) -> bytes:

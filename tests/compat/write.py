@@ -6,7 +6,7 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
-from resumable_streams.state import VERSION
+from resumable_streams.state.schema import VERSION
 from tests.compat import cases
 from tests.compat.cases import MOST_ROWS, outline
 from tests.support.training import finished, rows_by_step, shuffled, train

@@ -13,7 +13,7 @@ import resumable_streams as rs
 from resumable_streams.formats.base import Piece
 from resumable_streams.formats.jsonl import JsonLines
 from resumable_streams.formats.text import Text
-from resumable_streams.storage.file import Pace
+from resumable_streams.storage.file import ReadAhead
 from resumable_streams.storage.settings import Shard, Store
 from resumable_streams.testing import assert_resumes
 from tests.support.data import ids, load, make_rows
@@ -78,7 +78,7 @@ def test_any_cuts_and_any_anchor_give_each_record_once(tmp_path, small_reads, da
         (path := tmp_path / "a.jsonl").write_bytes(data)
         shard = Shard("a.jsonl", len(data), str(path))
         small_reads(1 << 16)
-        whole = list(reader.read(Piece(shard, 0, len(data)), None, Pace()))
+        whole = list(reader.read(Piece(shard, 0, len(data)), None, ReadAhead()))
         expected = [row for block in whole for row in block.rows]
         assert damaged or expected == records, seed
 
@@ -86,12 +86,12 @@ def test_any_cuts_and_any_anchor_give_each_record_once(tmp_path, small_reads, da
         cuts = sorted({0, len(data), *rng.choices(range(len(data)), k=rng.randint(0, 9))})
         rows, bad = [], 0
         for piece in (Piece(shard, lo, hi) for lo, hi in pairwise(cuts)):
-            blocks = list(reader.read(piece, None, Pace()))
+            blocks = list(reader.read(piece, None, ReadAhead()))
             rows += [row for block in blocks for row in block.rows]
             bad += sum(block.bad for block in blocks)
             for number, block in enumerate(blocks):
                 if block.anchor:
-                    rest = [row for each in reader.read(piece, block.anchor, Pace()) for row in each.rows]
+                    rest = [row for each in reader.read(piece, block.anchor, ReadAhead()) for row in each.rows]
                     assert rest == [row for each in blocks[number + 1 :] for row in each.rows], seed
         assert (rows, bad) == (expected, sum(block.bad for block in whole)), seed
 

@@ -12,7 +12,7 @@ from resumable_streams.formats.base import Piece
 from resumable_streams.formats.csv_records import record_blocks, record_pattern
 from resumable_streams.formats.tar_members import Archive
 from resumable_streams.formats.text import Text
-from resumable_streams.storage.file import File, Pace
+from resumable_streams.storage.file import File, ReadAhead
 from resumable_streams.storage.settings import Shard, Store
 from resumable_streams.storage.stream import ByteStream
 
@@ -40,11 +40,11 @@ def test_lines(shard_of, small_reads):
         cuts = sorted({0, len(data), *rng.choices(range(len(data)), k=rng.randint(0, 9))})
         rows = []
         for piece in (Piece(shard, lo, hi) for lo, hi in pairwise(cuts)):
-            blocks = list(reader.read(piece, None, Pace()))
+            blocks = list(reader.read(piece, None, ReadAhead()))
             rows += [row for block in blocks for row in block.rows]
             for number, block in enumerate(blocks):
                 if block.anchor:
-                    rest = [row for each in reader.read(piece, block.anchor, Pace()) for row in each.rows]
+                    rest = [row for each in reader.read(piece, block.anchor, ReadAhead()) for row in each.rows]
                     assert rest == [row for each in blocks[number + 1 :] for row in each.rows], seed
         assert rows == expected, seed
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import resumable_streams as rs
-from resumable_streams import checkpoint
+from resumable_streams.state import checkpoint
 from tests.support.data import batch_ids, flat, ids, load, write_shards
 
 

@@ -14,8 +14,8 @@ from datasets import interleave_datasets
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import resumable_streams as rs
+from resumable_streams.core.round_robin import shares_of
 from resumable_streams.loader import order
-from resumable_streams.stages.turns import shares_of
 from tests.support.data import batch_ids, flat, load, text_rows, through_json, write_shards
 from tests.support.ranks import results_on_ranks
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from ..core.block import START, Block, Lane
+from ..core.node import Description, Move, Node, RestoreContext, Stage, wrap
 from ..errors import StateMismatchError, warn
-from .blocks import START, Block, Lane
-from .node import Description, Move, Node, Stage, Terms, wrap
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Stride(Stage):
+class ShardByRow(Stage):
     kind: ClassVar[str] = "stride"
 
     reason: str
@@ -29,15 +29,15 @@ class Stride(Stage):
     def shuffled(self, seed: int | None, streams: int) -> Node:
         return self
 
-    def settle(self, lanes: int) -> Node:
+    def resolve(self, lanes: int) -> Node:
         if lanes > 1 and self.facts is None:
             warn(f"{self.explain(lanes)}.")
-        return replace(self, parents=(self.parent.settle(1),), facts={})
+        return replace(self, parents=(self.parent.resolve(1),), facts={})
 
-    def fit(self, saved: Description, terms: Terms) -> tuple[Node, Move]:
-        removals = terms.removals
-        fitted = super().fit(saved, terms)
-        if terms.removals > removals and terms.lanes > 1:
+    def fit(self, saved: Description, context: RestoreContext) -> tuple[Node, Move]:
+        removals = context.removals
+        fitted = super().fit(saved, context)
+        if context.removals > removals and context.lanes > 1:
             raise StateMismatchError(
                 f"Files were removed or changed below {self.reason}, which numbers the rows. The lanes would "
                 "disagree about the numbers. Restore the files, or start without a state."

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..batch_size import accumulation_steps
-from ..errors import StateMismatchError, logger
+from ...errors import StateMismatchError, logger
+from ...loader.batch_size import accumulation_steps
 
 _DEEPSPEED_KEYS = ("gradient_accumulation_steps", "train_batch_size")
 

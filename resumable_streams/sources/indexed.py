@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .blocks import Block, Lane, Position, Row
-from .node import Description, Node, within
-from .origins import OriginsInFile, Place
-from .randomness import permute, seeded
+from ..core.block import Block, Lane, Position, Row
+from ..core.node import Description, Node, within
+from ..core.origins import OriginsInFile, Place
+from ..core.randomness import permute, seeded
 
 _AT_ONCE = 1024  # indices permuted
 _BATCH = 32  # rows fetched from a plain table

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import datasets
 from torch.utils.data import IterableDataset
 
-from .. import checkpoint
-from ..errors import ResumableError, StateMismatchError, logger, warn
-from ..loader.loader import ResumableLoader
-from ..state import State
-from ..stream import ResumableStream, resumable
+from ...errors import ResumableError, StateMismatchError, logger, warn
+from ...loader.loader import ResumableLoader
+from ...state import checkpoint
+from ...state.schema import State
+from ...stream import ResumableStream, resumable
 from . import checkpoints
 from .feed import Feed, SizedFeed
 from .global_batch import keep_global_batch

@@ -1,6 +1,6 @@
 """Keeping the global batch when the number of ranks changes."""
 
-from .errors import StateMismatchError
+from ..errors import StateMismatchError
 
 
 def accumulation_steps(global_batch: int, micro_batch: int, world_size: int) -> int:

@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar
 
+from ..core.block import START, Block, Cursor, Lane, Position
+from ..core.node import Description, Move, Node, RestoreContext, another_pipeline, within
+from ..core.randomness import key_of
+from ..core.round_robin import RoundRobin
+from ..core.skips import SkipCounter
 from ..errors import BadDataError, DataChangedError, LimitError, logger
 from ..formats.base import RULES, Piece, Reader
-from ..storage.file import Pace
+from ..state.changes import files as file_changes
+from ..storage.file import ReadAhead
 from ..storage.settings import Shard
-from . import file_changes
-from .blocks import START, Block, Cursor, Lane, Position
-from .deal import Deal, basename
 from .file_list import FileList
-from .node import Description, Move, Node, Terms, another_pipeline, within
-from .piece_stream import PieceStream
-from .randomness import key_of
-from .skips import SkipCounter
-from .turns import Turns
+from .partition import Partition, basename
+from .span_reader import SpanReader
 
 Cut = list[int]  # a shard's index, and an offset in it
 
@@ -51,20 +51,20 @@ class Files(Node):
         anchor = anchor or {"generation": 0, "streams": [], "turn": 0, "given": 0, "past": []}
         return self._blocks(lane, anchor, self._turns(lane, anchor))  # the downloads start now, with other lanes'
 
-    def _turns(self, lane: Lane, anchor: dict[str, Any]) -> Turns:
+    def _turns(self, lane: Lane, anchor: dict[str, Any]) -> RoundRobin:
         deal = self._deals(lane)[anchor["generation"]]
         share = [piece._replace(grain=deal.grain) for piece in deal.share(lane.index)]
         count = min(self.streams, sum(piece.lo < piece.hi for piece in share) or min(1, len(share)))
-        parts = Deal(share, max(1, count), self._reader.splits)
+        parts = Partition(share, max(1, count), self._reader.splits)
         self._skips.expect(lane.index, len(share), sum(piece.hi - piece.lo for piece in share))
         root, cursors = self.files.summary["root"], {}
         for number, position in enumerate(anchor["streams"] or [START] * count):
-            pace = Pace(count, resumed=bool(anchor["streams"]))
-            stream = PieceStream(self._reader, root, parts.share(number), lane, pace, self._skips)
+            read_ahead = ReadAhead(count, resumed=bool(anchor["streams"]))
+            stream = SpanReader(self._reader, root, parts.share(number), lane, read_ahead, self._skips)
             cursors[number] = Cursor(stream.open(position), position)
-        return Turns(cursors, anchor["turn"])
+        return RoundRobin(cursors, anchor["turn"])
 
-    def _blocks(self, lane: Lane, anchor: dict[str, Any], turns: Turns) -> Iterator[Block]:
+    def _blocks(self, lane: Lane, anchor: dict[str, Any], turns: RoundRobin) -> Iterator[Block]:
         given, limit = anchor["given"], (self.facts or {}).get("limit")
 
         def position() -> dict[str, Any]:
@@ -87,19 +87,19 @@ class Files(Node):
             anchor = {"generation": anchor["generation"] + 1, "streams": [], "turn": 0, "past": past}
             turns = self._turns(lane, anchor)
 
-    def _deals(self, lane: Lane) -> list[Deal]:
+    def _deals(self, lane: Lane) -> list[Partition]:
         history = (self.facts or {}).get("history", {})
         order = self.key(lane) if self.shuffle else None
         return self._cached_deals(lane.count, lane.even, order, history.get("epoch") == lane.epoch)
 
     @cached_property
-    def _cached_deals(self) -> Callable[..., list[Deal]]:
+    def _cached_deals(self) -> Callable[..., list[Partition]]:
         return lru_cache(maxsize=4)(self._make_deals)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_cached_deals"}
 
-    def _make_deals(self, count: int, even: bool, order: int | None, with_history: bool) -> list[Deal]:
+    def _make_deals(self, count: int, even: bool, order: int | None, with_history: bool) -> list[Partition]:
         facts, shards = self.facts or {}, self.files.shards
         lists = file_changes.generations(facts["history"]["generations"], shards) if with_history else [list(shards)]
         start, stop = facts.get("cuts", ([0, 0], None))
@@ -107,7 +107,7 @@ class Files(Node):
         dealt += [self._between(later, [0, 0], None) for later in lists[1:] if self.rows[1] is None]
         for pieces in dealt if order is not None else []:
             pieces.sort(key=lambda piece: key_of(order, basename(piece.shard)))
-        return [Deal(pieces, count, self._reader.splits, even) for pieces in dealt]
+        return [Partition(pieces, count, self._reader.splits, even) for pieces in dealt]
 
     def _between(self, shards: Sequence[Shard], start: Cut, stop: Cut | None) -> list[Piece]:
         pieces = [Piece(shard, 0, shard.size) for shard in shards[: stop[0] + 1 if stop else None]]
@@ -164,40 +164,40 @@ class Files(Node):
         rows = {"rows": list(self.rows)} if self.rows != (0, None) else {}
         return {"format": self.reader.name, **self.reader.options(), **order, **rows}
 
-    def remarks(self) -> Description:
+    def metadata(self) -> Description:
         return {"files": self.files.summary, "features": self.features}
 
-    def likeness(self, saved: Description, terms: Terms) -> float:
+    def likeness(self, saved: Description, context: RestoreContext) -> float:
         if saved["kind"] != self.kind:
             return 0
         old, same_root = saved["files"], bool(saved["files"]["root"] == self.files.summary["root"])
-        earlier = self.files.earlier(old, terms.manifest)
+        earlier = self.files.earlier(old, context.manifest)
         if old["digest"] == self.files.digest or earlier is None:
             return bool(old["digest"] == self.files.digest) + same_root / 10
         names = {shard.name for shard in self.files.shards}
         kept = sum(place is not None for place in self.files.places(earlier))
         return (kept + same_root * sum(shard.name in names for shard in earlier)) / (2 * len(earlier) + 1)
 
-    def fit(self, saved: Description, terms: Terms) -> tuple[Node, Move]:
+    def fit(self, saved: Description, context: RestoreContext) -> tuple[Node, Move]:
         self.compare(saved)
         facts, old = dict(saved["facts"]), saved["files"]
-        if facts.get("history", {}).get("epoch") != terms.epoch:
+        if facts.get("history", {}).get("epoch") != context.epoch:
             facts.pop("history", None)
-        allowed = "files" in terms.allow
-        rewritten = file_changes.rewritten(self.files, old["root"], self.reader.store, terms) if allowed else set()
+        allowed = "files" in context.allow
+        rewritten = file_changes.rewritten(self.files, old["root"], self.reader.store, context) if allowed else set()
         if rewritten or not self.files.same_as(old):
-            earlier = self.files.earlier(old, terms.manifest)
+            earlier = self.files.earlier(old, context.manifest)
             if earlier is None and self.files.same_as(old):
                 earlier = [shard._replace(tag="") for shard in self.files.shards]
             if earlier is None or not allowed:
-                raise file_changes.refusal(self.files, old, earlier, terms)
+                raise file_changes.refusal(self.files, old, earlier, context)
             earlier = [shard._replace(tag="rewritten") if shard.name in rewritten else shard for shard in earlier]
-            facts["history"] = {"epoch": terms.epoch, "generations": self._history(facts, earlier, terms)}
+            facts["history"] = {"epoch": context.epoch, "generations": self._history(facts, earlier, context)}
         elif self.features and saved["features"] not in (None, self.features):
             raise another_pipeline(f"the features were {saved['features']} and are {self.features} now")
         return replace(self, facts=facts), _by_stream if "history" in facts else dict
 
-    def _history(self, facts: dict[str, Any], earlier: list[Shard], terms: Terms) -> file_changes.History:
+    def _history(self, facts: dict[str, Any], earlier: list[Shard], context: RestoreContext) -> file_changes.History:
         places = self.files.places(earlier)
         counted = max([-1, *(cut[0] for cut in facts.get("cuts", []) if cut and any(cut))]) + 1
         counted = len(earlier) if "limit" in facts else counted
@@ -207,8 +207,8 @@ class Files(Node):
                 "select others. Restore the files, or start without a state."
             )
         file_changes.log_changes(self.files, earlier)
-        terms.removals += places.count(None)
-        terms.additions += len(self.files.shards) - len(places) + places.count(None)
+        context.removals += places.count(None)
+        context.additions += len(self.files.shards) - len(places) + places.count(None)
         history = facts.get("history", {}).get("generations", [])
         return file_changes.extended(history, earlier, places, len(self.files.shards))
 

@@ -1,29 +1,29 @@
-"""A point in a stream: a settled plan with the position of each lane. States are made from it and into it."""
+"""A snapshot in a stream: a resolved plan with the position of each lane. States are made from it and into it."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from .errors import StateMismatchError
+from ..errors import StateMismatchError
+from ..state.schema import State, anchors, as_one, sealed
+from .block import START, Position
+from .node import RestoreContext, another_pipeline
 from .plan import Plan
-from .stages.blocks import START, Position
-from .stages.node import Terms, another_pipeline
-from .state import State, anchors, as_one, sealed
 
 _CHANGES = frozenset({"files", "weights"})
 
 
-class LanePoint(NamedTuple):
+class LaneSnapshot(NamedTuple):
     rows: int
     position: Position
 
 
 @dataclass(frozen=True)
-class Point:
+class Snapshot:
     plan: Plan
     world_size: int
     epoch: int
-    lanes: Mapping[int, LanePoint]
+    lanes: Mapping[int, LaneSnapshot]
     turn: int = 0
     rows: int = 0
     batches: int | None = None
@@ -31,10 +31,10 @@ class Point:
     """Whether the iteration had ended, so that the next one starts a new pass."""
 
     @classmethod
-    def start(cls, plan: Plan, world_size: int, epoch: int, lanes: Iterable[int]) -> "Point":
-        return cls(plan, world_size, epoch, dict.fromkeys(lanes, LanePoint(0, START)))
+    def start(cls, plan: Plan, world_size: int, epoch: int, lanes: Iterable[int]) -> "Snapshot":
+        return cls(plan, world_size, epoch, dict.fromkeys(lanes, LaneSnapshot(0, START)))
 
-    def only(self, lanes: Iterable[int], remedy: str) -> "Point":
+    def only(self, lanes: Iterable[int], remedy: str) -> "Snapshot":
         lanes = list(lanes)
         if missing := [lane for lane in lanes if lane not in self.lanes]:
             raise StateMismatchError(
@@ -64,8 +64,8 @@ class Point:
 
 def restore(
     plan: Plan, lanes: int | None, state: Any, allow: Collection[str], manifest: Mapping[str, str] | None
-) -> Point:
-    """The point that `state` stands for in `plan`, or a refusal that names the difference."""
+) -> Snapshot:
+    """The snapshot that `state` stands for in `plan`, or a refusal that names the difference."""
     allow = frozenset([allow] if isinstance(allow, str) else allow)
     if allow - _CHANGES:
         raise ValueError(f"allow may hold {sorted(_CHANGES)}, and holds {sorted(allow - _CHANGES)}.")
@@ -74,18 +74,20 @@ def restore(
     if lanes not in (None, count):
         raise StateMismatchError(f"This state has {count} lanes and the stream has lanes={lanes}. Leave lanes= out.")
     open_files = [anchor for anchor, _ in anchors(state["lanes"], "place")]
-    terms = Terms(allow, count, state["epoch"], manifest or {}, open_files, whole=len(state["lanes"]) == count)
-    root, move = plan.root.fit(state["plan"], terms)
-    changed = bool(terms.additions or terms.removals)
+    context = RestoreContext(
+        allow, count, state["epoch"], manifest or {}, open_files, whole=len(state["lanes"]) == count
+    )
+    root, move = plan.root.fit(state["plan"], context)
+    changed = bool(context.additions or context.removals)
     if not changed and plan.features and state["features"] not in (None, plan.features):
         raise another_pipeline(f"the features were {state['features']} and are {plan.features} now")
     points = {}
     for number, lane in state["lanes"].items():
         position = move(lane["position"])
-        points[int(number)] = LanePoint(lane["rows"], _marked(position) if changed else position)
-    plan = replace(plan, root=root.settle(count), lanes=count, seed=state["seed"], seed_is_shared=True)
+        points[int(number)] = LaneSnapshot(lane["rows"], _marked(position) if changed else position)
+    plan = replace(plan, root=root.resolve(count), lanes=count, seed=state["seed"], seed_is_shared=True)
     fields = {key: state[key] for key in ("world_size", "epoch", "turn", "rows", "batches", "finished")}
-    return Point(plan, lanes=points, **fields)
+    return Snapshot(plan, lanes=points, **fields)
 
 
 def _marked(value: Any) -> Any:

@@ -5,28 +5,28 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
+from ..core.block import Block, Lane, Position, resume
+from ..core.origins import OriginsInFile, Place
+from ..core.skips import SkipCounter
 from ..errors import BadDataError, LimitError, logger
 from ..formats.base import Piece, Reader, Records
 from ..storage.background import Task
-from ..storage.file import Pace
+from ..storage.file import ReadAhead
 from ..storage.settings import protocol_of, redact
-from .blocks import Block, Lane, Position, resume
-from .deal import keeps
-from .origins import OriginsInFile, Place
-from .skips import SkipCounter
+from .partition import keeps
 
 GONE = "gone"  # the recipe of a shard that was dealt and has since been removed or changed
 _FIRST = {"piece": 0, "read": 0, "bad_rows": 0, "bad_files": 0}
 
 
-class PieceStream:
+class SpanReader:
     """Its anchor counts bytes read and damage skipped, and while a file is open names it and holds its reader's."""
 
     def __init__(
-        self, reader: Reader, root: str, pieces: Sequence[Piece], lane: Lane, pace: Pace, skips: SkipCounter
+        self, reader: Reader, root: str, pieces: Sequence[Piece], lane: Lane, read_ahead: ReadAhead, skips: SkipCounter
     ) -> None:
         self._reader, self._root, self._pieces, self._lane = reader, root, pieces, lane
-        self._pace, self._skips = pace, skips
+        self._read_ahead, self._skips = read_ahead, skips
         self._early: dict[int, Task[Iterator[Records]]] = {}
 
     def open(self, position: Position) -> Iterator[Block]:
@@ -43,7 +43,7 @@ class PieceStream:
 
     def _read(self, piece: Piece, place: Any) -> Iterator[Records]:
         whole = piece._replace(lo=0, hi=piece.shard.size)
-        return self._reader.read(piece if self._reader.splits(piece.shard) else whole, place, self._pace)
+        return self._reader.read(piece if self._reader.splits(piece.shard) else whole, place, self._read_ahead)
 
     def _blocks(self, anchor: dict[str, Any]) -> Iterator[Block]:
         for number in range(anchor["piece"], len(self._pieces)):
@@ -68,8 +68,8 @@ class PieceStream:
                         self._skips.skipped_rows(records.bad)
                     yield Block(rows, OriginsInFile(place, offsets, range(len(rows))), {"at": anchor}, {"at": after})
                     anchor = after
-                    self._pace.blocks += bool(rows)
-                    if rows and piece.hi - piece.lo - anchor.get("into", piece.hi - piece.lo) <= self._pace.ahead:
+                    self._read_ahead.blocks += bool(rows)
+                    if rows and piece.hi - piece.lo - anchor.get("into", piece.hi - piece.lo) <= self._read_ahead.ahead:
                         self._open_early(number + 1, None)
             except BadDataError as error:
                 if isinstance(error, LimitError) or not self._reader.skip_bad:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from ..errors import StateMismatchError, warn
-from .blocks import START, Block, Cursor, Lane, Position, resume
+from .block import START, Block, Cursor, Lane, Position, resume
 from .randomness import key_of
 
 Description = dict[str, Any]
@@ -14,8 +14,8 @@ Move = Callable[[Position], Position]
 
 
 @dataclass
-class Terms:
-    """The terms on which a saved plan is fitted to the present one, and what the fitting found."""
+class RestoreContext:
+    """The context on which a saved plan is fitted to the present one, and what the fitting found."""
 
     allow: frozenset[str]
     lanes: int
@@ -36,7 +36,7 @@ class Node:
 
     parents: tuple["Node", ...] = ()
     facts: dict[str, Any] | None = field(default=None, repr=False)
-    """What had to be read to be known. `settle` finds them once, and states carry them from then on."""
+    """What had to be read to be known. `resolve` finds them once, and states carry them from then on."""
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         """The lane's rows after `position`. Starting and restoring are this one path."""
@@ -88,8 +88,8 @@ class Node:
         """A node for just these rows, if the choice can be left to the source."""
         return None
 
-    def settle(self, lanes: int) -> "Node":
-        node = replace(self, parents=tuple(parent.settle(lanes) for parent in self.parents))
+    def resolve(self, lanes: int) -> "Node":
+        node = replace(self, parents=tuple(parent.resolve(lanes) for parent in self.parents))
         return node if node.facts is not None else replace(node, facts=node.find_facts(lanes))
 
     def find_facts(self, lanes: int) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class Node:
         """What must stay the same for a position to keep its meaning."""
         return {}
 
-    def remarks(self) -> Description:
+    def metadata(self) -> Description:
         """What a state records about this node without binding it."""
         return {}
 
@@ -108,12 +108,12 @@ class Node:
 
     def describe(self) -> Description:
         extras = {"facts": self.facts, "from": [parent.describe() for parent in self.parents]}
-        return {"kind": self.kind, **self.arguments(), **self.remarks(), **{k: v for k, v in extras.items() if v}}
+        return {"kind": self.kind, **self.arguments(), **self.metadata(), **{k: v for k, v in extras.items() if v}}
 
-    def fit(self, saved: Description, terms: Terms) -> tuple["Node", Move]:
+    def fit(self, saved: Description, context: RestoreContext) -> tuple["Node", Move]:
         """This node with the saved facts, and the way from a saved position to one of its own. Or a refusal."""
         self.compare(saved)
-        fitted = [parent.fit(old, terms) for parent, old in zip(self.parents, saved.get("from", []))]
+        fitted = [parent.fit(old, context) for parent, old in zip(self.parents, saved.get("from", []))]
         node = replace(self, parents=tuple(parent for parent, _ in fitted), facts=saved.get("facts", {}))
 
         def move(position: Position) -> Position:
@@ -124,7 +124,7 @@ class Node:
 
         return node, move
 
-    def likeness(self, saved: Description, terms: Terms) -> float:
+    def likeness(self, saved: Description, context: RestoreContext) -> float:
         """For a source, how much of its data a saved source had, from 0 to 1."""
         return float(saved["kind"] == self.kind and all(saved.get(k) == v for k, v in self.arguments().items()))
 
@@ -136,13 +136,13 @@ class Node:
     def compare(self, saved: Description, *, ignore: tuple[str, ...] = ()) -> None:
         if saved["kind"] != self.kind:
             raise another_pipeline(f"it has {chain_of(saved)} where this stream has {chain_of(self.describe())}")
-        present, remarks = self.arguments(), self.remarks()
-        for name in sorted({*saved, *present} - {"kind", "facts", "from", *remarks, *ignore}):
+        present, metadata = self.arguments(), self.metadata()
+        for name in sorted({*saved, *present} - {"kind", "facts", "from", *metadata, *ignore}):
             if saved.get(name, "unset") != present.get(name, "unset"):
                 values = f"{saved.get(name, 'unset')!r} and is {present.get(name, 'unset')!r} now"
                 raise another_pipeline(f"{name} of {self.kind} was {values}")
-        if saved.get("function") != remarks.get("function"):
-            warn(f"This state was saved with the function {saved['function']} where {remarks['function']} is now.")
+        if saved.get("function") != metadata.get("function"):
+            warn(f"This state was saved with the function {saved['function']} where {metadata['function']} is now.")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from .loader import ResumableLoader
+from ..loader.loader import ResumableLoader
 
 
 class CheckpointEntry:

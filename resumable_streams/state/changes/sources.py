@@ -3,8 +3,8 @@
 import copy
 from dataclasses import dataclass
 
-from ..errors import DataChangedError, StateMismatchError
-from .node import Description, Move, Node, Terms
+from ...core.node import Description, Move, Node, RestoreContext
+from ...errors import DataChangedError, StateMismatchError
 
 
 @dataclass
@@ -22,9 +22,9 @@ class Matching:
         return not self.lost and self.saved_index == list(range(len(self.parents)))
 
 
-def match_sources(node: Node, saved: list[Description], terms: Terms) -> Matching:
-    if "files" in terms.allow:
-        indices = _pair(node, saved, terms)
+def match_sources(node: Node, saved: list[Description], context: RestoreContext) -> Matching:
+    if "files" in context.allow:
+        indices = _pair(node, saved, context)
     elif len(saved) == len(node.parents):
         indices = list(range(len(saved)))
     else:
@@ -34,24 +34,24 @@ def match_sources(node: Node, saved: list[Description], terms: Terms) -> Matchin
         )
     parents, moves, changed = [], [], []
     for parent, index in zip(node.parents, indices):
-        before = (terms.additions, terms.removals)
-        parent, move = (parent, dict) if index is None else parent.fit(saved[index], terms)
+        before = (context.additions, context.removals)
+        parent, move = (parent, dict) if index is None else parent.fit(saved[index], context)
         parents.append(parent)
         moves.append(move)
-        changed.append((terms.additions, terms.removals) != before)
+        changed.append((context.additions, context.removals) != before)
     lost = [index for index in range(len(saved)) if index not in indices]
-    terms.additions += indices.count(None)
-    terms.removals += len(lost)
+    context.additions += indices.count(None)
+    context.removals += len(lost)
     return Matching(tuple(parents), indices, moves, changed, lost)
 
 
-def _pair(node: Node, saved: list[Description], terms: Terms) -> list[int | None]:
+def _pair(node: Node, saved: list[Description], context: RestoreContext) -> list[int | None]:
     """Identical data pairs first, then data that shares files."""
     scored = sorted(
         (-score, abs(new - old), new, old)
         for new, parent in enumerate(node.parents)
         for old, description in enumerate(saved)
-        if (score := _likeness(parent, description, terms))
+        if (score := _likeness(parent, description, context))
     )
     indices: list[int | None] = [None] * len(node.parents)
     for *_, new, old in scored:
@@ -60,12 +60,12 @@ def _pair(node: Node, saved: list[Description], terms: Terms) -> list[int | None
     return indices
 
 
-def _likeness(node: Node, saved: Description, terms: Terms) -> float:
+def _likeness(node: Node, saved: Description, context: RestoreContext) -> float:
     sources = [each for each in node.walk() if not each.parents]
-    score = sum(source.likeness(old, terms) for source in sources for old in sources_of(saved))
+    score = sum(source.likeness(old, context) for source in sources for old in sources_of(saved))
     if score:  # the same files may feed two pipelines of one mix
         try:
-            node.fit(saved, copy.copy(terms))
+            node.fit(saved, copy.copy(context))
         except StateMismatchError:
             return score / 1e6
     return score

@@ -7,8 +7,8 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from .errors import StateMismatchError
-from .state import State, merge_states
+from ..errors import StateMismatchError
+from .schema import State, merge_states
 
 Folder = str | os.PathLike[str]
 STATE_FILE = "data_state.json"

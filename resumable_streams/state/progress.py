@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .stages.blocks import Position
-from .stages.node import Description
-from .stages.several import sources_of
-from .state import anchors
+from ..core.block import Position
+from ..core.node import Description
+from .changes.sources import sources_of
+from .schema import anchors
 
 
 class Progress(NamedTuple):

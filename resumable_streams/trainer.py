@@ -5,7 +5,7 @@ try:
 except ImportError as error:
     raise ImportError('ResumableTrainer needs transformers: pip install "resumable-streams[trainer]"') from error
 
-from .mixin import ResumableTrainerMixin
+from .integrations.trainer.mixin import ResumableTrainerMixin
 
 __all__ = ["ResumableTrainer", "ResumableTrainerMixin"]
 

@@ -9,15 +9,15 @@ import cloudpickle
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from .errors import ResumableError, logger, warn
-from .stages.blocks import Block, Cursor, Lane, Position
-from .stages.files import Files
-from .stages.node import Description, Node
-from .stages.origins import with_origin_column
-from .stages.repeat import Repeat
-from .stages.select import Select
-from .stages.stride import Stride
-from .state import fingerprint
+from ..errors import ResumableError, logger, warn
+from ..sources.files import Files
+from ..stages.repeat import Repeat
+from ..stages.select import Select
+from ..stages.shard_by_row import ShardByRow
+from ..state.schema import fingerprint
+from .block import Block, Cursor, Lane, Position
+from .node import Description, Node
+from .origins import with_origin_column
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Plan:
     features: str | None = None
     origin_column: str | None = None
     lanes: int = 0
-    """0 until the plan is settled."""
+    """0 until the plan is resolved."""
     seed: int = 0
     """For stages that were given none."""
     seed_is_shared: bool = False
@@ -47,7 +47,7 @@ class Plan:
             )
         return replace(self, seed=seed)
 
-    def settled(self, lanes: int, world_size: int) -> "Plan":
+    def resolved(self, lanes: int, world_size: int) -> "Plan":
         """The plan for a first start, with the facts that only reading can give."""
         plan = self.with_seed()
         if world_size > 1 and plan.unseeded and not plan.seed_is_shared:
@@ -56,7 +56,7 @@ class Plan:
                 "or start torch.distributed before rs.resumable."
             )
         logger.info("The data is dealt into %d lanes.", lanes)
-        return replace(plan, root=plan.root.settle(lanes), lanes=lanes)
+        return replace(plan, root=plan.root.resolve(lanes), lanes=lanes)
 
     def lane(self, index: int, epoch: int) -> Lane:
         return Lane(index, self.lanes, epoch, self.seed)
@@ -88,7 +88,7 @@ class Plan:
     def warn_of_idle(self, readers: int) -> None:
         """`readers` is ranks times workers."""
         node = self.root
-        while len(node.parents) == 1 and not isinstance(node, (Stride, Select, Repeat)):
+        while len(node.parents) == 1 and not isinstance(node, (ShardByRow, Select, Repeat)):
             node = node.parents[0]
         fed = self.lanes - node.idle_lanes(self.lanes) if isinstance(node, Files) else self.lanes
         if self.lanes < readers:

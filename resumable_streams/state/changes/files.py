@@ -8,12 +8,12 @@ as runs [first, stop) of the present file list and as {"name", "size"} for the e
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import DataChangedError, logger
-from ..storage.file import File
-from ..storage.settings import Shard, Store
-from .file_list import FileList, change_of
-from .node import Terms
-from .piece_stream import GONE
+from ...core.node import RestoreContext
+from ...errors import DataChangedError, logger
+from ...sources.file_list import FileList, change_of
+from ...sources.span_reader import GONE
+from ...storage.file import File
+from ...storage.settings import Shard, Store
 
 History = list[list[Any]]
 
@@ -53,10 +53,10 @@ def extended(history: History, earlier: Sequence[Shard], places: Sequence[int | 
     return [*history, _collapse(added)] if added else history
 
 
-def rewritten(files: FileList, saved_root: str, store: Store, terms: Terms) -> set[str]:
+def rewritten(files: FileList, saved_root: str, store: Store, context: RestoreContext) -> set[str]:
     """The open files that have other bytes at the same size. Ranks must agree, so this takes the whole job's state."""
     shards, names = {(saved_root + shard.name, shard.size): shard for shard in files.shards}, set()
-    for anchor in terms.open_files if terms.whole else []:
+    for anchor in context.open_files if context.whole else []:
         shard, mark = shards.get((anchor["file"], anchor["size"])), anchor["place"].get("mark")
         if shard and mark:
             try:
@@ -71,7 +71,7 @@ def log_changes(files: FileList, earlier: Sequence[Shard]) -> None:
 
 
 def refusal(
-    files: FileList, saved: Mapping[str, Any], earlier: Sequence[Shard] | None, terms: Terms
+    files: FileList, saved: Mapping[str, Any], earlier: Sequence[Shard] | None, context: RestoreContext
 ) -> DataChangedError:
     remedy = 'Restore the files, or pass allow={"files"} to load_state_dict to go on with them as they are now'
     if earlier is not None:
@@ -79,7 +79,9 @@ def refusal(
     else:
         sizes, now = {shard.name: shard.size for shard in files.shards}, files.summary
         root = saved["root"]
-        opened = {each["file"][len(root) :]: each["size"] for each in terms.open_files if each["file"].startswith(root)}
+        opened = {
+            each["file"][len(root) :]: each["size"] for each in context.open_files if each["file"].startswith(root)
+        }
         found = [change_of(name, size, sizes.get(name)) for name, size in opened.items() if sizes.get(name) != size]
         found.append(
             f"{saved['root']} had {saved['count']:,} files of {saved['bytes']:,} bytes when this state was saved, and "

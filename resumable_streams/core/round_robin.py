@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .blocks import Cursor, Row
+from .block import Cursor, Row
 from .origins import Origin
 from .randomness import Indices
 
 ENDLESS = 1 << 48
 
 
-class Turns:
+class RoundRobin:
     """`turn` is the lowest number whose turn it may be. `given` counts each part's rows."""
 
     def __init__(self, cursors: Mapping[int, Cursor], turn: int) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import logger
-from ..loader.loader import ResumableLoader
+from ...errors import logger
+from ...loader.loader import ResumableLoader
 
 
 class Feed:

@@ -5,17 +5,17 @@ from dataclasses import replace
 from operator import length_hint
 from typing import Any
 
-from .errors import ResumableError
-from .point import LanePoint, Point
-from .stages.turns import Turns
+from ..errors import ResumableError
+from .round_robin import RoundRobin
+from .snapshot import LaneSnapshot, Snapshot
 
 
 class LaneReader(Iterator[Any]):
-    """With `fresh`, a point that has no rows left gives way to it instead of making an empty pass."""
+    """With `fresh`, a snapshot that has no rows left gives way to it instead of making an empty pass."""
 
-    def __init__(self, start: Point, fresh: Point | None = None) -> None:
+    def __init__(self, start: Snapshot, fresh: Snapshot | None = None) -> None:
         self._start, self._fresh = start, fresh
-        self._turns: Turns | None = None
+        self._turns: RoundRobin | None = None
         self._rows: Iterator[Any] = iter(())
         self._left = 0  # of `_rows`, when the cursors were last moved
         self._ended = self._failed = False
@@ -33,7 +33,7 @@ class LaneReader(Iterator[Any]):
         start = self._start
         if self._turns is None:
             cursors = {lane: start.plan.open(lane, start.epoch, at.position) for lane, at in start.lanes.items()}
-            self._turns = Turns(cursors, start.turn)
+            self._turns = RoundRobin(cursors, start.turn)
         self._catch_up(self._turns)
         rows, fresh, self._fresh = self._turns.look(), self._fresh, None
         if rows:
@@ -45,7 +45,7 @@ class LaneReader(Iterator[Any]):
         self._ended = True
         raise StopIteration
 
-    def _catch_up(self, turns: Turns) -> None:
+    def _catch_up(self, turns: RoundRobin) -> None:
         # Rows are counted only when a state is wanted, which keeps __next__ as short as it can be.
         left = length_hint(self._rows)
         turns.advance(self._left - left)
@@ -62,13 +62,13 @@ class LaneReader(Iterator[Any]):
     def load_state_dict(self, state: None) -> None:
         """The stream holds the state; torchdata only asks objects that have both methods."""
 
-    def point(self) -> Point:
+    def snapshot(self) -> Snapshot:
         start, turns = self._start, self._turns
         if turns is None:
             return start
         self._catch_up(turns)
         lanes = {
-            lane: LanePoint(start.lanes[lane].rows + turns.given[lane], cursor.position())
+            lane: LaneSnapshot(start.lanes[lane].rows + turns.given[lane], cursor.position())
             for lane, cursor in turns.cursors.items()
         }
         rows = sum(lane.rows for lane in lanes.values())

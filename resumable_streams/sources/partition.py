@@ -5,15 +5,15 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
+from ..core.randomness import GOLDEN, key_of
 from ..formats.base import Piece
 from ..storage.settings import Shard
-from .randomness import GOLDEN, key_of
 
 _EVEN_GRAIN = 8  # an even deal moves a cut by at most this fraction of a span
 Numbered = tuple[int, Piece]  # all or part of the piece with this number
 
 
-class Deal:
+class Partition:
     """Cuts `pieces` into `count` disjoint shares.
 
     A shard that does not split goes whole to one share. In an `even` deal a large one is shared instead: each

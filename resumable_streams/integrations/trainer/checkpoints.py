@@ -5,8 +5,8 @@ import re
 import zipfile
 from pathlib import Path
 
-from .. import checkpoint
-from ..errors import StateMismatchError, warn
+from ...errors import StateMismatchError, warn
+from ...state import checkpoint
 
 TRAINER_STATE = "trainer_state.json"  # Trainer writes it last
 SENTINEL = "checkpoint-is-incomplete.txt"  # Trainer's own, around a SIGTERM save

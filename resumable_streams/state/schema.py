@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from .errors import StateMismatchError
+from ..errors import StateMismatchError
 
 FORMAT = "resumable_streams"
 VERSION = 2

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .blocks import START, Block, Cursor, Lane, Position, Taken, resume
+from .block import START, Block, Cursor, Lane, Position, Taken, resume
 from .node import Stage
 
 BEGINNING: Position = {"parent": START, "row": 0}

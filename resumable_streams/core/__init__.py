@@ -1,0 +1,1 @@
+"""Blocks of rows, the positions between them, and the plan that is opened at a position."""

@@ -1,0 +1,1 @@
+"""`transformers.Trainer`. Users import it from `resumable_streams.trainer`."""

@@ -1,0 +1,1 @@
+"""Loading a state after files or weights have changed, with `allow=`."""
