@@ -18,6 +18,7 @@ from ..stream import ResumableStream, continues, resumable
 from .collate import CollateFn, Collator, collate
 from .peers import NoPeers, Peers, Tag
 from .running import Running, batch_key
+from .saving import try_to_save
 from .skipping import skip_rows
 from .steps import LaneFailed
 from .supply import Workers
@@ -215,17 +216,19 @@ class ResumableLoader:
         """
         with self._together() as peers:
             snapshot, (rank, world_size, _) = self._now(), self._place
-            if peers.size < world_size:
-                name = checkpoint.rank_file(rank, world_size)
-                return checkpoint.write(
-                    folder, name, snapshot.state(), {} if rank else self.dataset.manifest(), extra or {}
-                )
-            tag = self._tag("save", snapshot)
-            writers = peers.gather(tag, rank == 0 if write is None else write)
-            if states := peers.exchange({other: snapshot.state() for other, writes in enumerate(writers) if writes}):
-                state = merge_states(states.values())
-                checkpoint.write(folder, checkpoint.STATE_FILE, state, self.dataset.manifest(), extra or {})
-            peers.gather(tag, None)
+            error = try_to_save(
+                folder,
+                snapshot,
+                peers,
+                self._tag("save", snapshot),
+                rank=rank,
+                world_size=world_size,
+                manifest=self.dataset.manifest,
+                extra=extra or {},
+                write=write,
+            )
+        if error is not None:  # outside the block above, which would disconnect the ranks
+            raise error
 
     def load(self, folder: checkpoint.Folder, allow: Collection[str] = ()) -> dict[str, Any]:
         """Go on from what `save` wrote, on any layout. Returns its `extra`."""

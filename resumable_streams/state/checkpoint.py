@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def rank_file(rank: int, world_size: int) -> str:
     return f"data_state.rank-{rank:05d}-of-{world_size:05d}.json"
 
 
-def write(folder: Folder, name: str, state: State, manifest: dict[str, str], extra: dict[str, Any]) -> None:
+def write(folder: Folder, name: str, state: State, manifest: dict[str, str], extra: Mapping[str, object]) -> None:
     """A kill at any moment leaves either the previous file or the new one."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
