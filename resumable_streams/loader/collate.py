@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cache, partial
@@ -20,8 +19,6 @@ from .children import serve_parent
 from .supply import Workers
 
 CollateFn = Callable[[list[Row]], Any]
-_SLOW = 0.0015  # seconds; sending a batch to another process and back costs about this
-_SLOW_CALLS = 3  # in a row
 
 
 def collate(function: CollateFn | None, origin_column: str | None, rows: list[Row], key: int) -> Any:
@@ -46,14 +43,14 @@ class Collator:
     def __init__(self, function: CollateFn | None, origin_column: str | None, workers: Workers, pin: bool) -> None:
         self._collate, self._custom, self._workers = partial(collate, function, origin_column), bool(function), workers
         self._pin = pin and torch.cuda.is_available()
-        self._slow_calls, self._owner = 0, os.getpid()
+        self._owner = os.getpid()
         self._processes: ProcessPoolExecutor | None = None
         self._thread: Executor | None = None
 
     def submit(self, rows: list[Row], key: int) -> Callable[[], Any]:
         """A call that gives the batch."""
-        if self._slow_calls < _SLOW_CALLS or not self._workers.count:
-            return cache(partial(self._timed, rows, key))
+        if self._workers.collate_in == "main":
+            return cache(lambda: self._pinned(self._collate(rows, key)))
         work = partial(self._collate, rows, key)
         if self._custom:
             work = partial(_unpacked, self._pool().submit(_collate_here, wire.dumps((rows, key))))
@@ -63,13 +60,6 @@ class Collator:
             device = (torch.cuda.set_device, (torch.cuda.current_device(),)) if self._pin else (None, ())
             self._thread = ThreadPoolExecutor(1, "resumable_streams", *device)
         return self._thread.submit(lambda: self._pinned(work())).result
-
-    def _timed(self, rows: list[Row], key: int) -> Any:
-        start = time.perf_counter()
-        batch = self._pinned(self._collate(rows, key))
-        if self._slow_calls < _SLOW_CALLS:
-            self._slow_calls = self._slow_calls + 1 if time.perf_counter() - start > _SLOW else 0
-        return batch
 
     def _pinned(self, batch: Any) -> Any:
         return pin_memory(batch) if self._pin else batch

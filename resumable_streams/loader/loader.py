@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from ..core.lane_reader import LaneReader
 from ..core.plan import in_process_group
@@ -35,6 +35,7 @@ class ResumableLoader:
         group: With tensor or pipeline parallelism, the data-parallel process group or a list of its ranks.
         timeout: Seconds to wait for another rank or a worker.
         drop_last: For one process. Several ranks always end on the same full step.
+        collate_in: "workers" runs a slow `collate_fn` ahead of the training step, in `num_workers` more processes.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class ResumableLoader:
         drop_last: bool = False,
         worker_init_fn: Callable[[int], None] | None = None,
         multiprocessing_context: Any = None,
+        collate_in: Literal["main", "workers"] = "main",
     ) -> None:
         if batch_size < 1 or num_workers < 0 or timeout <= 0:
             raise ValueError(
@@ -59,7 +61,9 @@ class ResumableLoader:
         self.dataset = stream if isinstance(stream, ResumableStream) else resumable(stream)
         self.batch_size, self.num_workers = batch_size, num_workers
         self.collate_fn, self.drop_last = collate_fn, drop_last
-        self._workers = Workers(num_workers, prefetch_factor or 2, worker_init_fn, multiprocessing_context, timeout)
+        self._workers = Workers(
+            num_workers, prefetch_factor or 2, worker_init_fn, multiprocessing_context, timeout, collate_in
+        )
         self._pin_memory, self._group = pin_memory, group
         self._joined: tuple[int, int, NoPeers] | None = None
         self._snapshot: Snapshot | None = None

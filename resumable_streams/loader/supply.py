@@ -5,7 +5,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -26,6 +26,13 @@ class Workers:
     init: Callable[[int], None] | None
     context: Any
     timeout: float
+    collate_in: Literal["main", "workers"] = "main"
+
+    def __post_init__(self) -> None:
+        if self.collate_in not in ("main", "workers"):
+            raise ValueError(f'collate_in must be "main" or "workers", and is {self.collate_in!r}.')
+        if self.collate_in == "workers" and not self.count:
+            raise ValueError('collate_in="workers" needs num_workers >= 1.')
 
 
 class Chunk(NamedTuple):

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import random
 import signal
-import time
 from itertools import islice
 
 import pytest
@@ -62,18 +61,19 @@ def test_a_state_loaded_into_the_stream_is_used(dataset):
     assert flat(batch_ids(rs.ResumableLoader(other, 4))) == ids(rows)
 
 
-def test_a_slow_random_collate_fn_gives_the_same_batches_in_any_process(dataset):
+def test_a_random_collate_fn_gives_the_same_batches_in_any_process(dataset):
     def collate(rows):
-        time.sleep(0.003)
         return ids(rows), torch.rand(2).tolist(), random.random(), os.getpid()
 
     torch.manual_seed(0)
     untouched = torch.get_rng_state()
     inline, pooled = (
-        list(rs.ResumableLoader(rs.resumable(dataset, lanes=2), 2, workers, collate)) for workers in (0, 2)
+        list(rs.ResumableLoader(rs.resumable(dataset, lanes=2), 2, 2, collate, collate_in=place))
+        for place in ("main", "workers")
     )
     assert [batch[:3] for batch in inline] == [batch[:3] for batch in pooled]
-    assert len({batch[2] for batch in inline}) == len(inline) and pooled[-1][3] != os.getpid()
+    assert len({batch[2] for batch in inline}) == len(inline)
+    assert {batch[3] for batch in inline} == {os.getpid()} and os.getpid() not in {batch[3] for batch in pooled}
     assert torch.equal(torch.get_rng_state(), untouched)
 
 

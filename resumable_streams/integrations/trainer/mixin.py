@@ -33,6 +33,7 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
         change_global_batch: Take the global batch of the present arguments instead of the checkpoint's.
         skip_steps: Optimizer steps whose data is passed over, numbered as in a run that skips none.
         allow: As in `load_state_dict`.
+        collate_in: As in `ResumableLoader`.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
         change_global_batch: bool = False,
         skip_steps: Iterable[int] = (),
         allow: Collection[str] = (),
+        collate_in: Literal["main", "workers"] = "main",
         **kwargs: Any,
     ) -> None:
         if not hasattr(super(), "_init_training_state"):  # our override would never run, and epochs would repeat
@@ -54,6 +56,7 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
             raise ValueError(f'on_missing_state must be "error", "replay" or "restart", and is {on_missing_state!r}.')
         self._lanes, self._on_missing_state, self._allow = lanes, on_missing_state, allow
         self._change_global_batch, self._skip_steps = change_global_batch, set(skip_steps)
+        self._collate_in = collate_in
         self._resume_from: Path | None = None
         self._feed: Feed | None = None
         self._steps_skipped = 0
@@ -132,6 +135,7 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
             prefetch_factor=args.dataloader_prefetch_factor,
             drop_last=args.dataloader_drop_last,
             multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
+            collate_in=self._collate_in,
         )
         rows_per_step, rows = self._train_batch_size * len(ranks), plan.root.length
         return Feed(loader, rows_per_step) if rows is None else SizedFeed(loader, rows_per_step, rows)
