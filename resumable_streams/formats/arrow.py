@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import pyarrow as pa
 
@@ -13,9 +13,9 @@ from ..storage.file import File
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream
 from .arrow_errors import ArrowSource, decoding
-from .arrow_messages import END, FILE_MAGIC, Messages, check_footer
+from .arrow_messages import END, FILE_MAGIC, Messages, Need, check_footer
 from .arrow_values import with_bytes_for_text
-from .base import Anchor, Piece, Reader, Records
+from .base import Anchor, Learned, Piece, Reader, Records
 from .random_access import RandomAccess, identify
 from .tables import TableReader
 
@@ -23,6 +23,11 @@ _SLICE = 1 << 20  # bytes turned into Python rows at a time
 _MOST_EXPANSION = 1 << 16  # neither lz4 nor zstd shrinks data by more than this factor
 _ROW_BITS = 0xFFFFFFFF
 _DATA = "the Arrow data"
+
+
+class ArrowStreamAnchor(Anchor):
+    needs: list[Need]
+    """The messages that a resume must read first: the schema, and every dictionary in force."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,11 +38,11 @@ class Arrow(TableReader):
 
     file_format: bool = False
 
-    def learn(self, shard: Shard) -> dict[str, Any]:
+    def learn(self, shard: Shard) -> Learned:
         return {"file_format": File(shard, self.store).read(0, 6) == FILE_MAGIC}
 
-    def knowing(self, facts: dict[str, Any]) -> Reader:
-        return replace(self, file_format=facts.get("file_format", False))
+    def knowing(self, learned: Learned) -> Reader:
+        return replace(self, file_format=learned.get("file_format", False))
 
     def splits(self, shard: Shard) -> bool:
         return self.file_format
@@ -49,7 +54,7 @@ class Arrow(TableReader):
         return f"batch {offset >> 32:,}, row {offset & _ROW_BITS:,}"
 
     def offset_at(self, anchor: Anchor) -> int:
-        return int((anchor["batch"] << 32) + anchor["row"])
+        return (anchor["batch"] << 32) + anchor["row"]
 
     def cost(self, shard: Shard) -> str:
         return "seeks to a record batch: that batch and its dictionaries are fetched and held, per open file"
@@ -59,7 +64,7 @@ class Arrow(TableReader):
         if is_file:
             yield from self._read_batches(file, piece, anchor)
         elif not piece.lo:
-            yield from self._read_messages(file, anchor)
+            yield from self._read_messages(file, cast(ArrowStreamAnchor | None, anchor))
 
     def _slices(
         self, file: File, batch: pa.RecordBatch, rows: range, here: Anchor, after: Anchor | None, consumed: int
@@ -97,7 +102,8 @@ class Arrow(TableReader):
         # Batches stand for equal parts of the file: only reading one tells how many rows it has.
         count, whole = reader.num_record_batches, piece._replace(first=0, stop=None)
         shares = {number: whole.rows_of(number << 32, number + 1 << 32, count << 32) for number in range(count)}
-        numbers = [number for number, share in shares.items() if share and number >= (anchor or {}).get("batch", 0)]
+        first = anchor["batch"] if anchor else 0
+        numbers = [number for number, share in shares.items() if share and number >= first]
         if numbers and not anchor:
             yield Records([], {"mark": mark, "batch": numbers[0], "row": 0}, piece.lo)
         for number in numbers:
@@ -105,20 +111,24 @@ class Arrow(TableReader):
             start, stop = (batch.num_rows * (edge - (number << 32)) >> 32 for edge in (share.start, share.stop))
             if anchor and number == anchor["batch"]:
                 start = max(start, anchor["row"])
-            after = None if number == numbers[-1] else {"mark": mark, "batch": number + 1, "row": 0}
-            here = {"mark": mark, "batch": number}
+            after: Anchor | None = None if number == numbers[-1] else {"mark": mark, "batch": number + 1, "row": 0}
+            here: Anchor = {"mark": mark, "batch": number}
             yield from self._slices(file, batch, range(start, stop), here, after, file.size * (number + 1) // count)
 
-    def _read_messages(self, file: File, anchor: Anchor | None) -> Iterator[Records]:
+    def _read_messages(self, file: File, anchor: ArrowStreamAnchor | None) -> Iterator[Records]:
         stream = ByteStream(file, anchor or {"offset": 0}, file.size)
         source = Messages(stream, anchor["needs"] if anchor else [])
         with decoding(_DATA, source):
             reader = pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False))
-        here = anchor or {**stream.anchor(stream.offset), "needs": source.needs, "batch": 0, "row": 0}
+
+        def anchor_before(batch: int) -> ArrowStreamAnchor:
+            return {**stream.anchor(stream.offset), "needs": source.needs, "batch": batch, "row": 0}
+
+        here = anchor or anchor_before(0)
         if not anchor:
             yield Records([], here, 0)
         while (batch := _decoded(partial(next, reader, None), source, file)) is not None:
-            after = {**stream.anchor(stream.offset), "needs": source.needs, "batch": here["batch"] + 1, "row": 0}
+            after = anchor_before(here["batch"] + 1)
             following = stream.peek(len(END))
             if following == bytes(len(END)) and self.rules > 1:  # the zeros may begin among this batch's values
                 raise Damage(f"the Arrow stream is corrupt: it is zeroed at byte {stream.offset:,}, or from before it")

@@ -6,7 +6,7 @@ The numbers are field indices in Arrow's Message.fbs and File.fbs.
 import io
 import struct
 from itertools import pairwise
-from typing import Any
+from typing import cast
 
 from ..storage.chunks import Damage
 from ..storage.file import File
@@ -22,16 +22,17 @@ _FOOTER_BLOCK_LISTS = (2, 3)  # dictionaries and batches
 _BLOCK = struct.Struct("<qi4xq")  # offset, size of the metadata, size of the body
 _MOST_PADDING = 64
 
+Need = list[int | None]
+"""`[start, stop, dictionary id]` of a message that later batches depend on. The schema's message has no id."""
+
 
 class Messages(ArrowSource):
-    """An IPC stream that starts with the messages in `needs` and goes on from where `stream` is.
+    """An IPC stream that starts with the messages in `needs` and goes on from where `stream` is."""
 
-    `needs` holds [start, stop, dictionary id] for the schema and for every dictionary message in force.
-    """
-
-    def __init__(self, stream: ByteStream, needs: list[list[Any]]) -> None:
+    def __init__(self, stream: ByteStream, needs: list[Need]) -> None:
         self._stream, self.needs = stream, needs
-        self._pending = io.BytesIO(b"".join(stream.file.read(start, stop) for start, stop, _ in needs))
+        messages = (stream.file.read(cast(int, start), cast(int, stop)) for start, stop, _ in needs)
+        self._pending = io.BytesIO(b"".join(messages))
 
     def fetch(self, size: int) -> bytes:
         if size and not (data := self._pending.read(size)):

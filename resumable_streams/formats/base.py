@@ -3,23 +3,48 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import pyarrow as pa
 
 from ..errors import bad_data, logger
+from ..storage.anchors import Anchor as Anchor
 from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard, Store
 from ..storage.stream import codec_by_name
 from .columns import ALL_COLUMNS, Columns
 
 Row = Any
-Anchor = dict[str, Any]
 Cast = Callable[[pa.Table, pa.Schema], pa.Table]
 
 RULES = 2
 """The present rules for which records are rows. A state records them for each source, and keeps them: its blocks in
 hand can only be rebuilt under the rules that built them. A state of format version 1 has rules 1."""
+
+
+class Learned(TypedDict, total=False):
+    """What a reader found at the head of a source's first file. A state keeps it, so a resume need not look again."""
+
+    schema: str
+    """JSON: the inferred Arrow schema, serialized and in base64."""
+    by_line: bool
+    """JSON: false if a file is one document, such as an array, and not a record on each line."""
+    kinds: dict[str, str]
+    """CSV: the inferred kind of each column, by its name."""
+    file_format: bool
+    """Arrow: true for the IPC file format, which has a footer, and false for the stream format."""
+
+
+class RowOptions(TypedDict, total=False):
+    """The options of `load_dataset` that decide which records are rows. A resume must have the same ones."""
+
+    sep: str
+    header: int | None
+    skiprows: int
+    filters: str
+    """Parquet: the filter expression, as text."""
+    row_groups: str
+    """Parquet: a digest of the row groups that `reshard()` gave to each shard."""
 
 
 class Piece(NamedTuple):
@@ -33,6 +58,8 @@ class Piece(NamedTuple):
     first: int = 0
     stop: int | None = None
     """Only records with offsets from `first` up to `stop` are selected, by `take` and `skip`."""
+    random_key: int | None = None
+    """Seeds the random numbers that a user's generator draws. Without it they depend on the shard's name alone."""
 
     def rows_of(self, start: int, end: int, total: int) -> range:
         """Which of a group's rows `start` to `end` are this piece's, with `total` rows spread over the shard."""
@@ -105,18 +132,19 @@ class Reader:
         """Whether the shard can be entered cold at any byte."""
         return False
 
-    def learn(self, shard: Shard) -> dict[str, Any]:
-        """Facts from the head of the first file. They are kept in the state, so a resume need not open it."""
+    def learn(self, shard: Shard) -> Learned:
+        """Look at the head of the source's first file, `shard`, for what the options leave open."""
         return {}
 
-    def knowing(self, facts: dict[str, Any]) -> "Reader":
+    def knowing(self, learned: Learned) -> "Reader":
+        """A copy of this reader that uses what `learn` gave."""
         return self
 
     def following(self, rules: int) -> "Reader":
         """Rules 1 check every column, wanted or not."""
         return replace(self, rules=rules, wanted=self.wanted if rules > 1 else ALL_COLUMNS)
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> RowOptions:
         """The options that decide which records are rows; part of the fingerprint."""
         return {}
 

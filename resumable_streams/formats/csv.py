@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile, islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import pandas as pd
 import pyarrow as pa
@@ -14,7 +14,7 @@ from ..storage.file import File
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream
 from . import csv_types
-from .base import Anchor, Cast, Piece, Reader, Records, Row, rows_of
+from .base import Anchor, Cast, Learned, Piece, Reader, Records, Row, RowOptions, rows_of
 from .csv_records import record_blocks, record_pattern
 from .lines import ZEROED, TextualReader
 from .values import MisfitError
@@ -23,6 +23,11 @@ _HEAD_ROWS = 10_000  # what `datasets` infers its first types from
 _LONGEST_HEAD = 64 << 20  # how far to look for a value in a column that starts empty
 _LABELS_ROWS, _LABELS_BYTES = 100, 1 << 20  # how far to look to tell whether rows have labels
 _UNFIT = (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError)
+
+
+class CsvAnchor(Anchor):
+    names: list[str]
+    """The file's columns, so that a resume need not read its header."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,10 +42,10 @@ class Csv(TextualReader):
     skiprows: int = 0
     kinds: Mapping[str, str] = field(default_factory=dict)
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> RowOptions:
         return {"sep": self.dialect["sep"], "header": self.header, "skiprows": self.skiprows}
 
-    def learn(self, shard: Shard) -> dict[str, Any]:
+    def learn(self, shard: Shard) -> Learned:
         if self.declared:
             return {}
         file = File(shard, self.store)
@@ -52,17 +57,18 @@ class Csv(TextualReader):
         finally:
             file.close()
 
-    def knowing(self, facts: dict[str, Any]) -> Reader:
-        return self if self.declared else replace(self, kinds=facts.get("kinds", {}))
+    def knowing(self, learned: Learned) -> Reader:
+        return self if self.declared else replace(self, kinds=learned.get("kinds", {}))
 
     def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
         if anchor:
-            stream, names = ByteStream(file, anchor, file.size, self.encoding, self.errors), anchor["names"]
+            stream = ByteStream(file, anchor, file.size, self.encoding, self.errors)
+            names = cast(CsvAnchor, anchor)["names"]
         else:
             stream, names = self._open(file)
             if not names:
                 return
-            yield Records([], {**stream.anchor(stream.offset), "names": names}, stream.consumed)
+            yield Records([], _anchor(stream, stream.offset, names), stream.consumed)
         kinds = {name: self.kinds.get(name, "any") if name in self.wanted else "unwanted" for name in names}
         for offsets, records, end, last in record_blocks(stream, self._pattern()):
             rows: list[Row] = []
@@ -74,10 +80,10 @@ class Csv(TextualReader):
                     places.append(offset)
                     continue
                 if rows and not self.skip_bad:
-                    yield Records(rows, {**stream.anchor(offset), "names": names}, stream.consumed, places.copy)
+                    yield Records(rows, _anchor(stream, offset, names), stream.consumed, places.copy)
                 self.refuse_row(file, offset, outcome.problem, outcome.column)
                 bad += 1
-            after = None if last else {**stream.anchor(end), "names": names}
+            after = None if last else _anchor(stream, end, names)
             yield Records(rows, after, stream.consumed, places.copy, bad)
 
     def _pattern(self) -> re.Pattern[bytes]:
@@ -235,6 +241,10 @@ class Csv(TextualReader):
             yield csv_types.read_csv(b"".join(sound), dialect, header=None, names=names)
             if stream.offset > _LONGEST_HEAD:
                 return
+
+
+def _anchor(stream: ByteStream, offset: int, names: list[str]) -> CsvAnchor:
+    return {**stream.anchor(offset), "names": names}
 
 
 def _diagnose(error: Exception) -> str:

@@ -18,7 +18,7 @@ from ..errors import BadDataError, LimitError, bad_data, warn
 from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream
-from .base import Anchor, Cast, Piece, Reader, Records, Row
+from .base import Anchor, Cast, Learned, Piece, Reader, Records, Row
 from .json_records import TOO_DEEP, Found, find_records, starts_of_object_lines, starts_record
 from .json_rows import RowDecoder
 from .json_types import depth_exceeds
@@ -62,7 +62,7 @@ class JsonLines(LineReader):
             return self.documents.read(piece, anchor, read_ahead)
         return super().read(piece, anchor, read_ahead)
 
-    def learn(self, shard: Shard) -> dict[str, Any]:
+    def learn(self, shard: Shard) -> Learned:
         file = File(shard, self.store)
         try:
             stream, head = self.open_start(file, 0)
@@ -97,11 +97,11 @@ class JsonLines(LineReader):
                 if lines.offset + len(lines.data) >= _HEAD:
                     return
 
-    def knowing(self, facts: dict[str, Any]) -> Reader:
+    def knowing(self, learned: Learned) -> Reader:
         schema = self.schema
-        if schema is None and "schema" in facts:
-            schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(facts["schema"])))
-        return replace(self, schema=schema, by_line=facts.get("by_line", True))
+        if schema is None and "schema" in learned:
+            schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(learned["schema"])))
+        return replace(self, schema=schema, by_line=learned.get("by_line", True))
 
     def parse_block(self, data: bytes) -> list[Row] | None:
         rows = _decoder_of(self).decode(data)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import pyarrow as pa
 
@@ -11,13 +11,23 @@ from ..storage.chunks import Damage
 from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard
 from .arrow_errors import decoding, summary_of
-from .base import Anchor, Piece, Records
+from .base import Anchor, Piece, Records, RowOptions
 from .parquet_footer import Footer
-from .parquet_groups import Groups, Part, Start, Wanted
+from .parquet_groups import Groups, Pages, Part, Start, Wanted
 from .random_access import identify
 from .tables import TableReader
 
+if TYPE_CHECKING:
+    from pyarrow.compute import Expression
+
 _ROW = "\0row"
+
+
+class ParquetAnchor(Anchor, total=False):
+    pages: Pages
+    """For each large column, the page that holds the next row, so that a resume need not search for it."""
+    whole: bool
+    """Whether the run that saved this anchor would have fetched the next row group in one piece."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,8 +35,7 @@ class Parquet(TableReader):
     name: ClassVar[str] = "parquet"
 
     columns: list[str] | None = None
-    filter: Any = None
-    """A `pyarrow.compute.Expression`."""
+    filter: "Expression | None" = None
     groups_digest: str | None = None
     """Set after `reshard()`, when each shard's recipe lists its row groups."""
 
@@ -43,9 +52,13 @@ class Parquet(TableReader):
         except Damage as damage:
             raise file.damaged(0, str(damage)) from None
 
-    def options(self) -> dict[str, Any]:
-        options = {"filters": self.filter is not None and str(self.filter), "row_groups": self.groups_digest}
-        return {name: value for name, value in options.items() if value}
+    def options(self) -> RowOptions:
+        options: RowOptions = {}
+        if self.filter is not None:
+            options["filters"] = str(self.filter)
+        if self.groups_digest:
+            options["row_groups"] = self.groups_digest
+        return options
 
     def place(self, offset: int) -> str:
         return f"row {offset:,}"
@@ -57,7 +70,7 @@ class Parquet(TableReader):
         )
 
     def offset_at(self, anchor: Anchor) -> int:
-        return int(anchor["row"])
+        return anchor["row"]
 
     def read_tables(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
         mark, footer = identify(file, anchor), Footer(file)
@@ -71,11 +84,16 @@ class Parquet(TableReader):
         if anchor:
             wanted = self._wanted(footer, piece, anchor["row"])
             inside = bool(wanted and wanted[0].rows.start) and anchor["row"] > first_row
-            start = Start(anchor.get("pages", {}) if inside else {}, anchor.get("whole", False), counted=inside)
+            saved = cast(ParquetAnchor, anchor)
+            start = Start(saved.get("pages", {}) if inside else {}, saved.get("whole", False), counted=inside)
 
-        def anchor_at(row: int, known: Start | None = None) -> Anchor:
-            hints = {"pages": known.pages, "whole": known.whole} if known else {}
-            return {"mark": mark, "row": row, **{name: hint for name, hint in hints.items() if hint}}
+        def anchor_at(row: int, known: Start | None = None) -> ParquetAnchor:
+            result: ParquetAnchor = {"mark": mark, "row": row}
+            if known and known.pages:
+                result["pages"] = known.pages
+            if known and known.whole:
+                result["whole"] = True
+            return result
 
         if not anchor:
             yield Records([], anchor_at(first_row), piece.lo)

@@ -1,19 +1,19 @@
 """A `File` as the seekable object that Arrow's readers want, for formats with a footer."""
 
 from collections.abc import Callable
-from typing import Any
 
+from ..storage.anchors import Mark, mark_of
 from ..storage.chunks import CHUNK, Damage
-from ..storage.file import File, mark_of
+from ..storage.file import File
 from .arrow_errors import ArrowSource
 from .base import Anchor
 
 
-def identify(file: File, anchor: Anchor | None) -> list[Any]:
+def identify(file: File, anchor: Anchor | None) -> Mark:
     """Fetch the end of the file, where the footer is, and check it against `anchor`."""
-    if anchor:
-        file.verify(anchor["mark"])
-        return list(anchor["mark"])
+    if anchor and (mark := anchor["mark"]):
+        file.verify(mark)
+        return list(mark)
     start = max(0, file.size - CHUNK)
     return mark_of(start, file.keep(start, file.size))
 

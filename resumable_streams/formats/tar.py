@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from ..errors import ResumableError, logger
 from ..storage.file import File
@@ -20,6 +20,11 @@ _NO_MEMBERS = ("__key__", "__url__")  # the columns that every sample has
 Members = list[tuple[str, io.BytesIO]]
 
 
+class TarAnchor(Anchor, total=False):
+    fewest: int
+    """The fewest members that a sample of this file has had. A last sample with fewer may have been cut off."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WebDataset(Reader):
     name: ClassVar[str] = "webdataset"
@@ -32,8 +37,8 @@ class WebDataset(Reader):
     def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
         stream = ByteStream(file, anchor or {"offset": 0, "codec": sniff_codec(file, file.size)}, file.size)
         archive = Archive(stream)
-        # The fewest members that a sample of this file has had. A last sample with fewer may have been cut.
-        fewest = (anchor or {}).get("fewest", sum(name not in _NO_MEMBERS for name in self._known_columns()))
+        expected = sum(name not in _NO_MEMBERS for name in self._known_columns())
+        fewest = cast(TarAnchor, anchor or {}).get("fewest", expected)
         key = ""
         sample: list[Member] = []
         for member in archive:
@@ -42,7 +47,8 @@ class WebDataset(Reader):
                 continue
             if match[1] != key:
                 fewest = min(fewest, len(sample) or fewest)
-                yield self._records(stream, key, sample, {**stream.anchor(member.offset), "fewest": fewest})
+                after: TarAnchor = {**stream.anchor(member.offset), "fewest": fewest}
+                yield self._records(stream, key, sample, after)
                 key, sample = match[1], []
             sample.append(member)
         if not archive.has_end_blocks:

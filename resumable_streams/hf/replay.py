@@ -7,14 +7,14 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import pyarrow as pa
 from datasets.streaming import extend_dataset_builder_for_streaming
 
 from ..core.randomness import Generators, key_of
 from ..errors import DataChangedError, bad_data, warn
-from ..formats.base import Anchor, Piece, Reader, Records, Row, rows_of
+from ..formats.base import Anchor, Learned, Piece, Reader, Records, Row, rows_of
 from ..formats.values import holds
 from ..storage.backends.filesystems import own_event_loop
 from ..storage.file import ReadAhead
@@ -22,6 +22,11 @@ from ..storage.settings import Shard, redact
 
 _ROWS = 16
 _TABLE_ROWS = 256
+
+
+class ReplayAnchor(Anchor):
+    last: int
+    """A hash of the row before `row`, which shows whether a replay gives the same rows."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,29 +43,35 @@ class Replay(Reader):
     def cost(self, shard: Shard) -> str:
         return f"{self.why}: a resume REPLAYS the open shard up to its row, so the cost grows with the position in it"
 
-    def learn(self, shard: Shard) -> dict[str, Any]:
+    def learn(self, shard: Shard) -> Learned:
         warn(f"Exact, but not immediate. {self.cost(shard)}.")
         return {}
 
     def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
         shard, target, row = piece.shard, anchor["row"] if anchor else 0, 0
-        for part in self._parts(shard):
+        last = cast(ReplayAnchor, anchor)["last"] if anchor else None
+        for part in self._parts(shard, piece.random_key):
             first, row = row, row + len(part)
-            if anchor and first < target <= row and anchor["last"] != _glance(_rows(part[target - first - 1 :][:1])[0]):
+            if first < target <= row and last != _glance(_rows(part[target - first - 1 :][:1])[0]):
                 raise self._differs(shard, f"gives another row {target:,}")
             for start in range(max(first, target), row, _TABLE_ROWS):
                 rows = _rows(part[start - first : start - first + _TABLE_ROWS])
                 offsets = range(start, start + len(rows))
-                after = {"row": offsets.stop, "last": _glance(rows[-1])}
+                after: ReplayAnchor = {"row": offsets.stop, "last": _glance(rows[-1])}
                 yield Records(rows, after, 0, lambda offsets=offsets: offsets)  # type: ignore[misc]
         if row < target:
             raise self._differs(shard, f"gives {row:,} rows, fewer")
 
-    def _parts(self, shard: Shard) -> Iterator[Any]:
+    def _parts(self, shard: Shard, random_key: int | None) -> Iterator[Any]:
         own_event_loop()
         builder = getattr(self.generate, "__self__", None)
         # A user's generator that draws random numbers must draw the same ones when it is replayed.
-        generators = None if shard.url else Generators(key_of(shard.name))
+        if shard.url:
+            generators = None
+        elif random_key is None:
+            generators = Generators(key_of(shard.name))
+        else:
+            generators = Generators(key_of(shard.name, random_key))
         pairs, row = self._generate(builder)(**shard.recipe), 0
         while True:
             if hasattr(builder, "storage_options"):

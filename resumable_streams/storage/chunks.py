@@ -1,14 +1,14 @@
 """The unit in which bytes travel from a file through its decoders."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .file import File, mark_of
+from .anchors import Restart, mark_of
+from .file import File
 from .ranges import Ranges
 
 CHUNK = 128 << 10
 _MOST_PADDING = 10_239  # tar pads its compressed output to a record of 10,240 bytes
-Restart = dict[str, Any]
 
 
 class Chunk(NamedTuple):

@@ -2,11 +2,9 @@
 
 import os
 import threading
-from typing import Any
-
-import xxhash
 
 from ..errors import BadDataError, LimitError, bad_data
+from .anchors import Mark, mark_of, marked_range
 from .backends import backend_for
 from .background import Abandoned, exiting
 from .retry import MissingError, retrying
@@ -43,10 +41,6 @@ class ReadAhead:
             min(self.wanted, self.most_ahead),
             min(self.consumed // 2, self.most_ahead // 4 if self.ahead else 1 << 20),
         )
-
-
-def mark_of(offset: int, data: bytes) -> list[Any]:
-    return [offset, len(data), xxhash.xxh3_64_hexdigest(data)]
 
 
 class File:
@@ -90,11 +84,12 @@ class File:
         offset, data = self._kept
         return data[start - offset : stop - offset] if start >= offset else b""
 
-    def verify(self, mark: list[Any], read_to: int = 0) -> None:
+    def verify(self, mark: Mark, read_to: int = 0) -> None:
         """Refuse unless the marked bytes are as they were. Bytes up to `read_to` are fetched with them."""
-        start, length, _ = mark
-        data = self.keep(start, max(start + length, read_to))
-        if mark_of(start, data[:length]) != mark:
+        marked = marked_range(mark)
+        start = marked.start
+        data = self.keep(start, max(marked.stop, read_to))
+        if mark_of(start, data[: len(marked)]) != mark:
             raise self.backend.changed(f"has the size it had when this state was saved, but other bytes at {start:,}")
 
     def bad(self, offset: int, problem: str) -> BadDataError:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import ResumableError
-from .chunks import Chunk, Damage, Feed, Restart
+from .anchors import Restart
+from .chunks import Chunk, Damage, Feed
 
 _MOST_OUTPUT = 256 << 10
 _NO_MEMORY = re.compile("not enough memory|allocation_failed")  # zstd and lz4 raise no MemoryError

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 
 from . import deflate
-from .chunks import CHUNK, Chunk, Damage, Feed, Restart
-from .file import mark_of
+from .anchors import Restart, mark_of
+from .chunks import CHUNK, Chunk, Damage, Feed
 
 CHECKPOINT_EVERY = 1 << 20  # compressed bytes
 _SEARCH = 256 << 10  # stored and fixed blocks have no header to find, so a search must give up
@@ -122,5 +122,5 @@ class _Member:
 
     def _checkpoint(self, offset: int, bit: int, data: bytes) -> Restart:
         window = base64.b64encode(zlib.compress(self.window, 1)).decode()
-        place = {"raw": offset, "bit": bit, "out": self.out, "mark": mark_of(offset, data)}
+        place: Restart = {"raw": offset, "bit": bit, "out": self.out, "mark": mark_of(offset, data)}
         return {**place, "window": window, "crc": self.crc, "size": self.size, "proved": self.feed.offset}

@@ -4,9 +4,10 @@ import codecs
 import re
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
-from .chunks import Chunk, Damage, Feed, Restart, raw_chunks
+from .anchors import Anchor, Restart, marked_range
+from .chunks import Chunk, Damage, Feed, raw_chunks
 from .file import FIRST_READ, File
 from .frames import read_frames
 from .gzip import read_gzip
@@ -20,7 +21,6 @@ _MAGIC = {
 }
 _EXTENSIONS = {"gz": "gzip", "gzip": "gzip", "tgz": "gzip", "zst": "zstd", "zstd": "zstd", "lzma": "xz"}
 _LONGEST_CATCH_UP = 2 << 20
-Anchor = dict[str, Any]
 
 
 def codec_by_name(name: str) -> str | None:
@@ -53,9 +53,10 @@ class ByteStream:
         }
         if mark := anchor.get("mark"):
             # One request takes a decoder from its restart to the offset, unless that is far.
-            reached = min(anchor.get("reached", mark[0]), mark[0] + _LONGEST_CATCH_UP)
+            start = marked_range(mark).start
+            reached = min(anchor.get("reached", start), start + _LONGEST_CATCH_UP)
             file.verify(mark, min(stop, reached + FIRST_READ))
-        self._restarts = deque([{**restart, "mark": mark}])
+        self._restarts: deque[Restart] = deque([{**restart, "mark": mark}])
         self._feed: Feed | None = None
         self._chunks = self._decompress(restart.get("inner", restart), stop)
         if not is_utf8(encoding):
@@ -113,14 +114,17 @@ class ByteStream:
         """How far into the file itself the stream has come."""
         if self.plain:
             return self.offset
-        return self._feed.offset if self._feed else int(sum((self._restarts[-1]["mark"] or [0])[:2]))
+        if self._feed:
+            return self._feed.offset
+        mark = self._restarts[-1]["mark"]
+        return marked_range(mark).stop if mark else 0
 
     def anchor(self, offset: int) -> Anchor:
         """What opens the stream again at `offset`. Offsets must be asked for in order."""
         while len(self._restarts) > 1 and self._restarts[1]["out"] <= offset:
             self._restarts.popleft()
-        restart = dict(self._restarts[0])
-        anchor = {"offset": offset, "mark": restart.pop("mark")}
+        restart = self._restarts[0].copy()
+        anchor: Anchor = {"offset": offset, "mark": restart.pop("mark")}
         return anchor if self.plain else {**anchor, "codec": self.codec, "restart": restart, "reached": self.consumed}
 
 
@@ -133,7 +137,8 @@ def _from_offset(chunks: Iterator[Chunk], at: int, offset: int) -> Iterator[Chun
 def _transcode(chunks: Iterator[Chunk], restart: Restart, encoding: str, errors: str) -> Iterator[Chunk]:
     decoder = codecs.getincrementaldecoder(encoding)(errors)
     if "decoder" in restart:
-        decoder.setstate((bytes(restart["decoder"][0]), restart["decoder"][1]))
+        saved_bytes, saved_flags = restart["decoder"]
+        decoder.setstate((bytes(saved_bytes), cast(int, saved_flags)))
     out = restart["out"]
 
     def transcode(data: bytes, final: bool = False) -> bytes:
@@ -144,7 +149,7 @@ def _transcode(chunks: Iterator[Chunk], restart: Restart, encoding: str, errors:
 
     for data, inner in chunks:
         pending, flags = decoder.getstate()
-        here = None
+        here: Restart | None = None
         if inner:
             here = {"out": out, "mark": inner["mark"], "inner": inner, "decoder": [list(pending), flags]}
         data = transcode(data)
