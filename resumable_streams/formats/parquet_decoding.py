@@ -27,6 +27,7 @@ class View(NamedTuple):
 
 class Decoder:
     def __init__(self, file: File, view: View, read: ReadRange, buffer_size: int) -> None:
+        self._file = file
         self._source = RandomAccess(file, read)
         chunks = sorted(view.chunks, key=lambda chunk: chunk.leaf)
         self._what = chunks[0].label if len(chunks) == 1 else f"row group {chunks[0].group}"
@@ -46,6 +47,7 @@ class Decoder:
         """The next `count` rows, or those that are left."""
         batches = []
         while count > 0:
+            self._file.check_open()
             with decoding(self._what, self._source):
                 if self._batches is None:
                     self._batches = self._reader.iter_batches(count, [self._view.group], self._leaves, False)

@@ -24,6 +24,24 @@ class ReadAhead:
         self.blocks = 0
         self.wanted = 0
         """The size of a record that is being read."""
+        self._open_files: set[File] = set()
+        self._closed = False
+
+    def close(self) -> None:
+        """Close the files that were opened with this object, and any that are opened with it later."""
+        self._closed = True
+        for file in self._open_files.copy():
+            file.close()
+
+    def add_file(self, file: "File") -> None:
+        # The file is added before the check, so a `close` on another thread cannot miss it. A lock would do too, but
+        # a fork can copy one while it is held.
+        self._open_files.add(file)
+        if self._closed:
+            file.close()
+
+    def remove_file(self, file: "File") -> None:
+        self._open_files.discard(file)
 
     @property
     def flowing(self) -> bool:
@@ -52,6 +70,13 @@ class File:
         self._closed = threading.Event()
         self._kept = (0, b"")
         self._pid = os.getpid()
+        if read_ahead:
+            read_ahead.add_file(self)
+
+    def check_open(self) -> None:
+        """Raise `Abandoned` once nobody waits for this file, so that background work on it ends."""
+        if self._closed.is_set() or (exiting.is_set() and threading.current_thread().daemon):
+            raise Abandoned
 
     def read(self, start: int, stop: int) -> bytes:
         """Exactly the bytes from `start` to `stop` or the end of the file."""
@@ -62,12 +87,15 @@ class File:
             return start + sum(map(len, parts))
 
         def attempt() -> None:
-            if self._closed.is_set() or (exiting.is_set() and threading.current_thread().daemon):
-                raise Abandoned
-            if reached() < stop:
-                self.backend.fetch(reached(), stop, parts)
-            if reached() < stop:
-                raise ConnectionError
+            self.check_open()
+            try:
+                if reached() < stop:
+                    self.backend.fetch(reached(), stop, parts)
+                if reached() < stop:
+                    raise ConnectionError
+            except Exception:
+                self.check_open()  # a request that fails after `close` is neither logged nor retried
+                raise
 
         try:
             retrying(attempt, self.label, self.store.retry, reached, self._closed.wait)
@@ -107,6 +135,8 @@ class File:
             raise bad_data(self.label, offset, problem, LimitError)
 
     def close(self) -> None:
+        """Stop all work on the file. A forked copy leaves the connections alone, since they are its parent's."""
+        self.read_ahead.remove_file(self)
         if os.getpid() == self._pid:
             self._closed.set()
             self.backend.close()
