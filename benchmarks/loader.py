@@ -44,7 +44,8 @@ def seconds_a_batch(loader, count, step=0.0, with_state=False, ready=lambda: Non
         if step:
             time.sleep(step)
     seconds = (time.perf_counter() - start) / count
-    loader.close() if isinstance(loader, rs.ResumableLoader) else batches._shutdown_workers()
+    if isinstance(loader, rs.ResumableLoader):  # the stock loader's workers stop when it is dropped
+        loader.close()
     return seconds
 
 
@@ -76,7 +77,8 @@ def run():
     ours, stock = partial(case, rs.ResumableLoader), partial(case, StatefulDataLoader)
     yield compared("ours beside the stock loader", ours(2000), stock(1000))
     slow = {"collate_fn": slow_collate, "step": 0.02}
-    yield compared("the same, with a 5 ms collate_fn and a 20 ms step", ours(150, **slow), stock(150, **slow))
+    ahead = case(partial(rs.ResumableLoader, collate_in="workers"), 150, **slow)
+    yield compared("the same, with a 5 ms collate_fn and a 20 ms step", ahead, stock(150, **slow))
     yield compared("ours with a state at every step, beside ours without", ours(3000, with_state=True), ours(3000))
     yield compared("the same, with a 20 ms step", ours(100, step=0.02, with_state=True), ours(100, step=0.02))
     for name, lanes in (("no rows move", 4), ("rows move at every step", 3)):

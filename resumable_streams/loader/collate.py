@@ -1,33 +1,39 @@
-"""Collating under a seed of the step's own, and ahead of the training step when it is slow enough to matter."""
+"""Making rows into batches, in the training process or ahead of it in processes of their own."""
 
-import multiprocessing
 import os
 from collections.abc import Callable
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 import torch
-from torch.utils.data import default_collate
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from ..core.block import Row
 from ..core.randomness import seeded
+from ..errors import ResumableError
 from . import wire
-from .children import serve_parent
+from .children import Children, portable
+from .default_collation import collate_by_default
+from .pinning import pinned
 from .supply import Workers
 
-CollateFn = Callable[[list[Row]], Any]
+CollateFn = Callable[[list[Row]], object]
+_SeededCollate = Callable[[list[Row], int], object]
 
 
-def collate(function: CollateFn | None, origin_column: str | None, rows: list[Row], key: int) -> Any:
+def collate(function: CollateFn | None, origin_column: str | None, rows: list[Row], key: int) -> object:
     origins = [row.pop(origin_column) for row in rows] if origin_column else None
     if function is None:
-        batch = default_collate(rows)
+        batch: Any = collate_by_default(rows)
     else:
         with seeded(key):
-            batch = function(rows)
+            try:
+                batch = function(rows)
+            except StopIteration as error:  # the training loop would take it for the end of the epoch
+                raise ResumableError("collate_fn raised StopIteration. It must return a batch.") from error
     if origins is None:
         return batch
     if not hasattr(batch, "keys"):
@@ -37,65 +43,81 @@ def collate(function: CollateFn | None, origin_column: str | None, rows: list[Ro
 
 
 class Collator:
-    """Starts in the calling thread. With workers, a slow collate_fn moves to processes of its own: a thread would
-    share the global random generators with the model. The seed makes the batches the same in either place."""
+    """Runs `collate` where `workers.collate_in` says. Each batch has its own seed, so the place does not change it."""
 
     def __init__(self, function: CollateFn | None, origin_column: str | None, workers: Workers, pin: bool) -> None:
         self._collate, self._custom, self._workers = partial(collate, function, origin_column), bool(function), workers
         self._pin = pin and torch.cuda.is_available()
-        self._owner = os.getpid()
-        self._processes: ProcessPoolExecutor | None = None
-        self._thread: Executor | None = None
+        self._owner, self._submitted = os.getpid(), 0
+        self._children: Children | None = None
+        self._threads: list[tuple[ThreadPoolExecutor, _SeededCollate]] = []
 
-    def submit(self, rows: list[Row], key: int) -> Callable[[], Any]:
-        """A call that gives the batch."""
+    def submit(self, rows: list[Row], key: int) -> Callable[[], object]:
+        """Returns a function that gives the batch, or raises the error that collating it raised."""
         if self._workers.collate_in == "main":
-            return cache(lambda: self._pinned(self._collate(rows, key)))
-        work = partial(self._collate, rows, key)
+            return cache(partial(self._make_batch, self._collate, rows, key))
+        self._threads = self._threads or self._start()
+        thread, function = self._threads[self._submitted % len(self._threads)]
+        self._submitted += 1
+        return thread.submit(self._make_batch, function, rows, key).result
+
+    def _make_batch(self, function: _SeededCollate, rows: list[Row], key: int) -> object:
+        batch = function(rows, key)
+        return pinned(batch) if self._pin else batch
+
+    def _start(self) -> list[tuple[ThreadPoolExecutor, _SeededCollate]]:
+        """A user's function gets processes, each with a thread that waits for it. Run on a thread, it would share
+        the global random generators with the model. The default collation draws no numbers, so a thread will do."""
+        functions: list[_SeededCollate] = [self._collate]
         if self._custom:
-            work = partial(_unpacked, self._pool().submit(_collate_here, wire.dumps((rows, key))))
-            if not self._pin:
-                return work
-        if self._thread is None:
-            device = (torch.cuda.set_device, (torch.cuda.current_device(),)) if self._pin else (None, ())
-            self._thread = ThreadPoolExecutor(1, "resumable_streams", *device)
-        return self._thread.submit(lambda: self._pinned(work())).result
-
-    def _pinned(self, batch: Any) -> Any:
-        return pin_memory(batch) if self._pin else batch
-
-    def _pool(self) -> Executor:
-        if self._processes is None:
-            context = self._workers.context
-            context = multiprocessing.get_context(context) if context is None or isinstance(context, str) else context
-            function = self._collate if context.get_start_method() == "fork" else cloudpickle.dumps(self._collate)
-            self._processes = ProcessPoolExecutor(self._workers.count, context, _adopt, (function,))
-        return self._processes
+            self._children = Children(self._workers.context)
+            functions = [_CollateProcess(self._children, self._collate) for _ in range(self._workers.count)]
+        use_device = partial(torch.cuda.set_device, torch.cuda.current_device()) if self._pin else None
+        return [(ThreadPoolExecutor(1, "resumable_streams", use_device), function) for function in functions]
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked copy is being collected
             return
-        if self._processes:
-            for process in list((self._processes._processes or {}).values()):
-                process.kill()
-        for executor in (self._processes, self._thread):
-            if executor:
-                executor.shutdown(wait=False, cancel_futures=True)
-        self._processes = self._thread = None
+        for thread, _ in self._threads:
+            thread.shutdown(wait=False, cancel_futures=True)
+        if self._children is not None:
+            self._children.stop()
+        self._threads, self._children = [], None
 
 
-_adopted: list[Any] = []
+class _CollateProcess:
+    """Calls a function in a process of its own, one batch at a time."""
+
+    def __init__(self, children: Children, function: _SeededCollate) -> None:
+        self._connection, theirs = children.Pipe()
+        sent = function if children.get_start_method() == "fork" else cloudpickle.dumps(function)
+        with theirs:  # once only the child has this end, its exit ends any wait for it
+            children.Process(_serve, (theirs, sent)).start()
+
+    def __call__(self, rows: list[Row], key: int) -> object:
+        request = wire.dumps((rows, key))
+        try:
+            self._connection.send_bytes(request)
+            reply = self._connection.recv_bytes()
+        except (EOFError, OSError):
+            raise ResumableError(
+                "A process that runs collate_fn has exited or was killed, perhaps for lack of memory. "
+                'To see a crash in the training process itself, pass collate_in="main".'
+            ) from None
+        batch, error = wire.loads(reply)
+        if error is not None:
+            raise error
+        return batch
 
 
-def _adopt(function: Any) -> None:
-    serve_parent()
+def _serve(connection: Connection, sent: _SeededCollate | bytes) -> None:
     torch.set_num_threads(1)
-    _adopted[:] = [cloudpickle.loads(function) if isinstance(function, bytes) else function]
-
-
-def _collate_here(work: bytes) -> bytes:
-    return wire.dumps(_adopted[0](*wire.loads(work)))
-
-
-def _unpacked(future: Any) -> Any:
-    return wire.loads(future.result())
+    function: _SeededCollate = cloudpickle.loads(sent) if isinstance(sent, bytes) else sent
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):  # the parent has gone, or reports the Ctrl-C itself
+        while True:
+            request = connection.recv_bytes()
+            try:
+                reply = wire.dumps((function(*wire.loads(request)), None))
+            except Exception as error:
+                reply = wire.dumps((None, portable(error)))
+            connection.send_bytes(reply)

@@ -1,30 +1,28 @@
 """Rows of a rank's lanes, made in this process or in workers. Nothing here decides an order."""
 
-import multiprocessing.util
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from multiprocessing.context import BaseContext
+from typing import Literal, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
-from torch.utils.data._utils import signal_handling
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ..core.block import Block, Cursor, Row
 from ..core.snapshot import Snapshot
-from ..errors import ResumableError
 from . import order, wire
-from .children import serve_parent
+from .children import Children, ignore_sigterm, portable
 
 
 @dataclass(frozen=True)
 class Workers:
+    """The loader's arguments about its worker processes."""
+
     count: int
     prefetch_factor: int
     init: Callable[[int], None] | None
-    context: Any
+    context: BaseContext | str | None
     timeout: float
     collate_in: Literal["main", "workers"] = "main"
 
@@ -36,13 +34,18 @@ class Workers:
 
 
 class Chunk(NamedTuple):
+    """Consecutive rows of one lane, and whether the lane goes on, has ended or has failed after them."""
+
     blocks: list[Block]
     status: int
     error: Exception | None = None
 
 
 class Buffer:
-    """A lane's rows at hand, each with its block and its count in it, from which its position follows."""
+    """A lane's rows that are read but not yet in a batch.
+
+    Each is kept with its block and its number in that block, which together give the lane's position after it.
+    """
 
     def __init__(self) -> None:
         self.rows: deque[tuple[Row, Block, int]] = deque()
@@ -77,13 +80,15 @@ def _open(snapshot: Snapshot) -> dict[int, Cursor]:
 
 
 class Supply:
+    """Reads the lanes in the calling process."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.buffers = {lane: Buffer() for lane in snapshot.lanes}
         self._snapshot = snapshot
         self._cursors: dict[int, Cursor] = {}
 
     def fill(self, count: int) -> None:
-        """Have `count` rows at hand in each lane that has that many."""
+        """Read until each lane has `count` rows in its buffer, or has ended or failed."""
         self._cursors = self._cursors or _open(self._snapshot)
         for lane, buffer in self.buffers.items():
             if lacking := buffer.lacks(count):
@@ -94,26 +99,27 @@ class Supply:
 
 
 class WorkerSupply(Supply):
-    """Each message has one chunk of the same size from each of a worker's live lanes, and workers are heard in
-    turn. So all lanes fill alike however they are spread over workers, and no buffer grows."""
+    """Reads the lanes in the workers of a torch DataLoader.
+
+    A worker's message has a chunk of the same size from each of its live lanes, and the DataLoader takes one message
+    from each worker in turn. So all lanes fill at the same rate, even if one worker has more lanes than another.
+    """
 
     def __init__(self, snapshot: Snapshot, workers: Workers, first_chunk: int, chunk: int) -> None:
         super().__init__(snapshot)
-        loader = StatefulDataLoader(
+        self._children = Children(workers.context)
+        loader = DataLoader(
             _Lanes(snapshot, first_chunk, chunk),
             batch_size=None,
             collate_fn=bytes,
             num_workers=min(workers.count, len(snapshot.lanes)),
             prefetch_factor=workers.prefetch_factor,
             worker_init_fn=workers.init,
-            multiprocessing_context=workers.context,
+            multiprocessing_context=self._children,
             timeout=workers.timeout,
             generator=torch.Generator(),  # or starting workers would draw from the model's generator
-            snapshot_every_n_steps=None,
         )
-        self._messages = iter(loader)
-        # Runs at exit too, before multiprocessing would send the SIGTERM that these workers ignore.
-        self._stop = multiprocessing.util.Finalize(self, _kill_workers, (self._messages,), exitpriority=20)
+        self._messages: Iterator[bytes] = iter(loader)
 
     def fill(self, count: int) -> None:
         while any(buffer.lacks(count) for buffer in self.buffers.values()):
@@ -121,17 +127,8 @@ class WorkerSupply(Supply):
                 self.buffers[lane].add(chunk)
 
     def close(self) -> None:
-        self._stop()
-
-
-def _kill_workers(messages: Any) -> None:
-    """Workers hold nothing that needs saving, and asking one that waits on the network to stop takes seconds."""
-    if messages._worker_pids_set:
-        signal_handling._remove_worker_pids(id(messages))
-        messages._worker_pids_set = False
-    for worker in messages._workers:
-        worker.kill()
-    messages._shutdown_workers()
+        self._children.stop()
+        self._messages = iter(())  # torch closes its queues when its iterator is dropped
 
 
 class _Lanes(IterableDataset[bytes]):
@@ -139,7 +136,7 @@ class _Lanes(IterableDataset[bytes]):
         self._snapshot, self._first_chunk, self._chunk = snapshot, first_chunk, chunk
 
     def __iter__(self) -> Iterator[bytes]:
-        serve_parent()
+        ignore_sigterm()  # torch has installed a handler of its own since the process started
         return self._messages()
 
     def _messages(self) -> Iterator[bytes]:
@@ -149,19 +146,10 @@ class _Lanes(IterableDataset[bytes]):
         cursors, size = _open(replace(self._snapshot, lanes=own)), self._first_chunk
         while cursors:
             chunks = {lane: _read_chunk(cursor, size) for lane, cursor in cursors.items()}
-            yield wire.dumps({lane: chunk._replace(error=_portable(chunk.error)) for lane, chunk in chunks.items()})
+            yield wire.dumps({lane: _portable(chunk) for lane, chunk in chunks.items()})
             cursors = {lane: cursor for lane, cursor in cursors.items() if chunks[lane].status == order.LIVE}
             size = min(2 * size, self._chunk)
 
 
-def _portable(error: Exception | None) -> Exception | None:
-    """`error` as it can travel, with its traceback as a note."""
-    if error is None:
-        return None
-    trace = "".join(traceback.format_exception(error))
-    try:
-        copy: Any = wire.loads(wire.dumps(error))
-    except Exception:
-        return ResumableError(f"A worker failed:\n{trace}")
-    copy.__notes__ = [f"In a worker:\n{trace}"]
-    return copy  # type: ignore[no-any-return]
+def _portable(chunk: Chunk) -> Chunk:
+    return chunk if chunk.error is None else chunk._replace(error=portable(chunk.error))

@@ -1,4 +1,4 @@
-"""Rows and batches between processes."""
+"""Pickling rows and batches to send them to another process."""
 
 import io
 import pickle
@@ -10,14 +10,14 @@ _AS_ARRAYS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, to
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         # torch would pass each tensor through torch.save or a shared-memory file, at many times the cost.
         if type(value) is torch.Tensor and value.dtype in _AS_ARRAYS and value.is_cpu and not value.requires_grad:
             return (torch.from_numpy, (value.numpy(),)) if value.layout is torch.strided else NotImplemented
         return NotImplemented
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     buffer = io.BytesIO()
     _Pickler(buffer, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
     return buffer.getvalue()
