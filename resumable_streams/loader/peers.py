@@ -1,19 +1,21 @@
-"""The ranks' side channel: a gloo group of its own, so it works beside NCCL and can be closed to end a wait."""
+"""How ranks talk: over a gloo group of their own, which works beside NCCL and can be closed to end a wait."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from datetime import timedelta
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from ..core.plan import Plan
 from ..errors import ResumableError
 from . import wire
+from .connecting import REASON, meet, open_group
 
 _OPERATIONS = ("iterate", "save", "skip", "gather_state")
+_T = TypeVar("_T")
 
 
 class Tag(NamedTuple):
@@ -27,17 +29,17 @@ class Tag(NamedTuple):
 
 
 class NoPeers:
-    """The peers of a process that has none."""
+    """Stands in for `Peers` in a process that has no other ranks to talk to."""
 
     rank, size = 0, 1
 
     def connect(self) -> None:
         pass
 
-    def gather(self, tag: Tag, value: Any) -> list[Any]:
+    def gather(self, tag: Tag, value: object) -> list[Any]:
         return [value]
 
-    def exchange(self, outgoing: Mapping[int, Any]) -> dict[int, Any]:
+    def exchange(self, outgoing: Mapping[int, _T]) -> dict[int, _T]:
         return dict(outgoing)
 
     def close(self, reason: str, *, failed: bool) -> None:
@@ -45,26 +47,29 @@ class NoPeers:
 
 
 class Peers(NoPeers):
-    def __init__(self, group: Any, timeout: float) -> None:
-        listed = isinstance(group, (list, tuple, range))
-        self._members = list(group) if listed else dist.get_process_group_ranks(group or dist.group.WORLD)
+    """The ranks that share one loader. `rank` and `size` count within them, not within the whole job."""
+
+    def __init__(self, group: "dist.ProcessGroup | Sequence[int] | None", timeout: float) -> None:
+        if isinstance(group, Sequence):
+            self._members = list(group)
+        else:
+            self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
         self.rank, self.size, self._timeout = self._members.index(dist.get_rank()), len(self._members), timeout
         self._group: Any = None
-        self._store: Any = None
+        self._store: dist.Store | None = None
         self._failure: str | None = None
 
     def connect(self) -> None:
         if self._failure:
             raise ResumableError(f"The ranks have lost each other: {self._failure} state_dict() still works on each.")
         if self._group is None:
-            # Not dist.new_group, which all ranks of the job must call, and which cannot be closed by one alone.
-            store, name = dist.distributed_c10d._get_default_store(), f"resumable_streams/{hash(tuple(self._members))}"
-            self._store = dist.PrefixStore(f"{name}/{store.add(f'{name}/rank{self.rank}', 1)}", store)
-            timeout = timedelta(seconds=self._timeout)
-            self._group = self._guarded(lambda: dist.ProcessGroupGloo(self._store, self.rank, self.size, timeout))
+            name = f"resumable_streams/{hash(tuple(self._members))}"
+            shared = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+            self._store = self._guarded(lambda: meet(shared, self.rank, self.size, self._timeout))
+            self._group = open_group(self._store, self.rank, self.size, self._timeout)
 
-    def gather(self, tag: Tag, value: Any) -> list[Any]:
-        """Every rank's value, once all are found to be at the same call."""
+    def gather(self, tag: Tag, value: object) -> list[Any]:
+        """Returns every rank's `value`. Raises on all ranks if their tags differ."""
         self.connect()
         data = wire.dumps(value)
         mine = [_OPERATIONS.index(tag.operation), int(tag.plan.fingerprint, 16) >> 1, *tag[2:], len(data)]
@@ -75,7 +80,7 @@ class Peers(NoPeers):
             raise ResumableError(self._mismatch(tag, headers, int(others[0])))
         return [wire.loads(each) for each in self._all_gather(data.ljust(headers[:, -1].max()))]
 
-    def _mismatch(self, tag: Tag, headers: Any, other: int) -> str:
+    def _mismatch(self, tag: Tag, headers: NDArray[np.int64], other: int) -> str:
         (operation, plan, batch_size, *place, _), theirs = headers[0].tolist(), headers[other].tolist()
         if operation != theirs[0]:
             calls = f"Rank 0 called {_OPERATIONS[operation]} while rank {other} called {_OPERATIONS[theirs[0]]}"
@@ -101,8 +106,8 @@ class Peers(NoPeers):
         self._guarded(lambda: self._group.allgather([list(gathered)], [mine]).wait())
         return [row.tobytes() for row in gathered.numpy()]
 
-    def exchange(self, outgoing: Mapping[int, Any]) -> dict[int, Any]:
-        """Send a value to some ranks, and get what was sent here. It follows a `gather`, which checked the tag."""
+    def exchange(self, outgoing: Mapping[int, _T]) -> dict[int, _T]:
+        """Send a value to some ranks, and get what was sent here. Call it after `gather`, which checks the tags."""
         parts = [wire.dumps(outgoing[rank]) if rank in outgoing else b"" for rank in range(self.size)]
         sizes, incoming = torch.tensor([len(part) for part in parts]), torch.empty(self.size, dtype=torch.int64)
         self._guarded(lambda: self._group.alltoall_base(incoming, sizes, [], []).wait())
@@ -112,10 +117,11 @@ class Peers(NoPeers):
         pieces = received.split(incoming.tolist())
         return {rank: wire.loads(piece.numpy().data) for rank, piece in enumerate(pieces) if len(piece)}
 
-    def _guarded(self, call: Callable[[], Any]) -> Any:
+    def _guarded(self, call: Callable[[], _T]) -> _T:
+        """Run a call that waits for other ranks, and explain its failure."""
         try:
             return call()
-        except RuntimeError as error:
+        except (RuntimeError, TimeoutError) as error:
             if "DataLoader worker" in str(error):  # raised by torch's signal handler, wherever this thread is
                 raise
             text = str(error)
@@ -126,21 +132,22 @@ class Peers(NoPeers):
                 "have left the loop early, or called one of them alone. If a rank is only slow, raise timeout=."
             )
         with contextlib.suppress(RuntimeError):  # the store may have gone with its host
-            if self._store.check(["reason"]):
-                cause = self._store.get("reason").decode()
+            if self._store is not None and self._store.check([REASON]):
+                cause = self._store.get(REASON).decode()
         self.close(cause, failed=True)
         raise ResumableError(f"Rank {self.rank} cannot go on. {cause}")
 
     def close(self, reason: str, *, failed: bool) -> None:
         """Dropping the group closes its sockets, so ranks that wait for this one fail at once, and find the reason."""
-        if self._group is not None:
+        if self._store is not None:
             with contextlib.suppress(RuntimeError):
-                self._store.compare_set("reason", "", reason)
-        self._group = None
+                self._store.compare_set(REASON, "", reason)
+        self._group = self._store = None
         self._failure = self._failure or (reason if failed else None)
 
 
-def _difference(a: Any, b: Any, path: str = "") -> str | None:
+def _difference(a: object, b: object, path: str = "") -> str | None:
+    """Describe the first place at which two JSON values differ."""
     if isinstance(a, list) and isinstance(b, list):
         a, b = dict(enumerate(a)), dict(enumerate(b))
     if not (isinstance(a, dict) and isinstance(b, dict)):

@@ -124,3 +124,62 @@ def test_ranks_that_differ(files, differs, message):
         list(loader)
 
     assert all(message in each for each in messages(on_ranks(2, run, 60)))
+
+
+@pytest.mark.parametrize("crashed", [0, 1])
+def test_a_restart_after_a_crash_before_the_first_batch(files, crashed):
+    """As under torchrun, every attempt has the same store. In the second, only one rank reaches its loader."""
+
+    def run(rank):
+        list(islice(rs.ResumableLoader(load(files), 4, timeout=NEVER), 1))
+        if rank != crashed:
+            with pytest.raises(rs.ResumableError, match="Not every rank came"):
+                list(rs.ResumableLoader(load(files), 4, timeout=0.2))
+        dist.barrier()
+        time.sleep(0.1 * (rank != crashed))  # the other rank first finds only the keys that were left over
+        return flat(batch_ids(rs.ResumableLoader(load(files), 100, timeout=20)))
+
+    assert sorted(flat(results_on_ranks(2, run, 60))) == list(range(4000))
+
+
+@pytest.mark.parametrize("fault", ["no such interface", "cannot connect"])
+def test_a_gloo_set_up_failure_is_named_on_all_ranks(files, fault):
+    def run(rank):
+        real = dist.ProcessGroupGloo
+
+        def refused(store, rank, size, timeout):
+            if size > 1:
+                raise RuntimeError("Gloo connectFullMesh failed with Connection refused")
+            return real(store, rank, size, timeout)
+
+        if rank == 1 and fault == "no such interface":
+            os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+        elif rank == 1:
+            dist.ProcessGroupGloo = refused
+        list(rs.ResumableLoader(load(files), 4, timeout=NEVER))
+
+    for message in messages(on_ranks(3, run, 30)):
+        assert "Rank 1 could not set up the loader's gloo group" in message and "GLOO_SOCKET_IFNAME" in message
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_forked_bystander_does_not_hide_a_failure(files, tmp_path, killed):
+    def stand_by():
+        deadline = time.monotonic() + 60
+        while not (tmp_path / "noticed").exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def run(rank):
+        try:
+            with rs.ResumableLoader(load(files), 4, timeout=NEVER) as loader:
+                for step, _ in enumerate(loader):
+                    if (rank, step) == (1, 5):
+                        multiprocessing.Process(target=stand_by).start()
+                        if killed:
+                            os.kill(os.getpid(), signal.SIGKILL)
+                        raise KeyError("out of luck")
+        finally:
+            if rank == 0:
+                (tmp_path / "noticed").touch()
+
+    assert ("was killed" if killed else "out of luck") in str(on_ranks(2, run, 30)[0])
