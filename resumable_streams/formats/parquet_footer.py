@@ -5,7 +5,6 @@ The numbers are field ids in parquet.thrift.
 
 import copy
 import threading
-from contextlib import suppress
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -15,13 +14,12 @@ from ..storage.chunks import CHUNK, Damage
 from ..storage.file import File
 from . import thrift
 from .arrow_errors import decoding
-from .random_access import RandomAccess
+from .parquet_trial import FOOTER, Trials
 
 _FILE_ROWS, _FILE_GROUPS = 3, 4
 _GROUP_CHUNKS, _GROUP_ROWS = 1, 3
 _CHUNK_META, _CHUNK_INDEX_AT, _CHUNK_INDEX_SIZE = 3, 4, 5
 _META_VALUES, _META_SIZE = 5, 7
-_FOOTER = "the Parquet footer"
 Span = tuple[int, int]
 
 
@@ -45,16 +43,12 @@ class ColumnChunk(NamedTuple):
         return f"column {self.column!r} of row group {self.group}"
 
 
-class _Opened(Exception):
-    """Arrow has accepted the metadata of some chunks, and asks for their first bytes."""
-
-
 class Footer:
     def __init__(self, file: File) -> None:
-        self._file, self._size, self._bytes = file, file.size, _fetch(file)
+        self._size, self._bytes = file.size, _fetch(file)
         self._struct: thrift.Struct = {}
         self._parsing = threading.Lock()
-        with decoding(_FOOTER):
+        with decoding(FOOTER):
             self.metadata = metadata = pq.read_metadata(self.as_file())
             self.schema = metadata.schema.to_arrow_schema()
             self.names: list[str] = self.schema.names
@@ -65,7 +59,8 @@ class Footer:
         # Some old writers count 0 rows for the file, so only rows that no group has are damage.
         self.rows = sum(self.group_rows)
         if self.rows < metadata.num_rows or min(self.group_rows, default=0) < 0:
-            raise Damage(f"{_FOOTER} is corrupt: it counts {metadata.num_rows:,} rows, and its groups {self.rows:,}")
+            raise Damage(f"{FOOTER} is corrupt: it counts {metadata.num_rows:,} rows, and its groups {self.rows:,}")
+        self._trials = Trials(file, metadata, self.group_rows)
 
     def as_file(self) -> pa.BufferReader:
         return _as_file(self._bytes)
@@ -76,7 +71,7 @@ class Footer:
     def chunks(self, group: int, columns: set[str]) -> list[ColumnChunk]:
         """The chunks of `columns`, in the order of the file."""
         leaves = [leaf for leaf, path in enumerate(self._paths) if path[0] in columns]
-        self._try_opening(group, leaves or [0])
+        self._trials.check(group, leaves or [0])
         if not leaves:
             self._chunk(group, 0)  # the group's count of rows will be trusted, so it is compared with a column's
         chunks = sorted((self._chunk(group, leaf) for leaf in leaves), key=lambda chunk: chunk.start)
@@ -84,25 +79,14 @@ class Footer:
         chunks = [chunk._replace(stop=min(chunk.stop, limit)) for chunk, limit in zip(chunks, limits)]
         for chunk in chunks:
             if not 0 < chunk.start < chunk.stop:
-                raise Damage(f"{_FOOTER} is corrupt: it gives {chunk.label} no place in the file")
+                raise Damage(f"{FOOTER} is corrupt: it gives {chunk.label} no place in the file")
         return chunks
 
-    def _try_opening(self, group: int, leaves: list[int]) -> None:
-        """pyarrow's `column()` aborts the process on some corrupt metadata, which its reader refuses with an error."""
-
-        def stop(start: int, stop: int) -> bytes:
-            raise _Opened
-
-        source = RandomAccess(self._file, stop)
-        with suppress(_Opened), decoding(_FOOTER, source):
-            reader = pq.ParquetFile(source, metadata=self.metadata, pre_buffer=False, buffer_size=64).reader
-            next(reader.iter_batches(1, [group], leaves, False), None)
-
     def _chunk(self, group: int, leaf: int) -> ColumnChunk:
-        with decoding(_FOOTER):
+        with decoding(FOOTER):
             described = self.metadata.row_group(group)
             if not described.num_columns or described.num_columns != len(self._paths):
-                raise Damage(f"{_FOOTER} is corrupt: row group {group} has other columns than the schema")
+                raise Damage(f"{FOOTER} is corrupt: row group {group} has other columns than the schema")
             meta = described.column(leaf)
         start = min(at for at in (meta.data_page_offset, meta.dictionary_page_offset, self._size) if at)
         chunk = ColumnChunk(
@@ -118,7 +102,7 @@ class Footer:
             decoded_size=meta.total_uncompressed_size,
         )
         if chunk.values < chunk.rows or (chunk.flat and chunk.values > chunk.rows):
-            raise Damage(f"{_FOOTER} is corrupt: {chunk.label} has {chunk.values:,} values for {chunk.rows:,} rows")
+            raise Damage(f"{FOOTER} is corrupt: {chunk.label} has {chunk.values:,} values for {chunk.rows:,} rows")
         return chunk
 
     def _parsed(self) -> thrift.Struct:
@@ -146,14 +130,14 @@ class Footer:
         group[_GROUP_ROWS] = thrift.of_integer(rows)
         footer = {**self._parsed(), _FILE_ROWS: thrift.of_integer(rows), _FILE_GROUPS: thrift.of_members([group])}
         source = _as_file(thrift.write(footer))
-        with decoding(_FOOTER):
+        with decoding(FOOTER):
             return pq.read_metadata(source)
 
 
 def _item(struct: thrift.Struct, field: int, index: int) -> thrift.Struct:
     items = thrift.members(struct, field)
     if index >= len(items):
-        raise Damage(f"{_FOOTER} is corrupt")
+        raise Damage(f"{FOOTER} is corrupt")
     return items[index]
 
 

@@ -157,14 +157,17 @@ def test_a_wrong_count_of_a_groups_rows(tmp_path, rows):
 
 
 @pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 20, reason="older versions have no histograms")
-def test_a_footer_that_would_abort_pyarrow(tmp_path):
+@pytest.mark.parametrize(("group", "leaf"), [(0, 0), (1, 1), (127, 0), (127, 1), (128, 0), (149, 1)])
+def test_a_footer_that_would_abort_pyarrow(tmp_path, group, leaf):
+    """Groups of two columns are tried 128 at a time."""
+
     def change(footer):
-        chunk = thrift.members(thrift.members(footer, 4)[1], 1)[1]
+        chunk = thrift.members(thrift.members(footer, 4)[group], 1)[leaf]
         thrift.member(chunk, 3)[16] = [12, {3: [9, [6, [0] * 7]]}]  # a histogram of too many levels
 
-    (path := tmp_path / "a.parquet").write_bytes(with_footer(encode(make_rows(10), "parquet"), change))
+    (path := tmp_path / "a.parquet").write_bytes(with_footer(encode(make_rows(600), "parquet"), change))
     stream = rs.resumable(load(path), on_bad_row="skip")
-    assert ids(stream) == [0, 1, 2, 3] and stream.progress().bad_files == 1
+    assert ids(stream) == list(range(4 * group)) and stream.progress().bad_files == 1
 
 
 def test_a_footer_that_only_pyarrow_can_parse_costs_a_resume_no_row(tmp_path, scaled_down, caplog):
