@@ -25,6 +25,12 @@ class View(NamedTuple):
     row: int = 0
 
 
+class _Decoded(NamedTuple):
+    rows: range
+    batches: list[pa.RecordBatch]
+    """Not yet validated."""
+
+
 class Decoder:
     def __init__(self, file: File, view: View, read: ReadRange, buffer_size: int) -> None:
         self._file = file
@@ -43,7 +49,13 @@ class Decoder:
         self._view, self._leaves = view, [chunk.leaf for chunk in chunks]
         self._batches: Iterator[pa.RecordBatch] | None = None
 
-    def read(self, count: int) -> list[pa.RecordBatch]:
+    def count_rows(self, most: int) -> int:
+        """Decode up to `most` rows, and give their number."""
+        batches = self._next_batches(most)
+        self._validate(batches)
+        return sum(map(len, batches))
+
+    def _next_batches(self, count: int) -> list[pa.RecordBatch]:
         """The next `count` rows, or those that are left."""
         batches = []
         while count > 0:
@@ -53,41 +65,57 @@ class Decoder:
                     self._batches = self._reader.iter_batches(count, [self._view.group], self._leaves, False)
                 self._reader.set_batch_size(count)
                 batch = next(self._batches, None)
-                if batch is None:
-                    break
-                batch.validate()
+            if batch is None:
+                break
             batches.append(batch)
             count -= len(batch)
         return batches
 
-    def tables(self, rows: range, step: int) -> Iterator[pa.Table]:
+    def tables(self, rows: range, step: int, *, in_background: bool = False) -> Iterator[pa.Table]:
         """These rows of the group, in tables that end on multiples of `step`.
 
         Damage costs the whole table that it is met in. With fixed edges, a resume loses the same rows as any other run.
+        With `in_background`, another thread starts to decode all the rows now.
         """
+        decoded = self._decode(rows.stop, step)
+        return self._checked(_in_background(decoded) if in_background else decoded, rows.start)
+
+    def _decode(self, end: int, step: int) -> Iterator[_Decoded]:
+        # This makes as few calls to Arrow as it can: on another thread, each one ends in a wait for the GIL.
         start = self._view.row
-        while start < rows.stop:
-            stop = min(rows.stop, (start // step + 1) * step)
-            batches = self.read(stop - start)
+        while start < end:
+            stop = min(end, (start // step + 1) * step)
+            batches = self._next_batches(stop - start)
             if sum(map(len, batches)) != stop - start:
                 raise Damage(f"{self._what} is corrupt: it has fewer rows than the footer says")
-            if stop > rows.start:
-                yield pa.Table.from_batches(batches).slice(max(0, rows.start - start))
+            yield _Decoded(range(start, stop), batches)
             start = stop
 
+    def _checked(self, decoded: Iterator[_Decoded], first: int) -> Iterator[pa.Table]:
+        for rows, batches in decoded:
+            self._validate(batches)
+            if rows.stop > first:
+                table = pa.Table.from_batches(batches)
+                yield table.slice(first - rows.start) if first > rows.start else table
 
-def decoded_at_once(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    """`tables`, all decoded on another thread from now on. An error comes after the tables before it."""
+    def _validate(self, batches: list[pa.RecordBatch]) -> None:
+        with decoding(self._what):
+            for batch in batches:
+                batch.validate()
 
-    def until_error() -> tuple[list[pa.Table], Exception | None]:
-        decoded: list[pa.Table] = []
+
+def _in_background(parts: Iterator[_Decoded]) -> Iterator[_Decoded]:
+    """`parts`, which another thread starts to decode now. An error is raised after the parts before it."""
+
+    def until_error() -> tuple[list[_Decoded], Exception | None]:
+        decoded: list[_Decoded] = []
         try:
-            decoded.extend(tables)
+            decoded.extend(parts)
         except Exception as error:
             return decoded, error
         return decoded, None
 
-    def when_done() -> Iterator[pa.Table]:
+    def when_done() -> Iterator[_Decoded]:
         decoded, error = task.result()
         yield from decoded
         if error:

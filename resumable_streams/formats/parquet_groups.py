@@ -12,7 +12,7 @@ from ..storage.background import Task
 from ..storage.chunks import Damage
 from ..storage.file import FIRST_READ, File
 from ..storage.ranges import Ranges
-from .parquet_decoding import Decoder, View, decoded_at_once
+from .parquet_decoding import Decoder, View
 from .parquet_footer import ColumnChunk, Footer, Span
 from .parquet_pages import PageWatcher, SavedPage
 from .parquet_seek import Entry, enter
@@ -142,12 +142,12 @@ class Groups:
         self._run.start(group.size)
         held = {chunk: self._run.read(chunk.stop - chunk.start) for chunk in chunks}
         try:
-            # Not on the decoding thread, where each step in Python would wait for the interpreter's lock.
-            tables = self._checked(want, held).tables(want.rows, self._step(want))
+            # Not on the decoding thread, where each step in Python would wait for the GIL.
+            decoder = self._checked(want, held)
         except Damage as damage:
             return _raising(damage)
         small = self._footer.metadata.row_group(want.group).total_byte_size <= _MOST_DECODED
-        return decoded_at_once(tables) if eagerly and small else tables
+        return decoder.tables(want.rows, self._step(want), in_background=eagerly and small)
 
     def _checked(self, want: Wanted, chunks: dict[ColumnChunk, bytes]) -> Decoder:
         held = {}

@@ -99,6 +99,6 @@ def _rows_in(file: File, footer: Footer, chunk: ColumnChunk, first_page: int, pa
         data = file.read(chunk.start, first_page) + file.read(page.offset, page.stop)
         view = View(footer.shortened(chunk, len(data), page.length + 1, header.length), 0, [chunk])
         decoder = Decoder(file, view, lambda start, stop: data[start - chunk.start : stop - chunk.start], 0)
-        return sum(map(len, decoder.read(page.length + 1)))
+        return decoder.count_rows(page.length + 1)
     except Damage:
         return None
