@@ -10,9 +10,10 @@ from ..storage.chunks import Damage
 
 Struct = dict[int, list[Any]]
 _TRUE, _FALSE, _BYTE, _BINARY, _MAP, _STRUCT = 1, 2, 3, 8, 11, 12
-_INTEGERS, _LISTS = (4, 5, 6), (9, 10)
+_BOOLEANS, _INTEGERS, _LISTS = (_TRUE, _FALSE), (4, 5, 6), (9, 10)
 _FIXED_SIZES = {_TRUE: 1, _FALSE: 1, _BYTE: 1, 7: 8, 13: 16}  # 7 is a double, and 13 a UUID
 _DEEPEST = 32
+_64_BITS = (1 << 64) - 1
 
 
 class Incomplete(Damage):
@@ -22,7 +23,10 @@ class Incomplete(Damage):
 def read(data: bytes, start: int = 0) -> tuple[Struct, int]:
     """The struct at `start`, and the offset of its end. Raises `Damage` for bytes that are no struct."""
     parser = _Parser(data, start)
-    return parser.struct(0), parser.at
+    try:
+        return parser.struct(0), parser.at
+    except IndexError:
+        raise Incomplete("a Thrift value does not end") from None
 
 
 def integer(struct: Struct, number: int) -> int:
@@ -58,16 +62,27 @@ def _field(struct: Struct, number: int, kinds: tuple[int, ...]) -> Any:
 
 
 class _Parser:
+    """Raises `IndexError` or `Incomplete` at the end of the data."""
+
     def __init__(self, data: bytes, at: int) -> None:
         self._data, self.at = data, at
 
     def struct(self, depth: int) -> Struct:
+        # Every page header passes through here, so the common kinds are told apart without a call to `_value`.
         fields: Struct = {}
-        number = 0
-        while header := self._byte():
-            step, kind = divmod(header, 16)
+        data, number = self._data, 0
+        while header := data[self.at]:
+            self.at += 1
+            step, kind = header >> 4, header & 15
             number = number + step if step else self._integer()
-            fields[number] = [kind, None if kind in (_TRUE, _FALSE) else self._value(kind, depth + 1)]
+            if kind in _INTEGERS:
+                zigzag = self._varint()
+                fields[number] = [kind, zigzag >> 1 ^ -(zigzag & 1)]
+            elif kind in _BOOLEANS:
+                fields[number] = [kind, None]
+            else:
+                fields[number] = [kind, self._value(kind, depth + 1)]
+        self.at += 1
         return fields
 
     def _value(self, kind: int, depth: int) -> Any:
@@ -93,8 +108,6 @@ class _Parser:
         raise Damage(f"{kind} is no Thrift type")
 
     def _byte(self) -> int:
-        if self.at >= len(self._data):
-            raise Incomplete("a Thrift value does not end")
         self.at += 1
         return self._data[self.at - 1]
 
@@ -114,13 +127,14 @@ class _Parser:
         return zigzag >> 1 ^ -(zigzag & 1)
 
     def _varint(self) -> int:
-        value = 0
-        for shift in range(0, 64, 7):
-            byte = self._byte()
+        data, at, value, shift = self._data, self.at, 0, 0
+        while (byte := data[at]) > 0x7F:
             value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value & (1 << 64) - 1
-        raise Damage("a Thrift integer is longer than 64 bits")
+            at, shift = at + 1, shift + 7
+            if shift > 63:
+                raise Damage("a Thrift integer is longer than 64 bits")
+        self.at = at + 1
+        return (value | byte << shift) & _64_BITS
 
 
 def _varint(value: int) -> bytes:
