@@ -1,9 +1,13 @@
 """Cutting CSV into records by the quoting rules of pandas, without parsing the fields."""
 
 import re
+import sys
 from collections.abc import Iterator
 
 from ..storage.stream import ByteStream
+
+# Giving back a character never leads to a match here, and trying it makes an unfinished long record slow to refuse.
+_ANY_NUMBER = "*+" if sys.version_info >= (3, 11) else "*"
 
 
 def record_pattern(sep: str, quote: str | None, escape: str | None, doubled: bool, spaces: bool) -> re.Pattern[bytes]:
@@ -12,7 +16,7 @@ def record_pattern(sep: str, quote: str | None, escape: str | None, doubled: boo
 
     def run(without: str, *pairs: str) -> str:
         escapes = "|".join([*pairs, rf"{e}[\s\S]"] if escape else pairs)
-        plain = f"[^{without}{e}]*"
+        plain = f"[^{without}{e}]{_ANY_NUMBER}"
         return f"{plain}(?:(?:{escapes}){plain})*" if escapes else plain
 
     field = run(rf"{s}\r\n")
