@@ -17,7 +17,20 @@ import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
 from tests.support.data import COMPRESSED, FORMATS, NEW_DATASETS, encode, ids, load, make_rows, text_rows, write_shards
 
-PARQUET_TESTING = Path(__file__).parents[3] / "shared" / "parquet-testing"
+PARQUET_TESTING = Path(__file__).parents[1] / "fixtures" / "parquet-testing"
+OTHER_WRITERS = [
+    "alltypes_plain.parquet",
+    "alltypes_tiny_pages.parquet",
+    "datapage_v2.snappy.parquet",
+    "delta_byte_array.parquet",
+    "int32_with_null_pages.parquet",
+    "list_columns.parquet",
+    "lz4_raw_compressed.parquet",
+    "nested_lists.snappy.parquet",
+    "nullable.impala.parquet",
+    "repeated_no_annotation.parquet",
+    "sort_columns.parquet",
+]
 
 
 def assert_rows_of(dataset, **options):
@@ -54,8 +67,10 @@ def test_one_file_feeds_every_lane_and_is_read_about_once(server, kind):
     assert server.settle() < (1.1 + learning) * Path(path).stat().st_size + footers
 
 
-@pytest.mark.parametrize("path", sorted(PARQUET_TESTING.glob("*.parquet")), ids=lambda path: path.name)
-def test_other_writers_parquet(path):
+@pytest.mark.parametrize("name", OTHER_WRITERS)
+def test_other_writers_parquet(name):
+    path = PARQUET_TESTING / name
+    assert path.is_file()
     try:
         dataset = load(path)
     except ValueError as error:
