@@ -284,13 +284,13 @@ def test_origins(tmp_path):
                 assert list(dict.fromkeys(row)) == [id_at(origin) for origin in origins]
 
 
-def test_resume_cost_does_not_depend_on_progress(server, gpt2):
+def test_resume_cost_does_not_depend_on_progress(server):
     urls = server.urls(write_shards(server.root, "jsonl", [5000] * 4, rows=text_rows))
     calls = []
 
     def tokenize(batch):
         calls.append(len(batch["text"]))
-        return {"input_ids": [each.ids for each in gpt2.encode_batch_fast(batch["text"])]}
+        return {"input_ids": [list(text.encode()[::4]) for text in batch["text"]]}  # about as many as GPT-2 gives
 
     def make(buffer_size=1000):
         return rs.resumable(

@@ -242,9 +242,12 @@ def test_files_and_threads_do_not_pile_up(server):
 
 
 LEAVE = """
-import os, sys, threading
+import gc, os, sys
 import resumable_streams as rs
 from tests.support.data import load
+for path in sys.argv[3:]:
+    rs.resumable(load(path))  # makes the slow imports once for all children
+gc.freeze()  # a child would otherwise copy and search the whole heap as it exits
 for attempt in range(20):
     if not (child := os.fork()):
         rows = iter(rs.resumable(load(sys.argv[1 + attempt % 2])))
@@ -256,10 +259,9 @@ for attempt in range(20):
 
 
 def test_reading_a_row_and_leaving_exits_cleanly(server):
-    urls = server.urls(
-        flat(write_shards(server.root, kind, [4000], rows=text_rows, group=300) for kind in ("parquet", "jsonl"))
-    )
-    run = subprocess.run(
-        [sys.executable, "-c", LEAVE, *urls], capture_output=True, text=True, timeout=200, cwd=Path(__file__).parents[2]
-    )
+    kinds = ("parquet", "jsonl")
+    urls = server.urls(flat(write_shards(server.root, kind, [4000], rows=text_rows, group=300) for kind in kinds))
+    (local := server.root / "local").mkdir()
+    command = [sys.executable, "-c", LEAVE, *urls, *flat(write_shards(local, kind, [1]) for kind in kinds)]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=200, cwd=Path(__file__).parents[2])
     assert run.stdout.split() == ["0"] * 20, run.stderr

@@ -62,9 +62,15 @@ def test_s3_rows_are_exact_while_every_third_request_fails(s3, tmp_path, context
     assert s3.faults >= 4 and "secret" not in json.dumps(state)
 
 
-def test_s3_lists_1000_files_in_a_few_requests_and_notices_a_rewritten_one(s3):
-    for i in range(1000):
-        s3.put(f"{i:04d}.txt", encode(make_rows(1, i), "txt"))
+def test_s3_lists_1000_files_in_a_few_requests_and_notices_a_rewritten_one(s3, monkeypatch):
+    from moto.core import DEFAULT_ACCOUNT_ID
+    from moto.s3.models import s3_backends
+
+    bucket = s3.folder.split("/")[2]
+    for i in range(1000):  # straight into moto's store, since 1,000 uploads take many seconds
+        s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object(bucket, f"data/{i:04d}.txt", encode(make_rows(1, i), "txt"))
+    # `load_dataset` would make a request for each file, only to name its cache.
+    monkeypatch.setattr("datasets.data_files._get_single_origin_metadata", lambda *_, **__: ())
     dataset = s3.load("txt")
     s3.reset()
     stream = rs.resumable(dataset)
