@@ -99,7 +99,8 @@ class Arrow(TableReader):
         check_footer(file)
         with decoding("the Arrow footer", source):
             reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
-        # Batches stand for equal parts of the file: only reading one tells how many rows it has.
+        # Only reading a batch tells how many rows it has. So each batch counts as 2**32 rows when the file is divided
+        # among pieces, and a piece's share is scaled to the real count afterwards.
         count, whole = reader.num_record_batches, piece._replace(first=0, stop=None)
         shares = {number: whole.rows_of(number << 32, number + 1 << 32, count << 32) for number in range(count)}
         first = anchor["batch"] if anchor else 0

@@ -34,7 +34,10 @@ class ArrowSource(io.RawIOBase):
 
 @contextmanager
 def decoding(what: str, source: ArrowSource | None = None) -> Iterator[None]:
-    """Turns pyarrow's complaints into `Damage`. Put only pyarrow's calls inside, or our faults would be skipped."""
+    """Turns pyarrow's errors about `what` into `Damage`.
+
+    Put only calls to pyarrow inside. A bug of ours would otherwise look like damage, and rows could be skipped for it.
+    """
     try:
         yield
     except (pa.ArrowException, OSError, ValueError) as error:

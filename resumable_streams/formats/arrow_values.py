@@ -1,4 +1,7 @@
-"""Arrow columns as Python values under the features. A value's outcome never depends on its neighbours."""
+"""Turning Arrow columns into Python values of the features' types.
+
+A value converts the same way whichever values share its table, so a resume gives the same rows.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""What every reader is given and gives back."""
+"""The interface of a file format: a `Reader` turns a `Piece` of a file into `Records`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +15,15 @@ from ..storage.stream import codec_by_name
 from .columns import ALL_COLUMNS, Columns
 
 Row = Any
+"""Usually a dict of columns, but a user's `map` or generator may give anything."""
 Cast = Callable[[pa.Table, pa.Schema], pa.Table]
 
 RULES = 2
-"""The present rules for which records are rows. A state records them for each source, and keeps them: its blocks in
-hand can only be rebuilt under the rules that built them. A state of format version 1 has rules 1."""
+"""The version of the rules that decide which records are rows, and which are bad.
+
+A resume reads some rows again and skips those that were already used, so it must count rows as the saving run did. A
+state therefore records each source's rules and keeps them. A state of format version 1 has rules 1.
+"""
 
 
 class Learned(TypedDict, total=False):
@@ -48,13 +52,16 @@ class RowOptions(TypedDict, total=False):
 
 
 class Piece(NamedTuple):
-    """A lane's part of one shard: the records whose first byte lies from `lo` up to `hi`."""
+    """The part of one shard that a lane reads: the records whose first byte lies from `lo` up to `hi`.
+
+    The pieces of a shard meet end to end, so each record belongs to exactly one of them.
+    """
 
     shard: Shard
     lo: int
     hi: int
     grain: int = 0
-    """A cut inside a row group of at most this many bytes moves to the group's edge."""
+    """A row group of at most this many bytes goes whole to one piece, so that two lanes do not both decode it."""
     first: int = 0
     stop: int | None = None
     """Only records with offsets from `first` up to `stop` are selected, by `take` and `skip`."""
@@ -62,7 +69,11 @@ class Piece(NamedTuple):
     """Seeds the random numbers that a user's generator draws. Without it they depend on the shard's name alone."""
 
     def rows_of(self, start: int, end: int, total: int) -> range:
-        """Which of a group's rows `start` to `end` are this piece's, with `total` rows spread over the shard."""
+        """Which of the rows from `start` to `end`, one row group of a shard with `total` rows, are in this piece.
+
+        Rows of Parquet and Arrow have no first byte, so they count as spread evenly over the file. The piece from byte
+        0 to 500 of a 1,000-byte file gets the first half of its rows.
+        """
         first, stop = self.first, total if self.stop is None else self.stop
         start, end = max(start, first), min(end, stop)
 
@@ -76,23 +87,29 @@ class Piece(NamedTuple):
 
 
 class Records(NamedTuple):
+    """Consecutive rows of one piece, with the place where reading goes on after them."""
+
     rows: list[Row]
     anchor: Anchor | None
-    """What opens the piece again after these rows. None when they are known to be its last."""
+    """Pass this to `read` to get the rows after these. It is None when the piece is known to end here."""
     consumed: int
-    """How far into the shard these rows reach."""
+    """The number of bytes of the shard that lie before the end of these rows, for reports of progress."""
     offsets: Callable[[], Sequence[int]] = list
-    """Where each row is. They rise within a file. A call, because few streams ask."""
+    """Gives each row's offset; offsets rise within a file. It is a function because few streams need them."""
     bad: int = 0
+    """How many bad records were skipped among these rows."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Reader:
+    """Reads one file format. A reader holds only options, so all lanes and files of a source share one."""
+
     name: ClassVar[str]
     seeks: ClassVar[bool] = True
+    """False for a reader that resumes by reading its shard again from the start."""
     offsets_are_bytes: ClassVar[bool] = False
     binary: ClassVar[bool] = False
-    """Whether even a file without rows has some bytes."""
+    """Whether the format always writes a header or a footer, so that a file of 0 bytes is damaged."""
 
     store: Store
     skip_bad: bool = False
@@ -105,7 +122,11 @@ class Reader:
     rules: int = RULES
 
     def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
-        """The piece's rows after `anchor`. A cold start first gives an anchor that identifies the file."""
+        """The piece's rows after `anchor`.
+
+        Without an anchor, the first `Records` has no rows. Its anchor lets a state identify the file before any row is
+        read.
+        """
         if self.lacks_bytes(piece.shard):
             raise File(piece.shard, self.store).damaged(
                 0, "the file has 0 bytes, so it was never written or is cut off"
@@ -118,10 +139,11 @@ class Reader:
                 file.close()
 
     def lacks_bytes(self, shard: Shard) -> bool:
-        """Whether the shard is damaged by having 0 bytes. A plain text file may be empty, and rules 1 let any be."""
+        """Whether the shard has 0 bytes and should not. Plain text may be empty, and under rules 1 any file may."""
         return not shard.size and self.rules > 1 and self.seeks and bool(self.binary or codec_by_name(shard.name))
 
     def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+        """Like `read`, on a file that is open and not empty. Each format implements this."""
         raise NotImplementedError
 
     def offsets_in(self, shard: Shard) -> Iterator[Sequence[int]]:
@@ -129,7 +151,7 @@ class Reader:
         return (records.offsets() for records in self.read(Piece(shard, 0, shard.size), None, ReadAhead()))
 
     def splits(self, shard: Shard) -> bool:
-        """Whether the shard can be entered cold at any byte."""
+        """Whether reading can begin at any byte without an anchor, so that lanes can each read a part."""
         return False
 
     def learn(self, shard: Shard) -> Learned:
@@ -141,18 +163,19 @@ class Reader:
         return self
 
     def following(self, rules: int) -> "Reader":
-        """Rules 1 check every column, wanted or not."""
+        """A copy of this reader that follows these `RULES`. Rules 1 check every column, wanted or not."""
         return replace(self, rules=rules, wanted=self.wanted if rules > 1 else ALL_COLUMNS)
 
     def options(self) -> RowOptions:
-        """The options that decide which records are rows; part of the fingerprint."""
+        """The options that decide which records are rows. A state records them, and a resume compares them."""
         return {}
 
     def origin(self, offset: int) -> dict[str, int]:
+        """A row's offset as the user sees it in the row's origin."""
         return {"offset": offset}
 
     def cost(self, shard: Shard) -> str:
-        """How a resume inside this shard works."""
+        """A sentence for `explain()` on how a resume inside this shard works, and what it costs."""
         return _STREAM_COSTS.get(codec_by_name(shard.name), _LINEAR)
 
     def place(self, offset: int) -> str:

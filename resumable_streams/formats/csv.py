@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile, islice
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
 import pandas as pd
 import pyarrow as pa
@@ -35,8 +35,7 @@ class Csv(TextualReader):
     name: ClassVar[str] = "csv"
 
     cast: Cast
-    dialect: Mapping[str, Any]
-    """Arguments of `pandas.read_csv` that apply to every record."""
+    dialect: csv_types.Dialect
     names: list[str] | None = None
     header: int | None = 0
     skiprows: int = 0
@@ -96,7 +95,7 @@ class Csv(TextualReader):
     def _parse(
         self, offsets: list[int], records: list[bytes], kinds: Mapping[str, str]
     ) -> list[tuple[int, Row | MisfitError]]:
-        """Each record's row, or what is wrong with it. A block that fails is halved until the culprit is alone."""
+        """Each record's row, or what is wrong with it. A block that fails is halved until the bad record is alone."""
         try:
             rows = self._rows(records, kinds)
             kept = offsets
@@ -171,7 +170,8 @@ class Csv(TextualReader):
     def _row_labels(self, stream: ByteStream, names: list[str]) -> list[str]:
         """Names for the fields that every row has before those of the header, as R's `write.table` gives them.
 
-        pandas decides by the first row, so that one stray separator there shifts all columns. Here the head must agree.
+        pandas goes by the first row alone, so one stray separator there shifts all columns. Here more than 90% of the
+        first 100 rows must have the extra fields.
         """
         if self.rules == 1 or self.header is None or self.dialect.get("usecols") is not None:
             return []
@@ -236,7 +236,7 @@ class Csv(TextualReader):
 
         source, dialect = records(), {**self.dialect, "encoding_errors": "replace", "on_bad_lines": "skip"}
         while chunk := list(islice(source, _HEAD_ROWS)):
-            # pandas passes over a record with too many fields, unless it is the first.
+            # pandas skips a record with too many fields, unless it comes first, so such leading ones are dropped here.
             sound = dropwhile(lambda record: not 0 < len(csv_types.fields_of(record, dialect)) <= len(names), chunk)
             yield csv_types.read_csv(b"".join(sound), dialect, header=None, names=names)
             if stream.offset > _LONGEST_HEAD:

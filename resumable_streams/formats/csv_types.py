@@ -9,6 +9,9 @@ import pyarrow as pa
 
 from .base import Row
 
+Dialect = Mapping[str, Any]
+"""The user's arguments for `pandas.read_csv` that apply to every record, such as `sep` and `quotechar`."""
+
 # A column's kind is one of these. Each cell of an "any" column takes the kind that it looks like, and an
 # "unwanted" column is in no row.
 _DTYPES = {"int": "Int64", "float": "float64", "bool": "boolean", "str": object, "any": object, "unwanted": object}
@@ -20,11 +23,11 @@ def kind_of(kind: pa.DataType) -> str:
     return next((name for name, test in tests.items() if test(kind)), "str")
 
 
-def read_csv(data: bytes, options: Mapping[str, Any], **more: Any) -> pd.DataFrame:
+def read_csv(data: bytes, options: Dialect, **more: object) -> pd.DataFrame:
     return pd.read_csv(io.BytesIO(data), low_memory=False, **options, **more)
 
 
-def fields_of(record: bytes, options: Mapping[str, Any]) -> list[str]:
+def fields_of(record: bytes, options: Dialect) -> list[str]:
     options = {**options, "na_filter": False, "encoding_errors": "replace", "usecols": None}
     try:
         return list(read_csv(record, options, header=None, dtype=object).iloc[0])
@@ -45,9 +48,10 @@ def infer_kinds(frames: Iterable[pd.DataFrame]) -> dict[str, str]:
     return kinds
 
 
-def parse(records: list[bytes], kinds: Mapping[str, str], options: Mapping[str, Any]) -> list[Row]:
+def parse(records: list[bytes], kinds: Mapping[str, str], options: Dialect) -> list[Row]:
     """Raises ValueError, TypeError or OverflowError when a record does not fit `kinds`."""
-    # pandas takes a first record with too many fields for one with an index, so a sound one goes first.
+    # If the first record has too many fields, pandas takes the extra ones for an index. A made-up record with the right
+    # number goes first, and its row is dropped.
     sample = options["sep"].join(_SAMPLES[kind] for kind in kinds.values()).encode() + b"\n"
     dtype = {name: _DTYPES[kind] for name, kind in kinds.items()}
     data = b"".join([sample, *records])
@@ -70,7 +74,7 @@ def parse(records: list[bytes], kinds: Mapping[str, str], options: Mapping[str, 
     return rows
 
 
-def parse_loosely(record: bytes, kinds: Mapping[str, str], options: Mapping[str, Any]) -> list[Row]:
+def parse_loosely(record: bytes, kinds: Mapping[str, str], options: Dialect) -> list[Row]:
     """One record, in which a cell that is not of its column's kind takes the kind that it looks like."""
     fitting = {name: kind if kind == "unwanted" else "any" for name, kind in kinds.items()}
     for name, kind in kinds.items():
@@ -82,7 +86,7 @@ def parse_loosely(record: bytes, kinds: Mapping[str, str], options: Mapping[str,
     return parse([record], fitting, options)
 
 
-def _by_its_look(cell: str | None) -> Any:
+def _by_its_look(cell: str | None) -> object:
     if cell is None or "_" in cell:
         return cell
     for kind in (int, float):

@@ -20,7 +20,7 @@ _decoder = json.JSONDecoder()
 
 
 def starts_record(data: bytes, at: int) -> bool:
-    """Whether no record can go on across the line start `at`.
+    """Whether the line that starts at `at` is sure to start a record, and not to continue one.
 
     A string holds no line break. So inside a record, a break always comes after one of `{[,:` or before one of
     `}],:`, and a lane that enters the file anywhere can tell from the bytes near it.

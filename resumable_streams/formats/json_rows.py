@@ -6,17 +6,26 @@ import msgspec
 import pyarrow as pa
 
 from .base import Cast, Reader, Row
-from .json_types import conform, could_be_inferred, depth_exceeds, exact_type, guesser, struct_of
+from .json_types import (
+    JsonObject,
+    TypeExpression,
+    conform,
+    could_be_inferred,
+    depth_exceeds,
+    exact_type,
+    guesser,
+    struct_of,
+)
 from .values import MisfitError, Shaper
 
 _any_record = msgspec.json.Decoder(dict[str, Any])
 
 
 class RowDecoder:
-    """A column's type either binds or is a guess. A value that is unlike a guess stays as the file has it.
+    """A column's type is either enforced or a guess. A value that does not fit a guess stays as the file has it.
 
-    Types bind if they come from `features=`, or are `special`: those of a feature with a storage of its own, such as
-    ClassLabel. Under rules 1 they all bind, and a key that they do not name is refused.
+    A type is enforced if it comes from `features=`, or if its column is `special`: its feature has an encoding of its
+    own, as ClassLabel does. Under rules 1 all types are enforced, and a key that they do not name is refused.
     """
 
     def __init__(self, reader: Reader, special: frozenset[str], cast: Cast) -> None:
@@ -26,7 +35,7 @@ class RowDecoder:
         self._refuses_other_keys = reader.rules == 1 and reader.schema is not None
         self._keeps_other_keys = not (reader.declared or self._refuses_other_keys)
         self._guesses: dict[str, Shaper] = {}
-        self._exact: dict[str, Any] = {}
+        self._exact: dict[str, TypeExpression | None] = {}
         """Each wanted column, with the type under which msgspec gives its final value, or None."""
         for field in self._schema:
             if field.name not in self._wanted:
@@ -40,7 +49,7 @@ class RowDecoder:
         self._late = sorted(self._wanted.only - self._exact.keys()) if self._wanted.only is not None else []
         self._typed = msgspec.json.Decoder(self._struct())
 
-    def _struct(self) -> Any:
+    def _struct(self) -> type[msgspec.Struct]:
         members = {name: member or Any for name, member in self._exact.items()}
         if not self._keeps_other_keys:
             return struct_of(members, other_keys=not self._refuses_other_keys)
@@ -71,13 +80,13 @@ class RowDecoder:
                 row[name] = value
         return rows
 
-    def wanted_part(self, record: dict[str, Any]) -> dict[str, Any]:
+    def wanted_part(self, record: JsonObject) -> JsonObject:
         """`record` without the keys that will be in no row, and so need no check."""
         if self._keeps_other_keys or self._refuses_other_keys:
             return {name: value for name, value in record.items() if name in self._wanted}
         return {name: value for name, value in record.items() if name in self._exact}
 
-    def from_record(self, record: dict[str, Any]) -> Row:
+    def from_record(self, record: JsonObject) -> Row:
         """The row for the wanted part of any record. Raises MisfitError."""
         row = {name: self._finished(name, [record.get(name)])[0] for name in self._exact}
         others = {name: value for name, value in record.items() if name not in row}

@@ -1,4 +1,4 @@
-"""Giving one JSON value the type of its column, by itself and never by its neighbours."""
+"""Converting a JSON value to the type of its column. The result never depends on the rows around it."""
 
 import json
 import re
@@ -12,6 +12,10 @@ from pyarrow import types
 
 from .values import Shaper, is_list, is_text, leaves_of, shaper
 
+JsonObject = dict[str, object]
+TypeExpression = Any
+"""A type that is built at run time for msgspec, such as `list[int] | None`."""
+
 _WHOLE_SECONDS = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:\d\d){0,2}(Z|[+-]\d\d(:?\d\d)?)?)?")  # what Arrow infers
 _INFERRED = (pa.null(), pa.bool_(), pa.int64(), pa.float64(), pa.string(), pa.large_string(), pa.timestamp("s"))
 
@@ -21,7 +25,7 @@ def _bounds(kind: pa.DataType) -> tuple[int, int]:
     return (-half, half - 1) if types.is_signed_integer(kind) else (0, 2 * half - 1)
 
 
-def exact_type(kind: pa.DataType, other_keys: bool) -> Any:
+def exact_type(kind: pa.DataType, other_keys: bool) -> TypeExpression | None:
     """The type under which msgspec decodes straight to the final value; None where more work is needed.
 
     With `other_keys`, a key that a struct does not name is passed over. Without, msgspec refuses the record.
@@ -44,8 +48,10 @@ def exact_type(kind: pa.DataType, other_keys: bool) -> Any:
     return type(None) if types.is_null(kind) else None
 
 
-def struct_of(members: Mapping[str, Any], other_keys: bool, optional: Mapping[str, Any] | None = None) -> Any:
-    """A struct puts keys in order and gives None for missing ones, unless they are `optional`, all in C."""
+def struct_of(
+    members: Mapping[str, TypeExpression], other_keys: bool, optional: Mapping[str, TypeExpression] | None = None
+) -> type[msgspec.Struct]:
+    """A msgspec Struct type. In C, it orders the keys and gives None for missing ones that are not `optional`."""
     every = {**members, **(optional or {})}
     fields = [(f"f{i}", every[name], None if name in members else msgspec.UNSET) for i, name in enumerate(every)]
     rename = {f"f{i}": name for i, name in enumerate(every)}
@@ -53,12 +59,12 @@ def struct_of(members: Mapping[str, Any], other_keys: bool, optional: Mapping[st
 
 
 def could_be_inferred(kind: pa.DataType) -> bool:
-    """Other types, such as float32 or a date, were chosen by somebody: in a dataset card, if not in features=."""
+    """Whether Arrow can infer this type from JSON. Others, such as float32, come from a dataset card or features=."""
     return all(leaf in _INFERRED or isinstance(leaf, pa.JsonType) for leaf in leaves_of(kind))
 
 
 def guesser(kind: pa.DataType) -> Shaper:
-    """Gives a value the inferred type where that says the same, and otherwise leaves it as the file has it."""
+    """A function that converts a value to the inferred type if that keeps its meaning, as from 1 to 1.0."""
     return shaper(kind, _guess_leaf)
 
 
@@ -91,7 +97,7 @@ def _parse_time(text: str) -> datetime:
     return moment.astimezone(timezone.utc).replace(tzinfo=None) if moment.tzinfo else moment
 
 
-def conform(value: Any, kind: pa.DataType, path: str, other_keys: bool) -> Any:
+def conform(value: object, kind: pa.DataType, path: str, other_keys: bool) -> object:
     """`value` as the declared type `kind`. Raises ValueError where it cannot be that."""
     if value is None or types.is_null(kind):  # a null column takes any value
         return value
@@ -112,7 +118,7 @@ def conform(value: Any, kind: pa.DataType, path: str, other_keys: bool) -> Any:
         raise ValueError(f"{path!r} is {shown}, which is no {kind}; choose its type in features=") from None
 
 
-def _conform_leaf(value: Any, kind: pa.DataType) -> Any:
+def _conform_leaf(value: Any, kind: pa.DataType) -> object:
     if is_text(kind):
         return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
     if types.is_floating(kind):
@@ -131,8 +137,8 @@ def _conform_leaf(value: Any, kind: pa.DataType) -> Any:
     return value
 
 
-def depth_exceeds(value: Any, limit: int) -> bool:
-    level = [value]
+def depth_exceeds(value: object, limit: int) -> bool:
+    level: list[Any] = [value]
     for _ in range(limit + 1):
         level = [item for item in level if isinstance(item, (dict, list))]
         if not level:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ from ..storage.stream import ByteStream
 from .base import Anchor, Cast, Learned, Piece, Reader, Records, Row
 from .json_records import TOO_DEEP, Found, find_records, starts_of_object_lines, starts_record
 from .json_rows import RowDecoder
-from .json_types import depth_exceeds
+from .json_types import JsonObject, depth_exceeds
 from .lines import LineReader, Lines, StartsRecord, each_line, line_starts, record_blocks
 from .values import MisfitError
 
@@ -144,7 +144,7 @@ class JsonLines(LineReader):
             hint = _RULES_1 if self.rules == 1 and not self.declared else ""
             raise MisfitError(misfit.column, misfit.problem + hint) from None
 
-    def _load(self, data: bytes) -> dict[str, Any]:
+    def _load(self, data: bytes) -> JsonObject:
         """The record's wanted part, by the standard parser. It takes NaN, lone surrogates and integers of any size."""
         wanted_part = _decoder_of(self).wanted_part
         try:

@@ -27,6 +27,8 @@ StartsRecord = Callable[[bytes, int], bool]
 
 
 class Lines(NamedTuple):
+    """Whole lines that start at `offset`. `last` tells whether the piece ends with them."""
+
     offset: int
     data: bytes
     last: bool
@@ -56,7 +58,7 @@ class LineReader(TextualReader):
     offsets_are_bytes: ClassVar[bool] = True
 
     def parse_block(self, data: bytes) -> list[Row] | None:
-        """The rows of whole records, or None to have them parsed with more care."""
+        """The rows of a block of whole records. None sends the block to `parse_carefully`, which finds the bad ones."""
         raise NotImplementedError
 
     def row_offsets(self, lines: Lines, count: int) -> list[int]:
@@ -85,7 +87,8 @@ class LineReader(TextualReader):
         if anchor:
             stream = ByteStream(file, anchor, piece.hi, self.encoding, self.errors)
         else:
-            # A name can hide a file that cannot be split. Then its leading piece takes all of it.
+            # A file may be compressed, or be one JSON document, although its name does not say so. It cannot be split
+            # then, so its first piece reads all of it and the others read nothing.
             leads, enters = piece.lo <= piece.first, piece.lo and not sniff_codec(file)
             if not (leads or enters):
                 return
@@ -150,7 +153,7 @@ def each_line(lines: Lines) -> Iterator[tuple[int, bytes]]:
 
 
 def line_blocks(stream: ByteStream) -> Iterator[Lines]:
-    """Whole lines, as many at a time as are at hand."""
+    """Blocks of whole lines, about one for each chunk of the stream."""
     start = stream.offset
     parts: list[bytes] = []
     while data := stream.more():
@@ -172,7 +175,8 @@ def record_blocks(
 ) -> Iterator[Lines]:
     """Whole records, from the first line at or after `start` that starts one, up to the first at or after `stop`.
 
-    Without `start`, the stream stands at a record. Neighbouring pieces find their common edge by this one rule.
+    Without `start`, the stream is already at the start of a record. One piece's `stop` is the next one's `start`, and
+    both apply the same rule to it, so no record is lost or read twice.
     """
     held: list[bytes] = []  # lines of a record that may go on
     begin, context = stream.offset, b""

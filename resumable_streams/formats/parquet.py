@@ -152,7 +152,10 @@ class Parquet(TableReader):
 
 
 def _decoded_ahead(parts: Iterator[Part], read_ahead: ReadAhead) -> Iterator[Part]:
-    """Decode the next table while rows of this one are handed out. Not among many open files: threads cost memory."""
+    """Decode the next table while the rows of this one are used.
+
+    A lane that has several files open does not, because each decoding thread holds memory.
+    """
 
     def step() -> Part | None:
         return next(parts, None)

@@ -17,7 +17,10 @@ ReadRange = Callable[[int, int], bytes]
 
 
 class View(NamedTuple):
-    """Chunks as Arrow is to see them: in row group `group` of `metadata`, which starts at `row` of the real group."""
+    """The column chunks that a `Decoder` reads: those in row group `group` of `metadata`.
+
+    After a seek, `metadata` is an edited footer, and its group begins at `row` of the file's real group.
+    """
 
     metadata: pq.FileMetaData
     group: int
@@ -32,6 +35,8 @@ class _Decoded(NamedTuple):
 
 
 class Decoder:
+    """Decodes the chunks of one `View`, whose bytes come from `read`."""
+
     def __init__(self, file: File, view: View, read: ReadRange, buffer_size: int) -> None:
         self._file = file
         self._source = RandomAccess(file, read)
@@ -74,7 +79,7 @@ class Decoder:
     def tables(self, rows: range, step: int, *, in_background: bool = False) -> Iterator[pa.Table]:
         """These rows of the group, in tables that end on multiples of `step`.
 
-        Damage costs the whole table that it is met in. With fixed edges, a resume loses the same rows as any other run.
+        Damage loses the whole table in which it is met. Fixed edges make a resume lose the same rows as any other run.
         With `in_background`, another thread starts to decode all the rows now.
         """
         decoded = self._decode(rows.stop, step)

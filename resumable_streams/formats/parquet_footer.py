@@ -106,7 +106,7 @@ class Footer:
         return chunk
 
     def _parsed(self) -> thrift.Struct:
-        """Parsed only for what pyarrow does not show, and once for all threads, since a large footer takes a while."""
+        """The footer as Thrift, for fields that pyarrow does not show. A large one is slow, so it is parsed once."""
         with self._parsing:
             self._struct = self._struct or thrift.read(self._bytes)[0]
             return self._struct

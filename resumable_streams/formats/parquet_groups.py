@@ -17,10 +17,13 @@ from .parquet_footer import ColumnChunk, Footer, Span
 from .parquet_pages import PageWatcher, SavedPage
 from .parquet_seek import Entry, enter
 
-_SMALL_GROUP = 2 << 20  # fetched in one go, even by a resume
-_WORTH_SEEKING = 1 << 20  # bytes of one column before the wanted row
+# A row group of up to this size is fetched in one piece, even by a resume.
+_SMALL_GROUP = 2 << 20
+# Seeking to a page is worth its requests when it passes over this many bytes of one column.
+_WORTH_SEEKING = 1 << 20
 _BATCH_BYTES = 1 << 20
-_GROUPS_AHEAD = 2  # decoded side by side
+# This many row groups are decoded in the background while one is being used.
+_GROUPS_AHEAD = 2
 _MOST_DECODED = 32 << 20
 Pages = dict[str, SavedPage]  # by the number of the leaf column
 
@@ -38,12 +41,14 @@ class Start(NamedTuple):
 
     pages: Pages
     whole: bool = False
-    """Whether the run that saved it would have fetched the group whole."""
+    """Whether the run that saved the anchor would have fetched the group in one piece."""
     counted: bool = False
-    """Whether that run has given rows of the group, so that the checks before its first row have passed."""
+    """Whether that run gave rows of the group. If so, its pages' counts have been checked already."""
 
 
 class Part(NamedTuple):
+    """A table of consecutive rows, with what an anchor after it should record."""
+
     row: int
     """The file's number for the table's first row."""
     table: pa.Table
@@ -55,9 +60,11 @@ class _Group(NamedTuple):
     chunks: list[ColumnChunk]
     size: int
     whole: bool
-    """Whole groups are fetched as one run, which hides the latency of many small columns. Others are streamed."""
+    """Whether to fetch the group in one piece, which saves a request for each column. Otherwise each column is
+    streamed.
+    """
     damage: Damage | None = None
-    """In its part of the footer. This is raised only when the reading reaches the group."""
+    """Damage in the group's part of the footer. It is raised only when the reading reaches the group."""
 
     @property
     def is_streamed_by_a_resume(self) -> bool:
@@ -65,6 +72,8 @@ class _Group(NamedTuple):
 
 
 class Groups:
+    """Reads some columns of one file's row groups."""
+
     def __init__(self, file: File, footer: Footer, columns: Sequence[str]) -> None:
         self._file, self._footer, self._columns = file, footer, list(columns)
         self._run = Ranges(file, [])
@@ -83,8 +92,10 @@ class Groups:
             tables, watchers = (
                 (started.pop(want.group), []) if group.whole else self._streamed(want, group.chunks, start)
             )
-            # A whole group is refused before its first row, and a streamed one perhaps only after some. So a resume
-            # at a group's edge must fetch the group as this run will. An empty part lifts that once it has passed.
+            # Damage in a group that is fetched whole is found before its first row, but in a streamed group perhaps
+            # only after some rows. To give the same rows, a resume at a group's edge must fetch it as this run will, so
+            # the anchor records `whole`. Once the group has passed its checks, an empty part gives an anchor without
+            # it.
             start = Start({}, whole=bool(upcoming) and upcoming[0].is_streamed_by_a_resume)
             row = want.rows.start
             for table in tables:
@@ -103,7 +114,7 @@ class Groups:
         upcoming: deque[_Group] = deque()
         size = 0
         for number, want in enumerate(wanted):
-            # The first group may be a resume's, so it is whole only when small.
+            # A resume may need only the end of the first group, so that one is fetched whole only if small.
             upcoming.append(self._describe(want, 2 * read_ahead.most_ahead if number or start.whole else _SMALL_GROUP))
             size += upcoming[-1].size
             while len(upcoming) > _GROUPS_AHEAD and size - upcoming[0].size > read_ahead.ahead + read_ahead.request:
@@ -142,7 +153,7 @@ class Groups:
         self._run.start(group.size)
         held = {chunk: self._run.read(chunk.stop - chunk.start) for chunk in chunks}
         try:
-            # Not on the decoding thread, where each step in Python would wait for the GIL.
+            # The checks run here, because on the decoding thread each step in Python would wait for the GIL.
             decoder = self._checked(want, held)
         except Damage as damage:
             return _raising(damage)
@@ -206,7 +217,7 @@ class _Chunks:
 
 
 def _raising(damage: Damage) -> Iterator[pa.Table]:
-    """Raises only when the reading reaches the group."""
+    """Tables that raise `damage` in place of the first one, so that the groups before it are read first."""
     yield from ()
     raise damage
 

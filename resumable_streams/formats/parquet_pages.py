@@ -24,14 +24,16 @@ _LONGEST_HEADER = 16 << 20  # as in Arrow; a header's statistics hold whole valu
 _PLAUSIBLE_PAGE = 64 << 20
 _HEADERS_AT_ONCE = 16
 
-SavedPage = list[int]  # in an anchor: the offset of its chunk's first data page, its own, and its first row
+# A page in an anchor: [offset of the chunk's first data page, offset of this page, this page's first row].
+SavedPage = list[int]
 
 
 class Page(NamedTuple):
     offset: int
     stop: int
     length: int
-    """In values by its header, where a dictionary has 0; or in rows by the index."""
+    """From a header, the number of values, which is 0 for a dictionary page. From the page index, the number of rows.
+    """
 
 
 def _parse_header(data: bytes, at: int, offset: int, chunk: ColumnChunk) -> Page:
@@ -75,7 +77,10 @@ def check_values(chunk: ColumnChunk, values: int, consequence: str = "") -> None
 
 
 def count_ahead(file: File, chunk: ColumnChunk, index: list[Page] | None = None) -> bool:
-    """Compare all the headers' counts with the footer's. False if a header is unreadable: the rows end there anyway."""
+    """Raise unless the counts of values in the chunk's page headers add up to the footer's.
+
+    Gives False if a header is unreadable. That is not raised here, because the rows before that page are good.
+    """
     try:
         if index is None:
             values = sum(page.length for page in walk(file, chunk, chunk.start))
@@ -123,7 +128,10 @@ class PageWatcher:
     """
 
     def __init__(self, file: File, chunk: ColumnChunk, ranges: list[Span], row: int, index: list[Page] | None) -> None:
-        """`ranges` are the chunk, or its dictionary and its pages from `row` on. An `index` is for flat chunks."""
+        """`ranges` cover the whole chunk, or its dictionary and its pages from `row` on.
+
+        Only a chunk without lists has an `index`, since only there do its rows equal the headers' values.
+        """
         self._file, self.chunk = file, chunk
         self._first = ranges[0][1] if len(ranges) > 1 else 0
         self._offset, self._values = ranges[-1][0], row
@@ -136,7 +144,10 @@ class PageWatcher:
         self._unreadable = False
 
     def see(self, data: bytes) -> bytes:
-        """`data`, with zeros from an unsound header on. Arrow refuses those, whereas it might believe the header."""
+        """Check the headers in `data`, the chunk's next bytes, and give the bytes that Arrow is to read.
+
+        From a corrupt header on they are zeros, which Arrow refuses. It might believe the header itself.
+        """
         if self._unreadable:
             return bytes(len(data))
         seen, at = self._held + data, self._unseen
@@ -163,7 +174,7 @@ class PageWatcher:
         self._offset, self._values = page.stop, self._values + page.length
 
     def check_total(self) -> None:
-        """For a chunk whose bytes have all been seen."""
+        """Raise unless the pages hold as many values as the footer says. Call it after all bytes have been seen."""
         if not self._unreadable:
             check_values(self.chunk, self._values)
 
@@ -183,6 +194,7 @@ class PageWatcher:
             check_values(self.chunk, self._values + rest, ", so earlier rows of the group may be wrong too")
 
     def page_for(self, row: int) -> SavedPage | None:
+        """The page from which a resume can reach `row`. Rows must be asked for in order."""
         while len(self._pages) > 1 and self._pages[1][2] <= row:
             self._pages.popleft()
         if self._pages and self._values == row:  # the next page, whose header is not read yet

@@ -30,7 +30,8 @@ class Entry(NamedTuple):
 def enter(file: File, footer: Footer, chunk: ColumnChunk, row: int, known: SavedPage | None, counted: bool) -> Entry:
     """The entry at the page that holds `row`, at a `known` one before it, or else at the chunk's start.
 
-    Unless an earlier run has `counted` the chunk, its headers' counts are checked first where that is cheap.
+    The counts in the chunk's page headers are checked first where that is cheap, unless an earlier run has `counted`
+    them.
     """
     index = _index(file, footer, chunk)
     # The pages of a flat chunk are compared with the index as they are read. For lists it has no counts of values.
@@ -68,7 +69,7 @@ def _index(file: File, footer: Footer, chunk: ColumnChunk) -> list[Page] | None:
 
 
 def _can_shorten(file: File, footer: Footer, chunk: ColumnChunk) -> bool:
-    """Arrow overlooks some damage in a footer that stops us from editing it. A resume must not lose rows to that."""
+    """Whether we can edit the footer. Arrow accepts some damage that we do not, and that must cost no rows."""
     try:
         footer.shortened(chunk, chunk.stop - chunk.start, chunk.rows, chunk.values)
     except Damage as damage:
@@ -89,7 +90,7 @@ def _page_with(row: int, pages: Iterable[Page]) -> tuple[int, Page, int]:
 
 
 def _rows_in(file: File, footer: Footer, chunk: ColumnChunk, first_page: int, page: Page) -> int | None:
-    """How many rows a page really has. If the index has its first row wrong, it has this count wrong too."""
+    """How many rows a page really has, to check the index. An index with a wrong first row has this count wrong too."""
     try:
         header = read_header(file, chunk, page.offset)
         if header.stop != page.stop:

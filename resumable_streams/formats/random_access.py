@@ -19,6 +19,8 @@ def identify(file: File, anchor: Anchor | None) -> Mark:
 
 
 class RandomAccess(ArrowSource):
+    """With `read`, the bytes come from that function and `file` gives only the size."""
+
     def __init__(self, file: File, read: Callable[[int, int], bytes] | None = None) -> None:
         self._size, self._read, self._at = file.size, read or file.read, 0
 

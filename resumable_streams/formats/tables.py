@@ -1,4 +1,4 @@
-"""The part that Parquet and Arrow share: tables as rows under the features, whatever columns a file has."""
+"""What the Parquet and Arrow readers share: turning tables into rows, also when files differ in their columns."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

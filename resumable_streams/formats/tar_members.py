@@ -2,7 +2,7 @@
 
 import tarfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, NamedTuple, cast
 
 from ..storage.stream import ByteStream
 
@@ -51,7 +51,7 @@ class Archive:
         """Known once the members are used up."""
 
     def __iter__(self) -> Iterator[Member]:
-        source: Any = _Forward(self._stream)
+        source = _Forward(self._stream)
         while self._stream.peek(_BLOCK).strip(b"\0"):
             member, following = self._next_header(source)
             if member.isreg():
@@ -59,11 +59,11 @@ class Archive:
             source.seek(following)
         self._check_end()
 
-    def _next_header(self, source: Any) -> tuple[tarfile.TarInfo, int]:
+    def _next_header(self, source: _Forward) -> tuple[tarfile.TarInfo, int]:
         """The next member, and the offset of the one after it."""
         offset = self._stream.offset
         try:
-            archive = tarfile.TarFile(fileobj=source)
+            archive = tarfile.TarFile(fileobj=cast(IO[bytes], source))
         except (tarfile.TarError, ValueError) as error:
             raise self._stream.file.damaged(offset, f"a tar header is corrupt ({error})") from None
         if (member := archive.next()) is None:  # tarfile takes a corrupt header for the end

@@ -8,7 +8,9 @@ from typing import Any
 
 from ..storage.chunks import Damage
 
-Struct = dict[int, list[Any]]
+Field = list[Any]
+"""`[type, value]`, where the type decides what the value is."""
+Struct = dict[int, Field]
 _TRUE, _FALSE, _BYTE, _BINARY, _MAP, _STRUCT = 1, 2, 3, 8, 11, 12
 _BOOLEANS, _INTEGERS, _LISTS = (_TRUE, _FALSE), (4, 5, 6), (9, 10)
 _FIXED_SIZES = {_TRUE: 1, _FALSE: 1, _BYTE: 1, 7: 8, 13: 16}  # 7 is a double, and 13 a UUID
@@ -46,12 +48,12 @@ def members(struct: Struct, number: int) -> list[Struct]:
     return structs
 
 
-def of_integer(value: int) -> list[Any]:
+def of_integer(value: int) -> Field:
     """A 64-bit field."""
     return [_INTEGERS[-1], value]
 
 
-def of_members(structs: list[Struct]) -> list[Any]:
+def of_members(structs: list[Struct]) -> Field:
     return [_LISTS[0], [_STRUCT, structs]]
 
 
@@ -85,7 +87,7 @@ class _Parser:
         self.at += 1
         return fields
 
-    def _value(self, kind: int, depth: int) -> Any:
+    def _value(self, kind: int, depth: int) -> object:
         if kind in _INTEGERS:
             return self._integer()
         if kind == _BINARY:

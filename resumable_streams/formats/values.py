@@ -1,4 +1,4 @@
-"""Python values beside Arrow types that are only a guess.
+"""Comparing Python values with Arrow types that were inferred, and so may not fit every row.
 
 Asking Arrow about a type takes microseconds, so each function here is built once for a type and then used on values.
 """

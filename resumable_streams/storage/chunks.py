@@ -1,4 +1,4 @@
-"""The unit in which bytes travel from a file through its decoders."""
+"""Reading a file in chunks of 128 KiB, and feeding them to a decompressor."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -27,7 +27,8 @@ def raw_chunks(file: File, start: int, stop: int) -> Iterator[Chunk]:
     while start < file.size:
         stop = min(file.size, max(start, stop) + overhang)
         ranges = Ranges(file, [(start, stop)])
-        # Chunks end on a fixed grid, so what a decoder gets out of a damaged file does not depend on where it began.
+        # A decompressor loses the whole chunk in which it meets damage. Chunks always end at multiples of CHUNK, so a
+        # resume loses the same bytes as an unbroken run.
         while data := ranges.read(CHUNK - start % CHUNK):
             yield Chunk(data, {"raw": start, "out": start, "mark": mark_of(start, data)})
             start += len(data)
@@ -42,6 +43,7 @@ class Feed:
         self.data, self.offset = b"", offset
 
     def have(self, size: int) -> bool:
+        """Read on until `data` holds `size` bytes. Gives False if the file ends first."""
         while len(self.data) < size and (chunk := next(self._chunks, None)):
             self.data += chunk.data
         return len(self.data) >= size

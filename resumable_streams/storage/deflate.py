@@ -9,9 +9,8 @@ import importlib
 import zlib
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
 
-engine: Any = importlib.import_module("isal.isal_zlib") if find_spec("isal") else zlib  # isal is twice as fast
+engine = importlib.import_module("isal.isal_zlib") if find_spec("isal") else zlib  # isal is twice as fast
 
 WINDOW = 32 << 10
 ERRORS: tuple[type[Exception], ...] = (zlib.error, engine.error)
@@ -46,8 +45,10 @@ def realign(data: bytes, bit: int) -> bytes:
     return (value | data[0] >> bit << width).to_bytes(width // 8 + 1, "little") + data[1:]
 
 
-def inflater(window: bytes) -> Any:
-    return engine.decompressobj(-15, zdict=window) if window else engine.decompressobj(-15)
+def inflater(window: bytes) -> "zlib._Decompress":
+    """A decoder of raw deflate data that may refer back to `window`."""
+    result: zlib._Decompress = engine.decompressobj(-15, zdict=window) if window else engine.decompressobj(-15)
+    return result
 
 
 def find_block(data: bytes, within: int, window: bytes, expected: bytes) -> int | None:

@@ -1,4 +1,4 @@
-"""A file being read: checked, retried ranges, and the marks that identify it in a state."""
+"""One open file, from which byte ranges are read with retries, and the policy for reading ahead."""
 
 import os
 import threading
@@ -14,16 +14,21 @@ FIRST_READ = 256 << 10
 
 
 class ReadAhead:
-    """How far a run of files has been read, which sets how far ahead it is worth reading."""
+    """Decides how far ahead to fetch for a list of files that are read one after another.
+
+    It starts at nothing, so that a resume fetches little, and grows with the bytes that are used, up to 16 MiB.
+    `neighbours` is the number of lists that a lane reads at once; they share that budget.
+    """
 
     def __init__(self, neighbours: int = 1, resumed: bool = False) -> None:
-        # A resume may have two shuffle windows to read, and is to fetch no more than two cold starts.
+        # A resume may have to read two shuffle windows, where a fresh start reads one. Its read-ahead grows half as
+        # fast, so that it fetches no more than twice as much in all.
         self._growth = (4 if neighbours == 1 else 2) // (1 + resumed)
         self.consumed, self.alone = 0, neighbours == 1
         self.most_ahead = max(2 << 20, (16 << 20) // neighbours)
         self.blocks = 0
         self.wanted = 0
-        """The size of a record that is being read."""
+        """How many bytes are still missing from a long record that is being read."""
         self._open_files: set[File] = set()
         self._closed = False
 
@@ -45,15 +50,17 @@ class ReadAhead:
 
     @property
     def flowing(self) -> bool:
-        """Whether more is wanted than a resume's first rows, which may lie in its second block."""
+        """Whether the reader has gone past two blocks of rows. A resume may need two just for its first row."""
         return self.blocks > 1
 
     @property
     def ahead(self) -> int:
+        """How many bytes to fetch before they are needed."""
         return min(self._growth * max(0, self.consumed - (0 if self.flowing else 8 << 20)), self.most_ahead)
 
     @property
     def request(self) -> int:
+        """How many bytes to ask for in one request."""
         return max(
             FIRST_READ,
             min(self.wanted, self.most_ahead),
@@ -62,6 +69,8 @@ class ReadAhead:
 
 
 class File:
+    """One version of one shard. Reads are retried, and raise `DataChangedError` if the file changes."""
+
     def __init__(self, shard: Shard, store: Store, read_ahead: ReadAhead | None = None) -> None:
         self.shard, self.store, self.size = shard, store, shard.size
         self.label = redact(shard.url) or shard.name
@@ -109,11 +118,12 @@ class File:
         return self._kept[1]
 
     def kept(self, start: int, stop: int) -> bytes:
+        """As much of this range as `keep` holds, from its start."""
         offset, data = self._kept
         return data[start - offset : stop - offset] if start >= offset else b""
 
     def verify(self, mark: Mark, read_to: int = 0) -> None:
-        """Refuse unless the marked bytes are as they were. Bytes up to `read_to` are fetched with them."""
+        """Raise unless the marked bytes are unchanged. The same request fetches and keeps the bytes up to `read_to`."""
         marked = marked_range(mark)
         start = marked.start
         data = self.keep(start, max(marked.stop, read_to))
@@ -121,9 +131,11 @@ class File:
             raise self.backend.changed(f"has the size it had when this state was saved, but other bytes at {start:,}")
 
     def bad(self, offset: int, problem: str) -> BadDataError:
+        """An error for a problem whose text already gives the remedy."""
         return bad_data(self.label, offset, problem)
 
     def damaged(self, offset: int, problem: str) -> BadDataError:
+        """An error for damage after which the rest of the file cannot be read."""
         return self.bad(offset, f'{problem}. Repair or remove the file and resume with allow={{"files"}}, {_OR_SKIP}')
 
     def check_record(self, offset: int, size: int) -> None:

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..errors import ResumableError
 from .anchors import Restart
@@ -13,8 +13,23 @@ _MOST_OUTPUT = 256 << 10
 _NO_MEMORY = re.compile("not enough memory|allocation_failed")  # zstd and lz4 raise no MemoryError
 
 
+class _Decompressor(Protocol):
+    """The interface of `bz2.BZ2Decompressor`, which the other three share."""
+
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def needs_input(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes | None: ...
+
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
+
+
 class _Decoder(NamedTuple):
-    decompressor: Any
+    decompressor: _Decompressor
     error: type[Exception]
     """What it raises for corrupt data."""
 

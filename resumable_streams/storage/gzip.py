@@ -10,9 +10,11 @@ from .anchors import Restart, mark_of
 from .chunks import CHUNK, Chunk, Damage, Feed
 
 CHECKPOINT_EVERY = 1 << 20  # compressed bytes
-_SEARCH = 256 << 10  # stored and fixed blocks have no header to find, so a search must give up
+# Stored and fixed blocks cannot be found, so a search gives up after this many bytes.
+_SEARCH = 256 << 10
 _STEP = 16
-_PROOF = 4096  # compressed bytes whose output a restart must repeat
+# A restart is accepted when a fresh decoder gives the same output for this many compressed bytes.
+_PROOF = 4096
 _MOST_OUTPUT = 512 << 10
 
 
@@ -45,11 +47,13 @@ def _skip_header(feed: Feed) -> None:
 
 
 class _Member:
+    """Decodes one gzip member, and looks for a place to restart after each MiB of its input."""
+
     def __init__(self, feed: Feed, restart: Restart) -> None:
         self.feed, self.out = feed, restart["out"]
         self.window, self.crc, self.size = b"", restart.get("crc", 0), restart.get("size", 0)
         self.proved: int | None = restart.get("proved")
-        """Where the run that found this restart stood after its proof."""
+        """The offset up to which the run that found this restart decoded, to prove that a block starts there."""
         self.due = ((self.proved or feed.offset) // CHECKPOINT_EVERY + 1) * CHECKPOINT_EVERY
         if "window" in restart:
             self.window = zlib.decompress(base64.b64decode(restart["window"]))
@@ -58,8 +62,8 @@ class _Member:
 
     def chunks(self, restart: Restart | None) -> Iterator[Chunk]:
         if self.proved:
-            # An error loses the output of the call that meets it. From here on the calls are those of the run that
-            # found the restart, so that both lose the same bytes.
+            # A call to the decompressor that meets damage loses all its output. Decoding up to `proved` in one call
+            # makes the later calls the same as in the run that found the restart, so both runs lose the same bytes.
             data = self._decompress(self.feed.take(self.proved - self.feed.offset))
             self._count(data)
             yield Chunk(data, None)

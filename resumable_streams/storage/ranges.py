@@ -1,4 +1,4 @@
-"""Sequential reading with read-ahead that grows as it proves useful."""
+"""Reading a list of byte ranges in order, with the next remote ones fetched in the background."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -7,7 +7,8 @@ from .background import Task
 from .file import FIRST_READ, File
 
 _LOCAL_READ = 1 << 20
-_SMALL_READ = 128 << 10  # a reader that asks for more knows how much it needs
+# A caller that asks for more than this knows how much it needs, so its request is not rounded up further.
+_SMALL_READ = 128 << 10
 
 
 class Ranges:

@@ -1,4 +1,4 @@
-"""The one retry loop."""
+"""Retrying remote reads and listings, with exponential backoff."""
 
 import random
 import time
@@ -31,7 +31,11 @@ def retrying(
     progress: Callable[[], int] = int,
     wait: Callable[[float], object] = time.sleep,
 ) -> T:
-    """Call `attempt` until it works. Growing `progress` renews the patience; a true `wait` abandons the work."""
+    """Call `attempt` until it works, or `policy.patience` runs out.
+
+    The patience starts again whenever `progress()` has grown. `wait` sleeps between attempts, and returns a true value
+    to abandon the work.
+    """
     reached, since, delay = progress(), time.monotonic(), policy.first_delay
     while True:
         try:

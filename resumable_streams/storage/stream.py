@@ -39,7 +39,10 @@ def is_utf8(encoding: str | None) -> bool:
 
 
 class ByteStream:
-    """Offsets count the stream's own bytes. They are the file's unless it is compressed or not in UTF-8."""
+    """The decoded bytes of `file` from `anchor` on. The caller expects to read up to about `stop`.
+
+    Offsets count decoded bytes. They equal the file's own offsets when the stream is `plain`: uncompressed UTF-8.
+    """
 
     def __init__(
         self, file: File, anchor: Anchor, stop: int, encoding: str | None = None, errors: str | None = None
@@ -52,7 +55,8 @@ class ByteStream:
             "out": self.offset if self.plain else 0,
         }
         if mark := anchor.get("mark"):
-            # One request takes a decoder from its restart to the offset, unless that is far.
+            # The decompressor must go from its restart to the offset, so fetch all of that in one request, unless it is
+            # far.
             start = marked_range(mark).start
             reached = min(anchor.get("reached", start), start + _LONGEST_CATCH_UP)
             file.verify(mark, min(stop, reached + FIRST_READ))
@@ -73,7 +77,7 @@ class ByteStream:
         return read_frames(self.codec, self._feed, restart["out"])
 
     def more(self) -> bytes:
-        """The next bytes, as many as are at hand; none at the end."""
+        """The next chunk of bytes, which is empty only at the end."""
         data, self._rest = self._rest, b""
         try:
             while not data and (chunk := next(self._chunks, None)):
@@ -103,7 +107,7 @@ class ByteStream:
         self.offset -= len(data)
 
     def ended(self) -> bool:
-        """Whether the end is known to be here. No read is made for the answer unless the file is used up."""
+        """Whether the stream is known to end here. It looks ahead only when nearly all of the file has been read."""
         if self.plain or self._rest or self.consumed < self.file.size - 16:
             return self.plain and self.offset >= self.file.size
         self.unread(data := self.more())
