@@ -18,6 +18,7 @@ from resumable_streams.storage.chunks import Damage
 from resumable_streams.storage.file import File
 from resumable_streams.testing import assert_resumes
 from tests.support.data import encode, flat, ids, load, make_rows, text_rows, write_shards
+from tests.support.marks import skips_over_1_percent
 from tests.support.mutations import SCALED_DOWN, rich_rows, write_parquet
 
 
@@ -28,6 +29,7 @@ def scaled_down(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "feather.arrow", "tar", "jsonl.gz", "csv.zst"])
+@skips_over_1_percent
 def test_a_file_of_0_bytes_is_reported_once_and_moves_no_row(tmp_path, kind):
     paths = write_shards(tmp_path, kind, [5, 1, 9, 4, 1])
     sound, damaged = load([paths[0], *paths[2:4]]), load(paths)
@@ -47,6 +49,7 @@ def test_a_file_of_0_bytes_is_reported_once_and_moves_no_row(tmp_path, kind):
     assert ids(mixed[0]) == ids(mixed[1])
 
 
+@skips_over_1_percent
 def test_a_source_of_nothing_but_0_bytes(tmp_path):
     dataset = load(paths := write_shards(tmp_path, "parquet", [1, 1]))
     for path in paths:
@@ -93,6 +96,7 @@ LEAVES = {"text": 1, "tokens": 3}
 @pytest.mark.parametrize("bit", [1, 16])
 @pytest.mark.parametrize("column", LEAVES)
 @pytest.mark.parametrize("way", ["whole", "local", "local, index", "remote, index", "remote"])
+@skips_over_1_percent
 def test_a_wrong_count_of_values_shifts_no_value_silently(request, server, way, column, bit):
     if way != "whole":
         request.getfixturevalue("scaled_down")
@@ -124,6 +128,7 @@ def test_a_damaged_page_index_costs_no_row(tmp_path, scaled_down, caplog, column
     assert "page index" in caplog.text
 
 
+@skips_over_1_percent
 def test_a_resume_at_the_edge_of_a_damaged_group(tmp_path, server, scaled_down):
     data = write_parquet(rich_rows(144, 0), 48)
     at = pq.read_metadata(pa.BufferReader(data)).row_group(1).column(1).data_page_offset
@@ -158,6 +163,7 @@ def test_a_wrong_count_of_a_groups_rows(tmp_path, rows):
 
 @pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 20, reason="older versions have no histograms")
 @pytest.mark.parametrize(("group", "leaf"), [(0, 0), (1, 1), (127, 0), (127, 1), (128, 0), (149, 1)])
+@skips_over_1_percent
 def test_a_footer_that_would_abort_pyarrow(tmp_path, group, leaf):
     """Groups of two columns are tried 128 at a time."""
 
@@ -188,6 +194,7 @@ def test_an_arrow_footer_that_leaves_out_a_batch(tmp_path):
 
 
 @pytest.mark.parametrize("remote", [False, True])
+@skips_over_1_percent
 def test_a_resume_at_a_gzip_restart_loses_what_the_unbroken_run_loses(server, scaled_down, monkeypatch, remote):
     monkeypatch.setattr("resumable_streams.storage.chunks.CHUNK", 1 << 15)
     monkeypatch.setattr("resumable_streams.storage.gzip._MOST_OUTPUT", 20_000)

@@ -13,6 +13,7 @@ from datasets import ClassLabel, Features, List, Value
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
 from tests.support.data import encode, ids, load, make_rows, text_rows, write_shards
+from tests.support.marks import skips_over_1_percent
 
 TABLES = ["parquet", "arrow", "feather.arrow"]
 BAD = object()
@@ -113,6 +114,7 @@ DECLARED = {  # the feature, the column, and the values that it gives
 
 @pytest.mark.parametrize("kind", TABLES)
 @pytest.mark.parametrize("name", DECLARED)
+@skips_over_1_percent
 def test_a_value_that_does_not_fit_is_a_bad_row(tmp_path, kind, name):
     feature, column, values = DECLARED[name]
     numbers = range(len(values))
@@ -152,6 +154,7 @@ def write_tar(path, *samples):
     return path
 
 
+@skips_over_1_percent
 def test_tar_members_that_drift(tmp_path):
     first = write_tar(tmp_path / "0.tar", {"id": 0, "json": {"a": 1, "b": 2}})
     later = write_tar(

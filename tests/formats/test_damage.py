@@ -12,6 +12,7 @@ from datasets import Features, Value
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
 from tests.support.data import encode, ids, load, make_rows, text_rows, write_shards
+from tests.support.marks import skips_over_1_percent
 
 FEATURES = Features(id=Value("int64"), text=Value("string"))
 
@@ -40,6 +41,7 @@ def read_until_error(stream):
         ("csv", b"5,\xff", "column 'text': the record is not UTF-8"),
     ],
 )
+@skips_over_1_percent
 def test_a_bad_row(tmp_path, kind, line, message, caplog):
     whole, head = encode(make_rows(10), kind), encode(make_rows(5), kind)
     (path := tmp_path / f"a.{kind}").write_bytes(head + line + b"\n" + whole[len(head) :])
@@ -101,6 +103,7 @@ def flipped(at):
         ("parquet", flipped(0.5), "corrupt"),
     ],
 )
+@skips_over_1_percent
 def test_a_damaged_file(tmp_path, kind, damage, message):
     options = {"write_page_checksum": True} if kind == "parquet" else {}
     paths = write_shards(tmp_path, kind, [6, 100, 6], rows=text_rows, group=20, **options)

@@ -2,10 +2,12 @@
 
 import pytest
 
+from tests.support.marks import skips_over_1_percent
 from tests.support.mutations import KINDS, Bench
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@skips_over_1_percent
 def test_mutations(server, kind):
     bench = Bench(kind, server)
     outcomes = [bench.check(seed).name for seed in range(12)]

@@ -12,6 +12,7 @@ from datasets import Features, Value
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
 from tests.support.data import compress, encode, load, make_rows, write_shards
+from tests.support.marks import replays_a_shard
 
 ROWS = make_rows(12)
 FEATURES = Features(id=Value("int64"), text=Value("string"))
@@ -118,6 +119,7 @@ def test_take_and_skip_inside_a_file_whose_name_hides_its_form(tmp_path, hidden)
 
 
 @pytest.mark.parametrize("first", [0, 1])
+@replays_a_shard
 def test_a_json_array_among_json_lines(tmp_path, first):
     (array := tmp_path / "a.json").write_text(json.dumps(ROWS[:6], indent=2))
     (lines := tmp_path / "b.json").write_bytes(encode(ROWS[6:], "jsonl"))

@@ -16,6 +16,7 @@ from datasets import ClassLabel, Features, List, Value
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
 from tests.support.data import COMPRESSED, FORMATS, NEW_DATASETS, encode, ids, load, make_rows, text_rows, write_shards
+from tests.support.marks import replays_a_shard
 
 PARQUET_TESTING = Path(__file__).parents[1] / "fixtures" / "parquet-testing"
 OTHER_WRITERS = [
@@ -212,6 +213,7 @@ def zipped(members):
     ],
     ids=["array", "field", "paragraph", "comment", "zip"],
 )
+@replays_a_shard
 def test_what_has_no_reader_replays_and_says_so(tmp_path, name, content, options):
     (path := tmp_path / name).write_bytes(content)
     dataset = load(path, **options)
