@@ -76,7 +76,7 @@ def test_other_writers_parquet(name):
         dataset = load(path)
     except ValueError as error:
         pytest.skip(f"`datasets` cannot load it, so there are no right rows: {error}")
-    count = pq.read_metadata(path).num_rows
+    count = len(list(dataset))  # one footer counts 0 rows for a file that has 6
     assert_rows_of(dataset, stops=[1, count // 2, count - 1, count])
     assert len(list(rs.resumable(dataset, lanes=3))) == count
 
