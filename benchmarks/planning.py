@@ -6,14 +6,15 @@ import random
 import numpy as np
 
 import resumable_streams as rs
-from resumable_streams.core.block import START
 from resumable_streams.core.plan import Plan
-from resumable_streams.core.snapshot import LaneSnapshot, Snapshot, restore
+from resumable_streams.core.position import START
 from resumable_streams.formats.text import Text
 from resumable_streams.loader import order, wire
 from resumable_streams.sources.file_list import FileList
 from resumable_streams.sources.files import Files
 from resumable_streams.stages.shuffle import shuffle
+from resumable_streams.state.restore import restore
+from resumable_streams.state.snapshot import LaneSnapshot, Snapshot
 from resumable_streams.storage.settings import Shard, Store
 from tests.support.data import load
 
@@ -33,17 +34,17 @@ def run():
         rng = random.Random(0)
         listed = [Shard(f"{i:06d}.txt", rng.randint(10**8, 10**9), f"/data/{i:06d}.txt") for i in range(files)]
 
-        def unsettled(listed=listed):
+        def unresolved(listed=listed):
             return Plan(shuffle(Files(files=FileList("/data/", listed), reader=Text(store=Store())), 0, 10_000, 10))
 
-        def plan_one_rank(lanes=lanes, ranks=ranks, unsettled=unsettled):
-            plan = unsettled().resolved(lanes, ranks)
+        def plan_one_rank(lanes=lanes, ranks=ranks, unresolved=unresolved):
+            plan = unresolved().resolve(lanes, ranks)
             return plan, plan.fingerprint, [plan.open(index, 0, START) for index in range(0, lanes, ranks)]
 
         planning, (plan, _, _) = timed(plan_one_rank)
         whole = Snapshot(plan, ranks, 0, dict.fromkeys(range(lanes), lane))
         state, own = whole.state(), whole.only(range(0, lanes, ranks), "").state()
-        loading, _ = timed(lambda state=state, unsettled=unsettled: restore(unsettled(), None, state, (), None))
+        loading, _ = timed(lambda state=state, unresolved=unresolved: restore(unresolved(), None, state, (), None))
         reports = np.full(lanes, order.report(16 * 8 * ranks // lanes, order.LIVE))
         ordering, _ = timed(
             lambda r=reports, n=ranks: order.destinations(order.sequence(r, 0)[0].reshape(16, -1) % n, n)

@@ -4,8 +4,8 @@ from .errors import BadDataError, DataChangedError, ResumableError, ResumableWar
 from .integrations.distributed_checkpoint import CheckpointEntry
 from .loader.batch_size import accumulation_steps
 from .loader.loader import ResumableLoader
+from .state.merging import merge_states
 from .state.progress import Progress, with_progress
-from .state.schema import merge_states
 from .storage.settings import Limits, Retry
 from .stream import ResumableStream, resumable
 

@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from .core.description import FileSummary, sources_of
 from .errors import DataChangedError, ResumableError
 from .sources.file_list import change_of, short_tag, unpack
+from .sources.span_reader import SpanAnchor
 from .state import checkpoint
-from .state.changes.sources import sources_of
+from .state.merging import merge_states
+from .state.positions import open_files
 from .state.progress import counts_in, progress_of
-from .state.schema import State, anchors, merge_states
+from .state.schema import LaneState, State
 from .storage.file import File
 from .storage.listing import measure
 from .storage.settings import Shard, Store
@@ -52,26 +55,30 @@ def _read(path: Path) -> tuple[State, dict[str, str], dict[str, Any]]:
 
 def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
     lanes = state["lanes"]
-    progress = progress_of(state["plan"], state["rows"], counts_in(lane["position"] for lane in lanes.values()))
+    progress = progress_of(
+        state["plan"], state["rows"], [counts_in(state["plan"], (lane["position"] for lane in lanes.values()))]
+    )
     sources = [
         {
             "format": each.get("format", "map-style"),
-            **{k: each.get("files", {}).get(k) for k in ("root", "count", "bytes", "revision")},
+            **{k: each["files"].get(k) if "files" in each else None for k in ("root", "count", "bytes", "revision")},
         }
         for each in sources_of(state["plan"])
     ]
     return {
         "step": extra.get("step", state["batches"]),
-        **{key: state[key] for key in ("epoch", "batches", "world_size")},
+        **{key: state.get(key) for key in ("epoch", "batches", "world_size")},
         **progress._asdict(),
         "share": progress.share,
         "sources": sources,
-        "lanes": [{"lane": int(n), "rows": lane["rows"], "open": list(_open_files(lane))} for n, lane in lanes.items()],
+        "lanes": [
+            {"lane": int(n), "rows": lane["rows"], "open": list(_open_files(state, lane))} for n, lane in lanes.items()
+        ],
     }
 
 
-def _open_files(lane: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    for anchor, _ in anchors(lane["position"], "place"):
+def _open_files(state: State, lane: LaneState) -> Iterator[dict[str, object]]:
+    for anchor in open_files(state["plan"], lane["position"]):
         yield {"file": anchor["file"], **{k: v for k, v in anchor["place"].items() if k in ("offset", "batch", "row")}}
 
 
@@ -96,10 +103,10 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
 def _verify(state: State, manifest: dict[str, str], store: Store) -> int:
     problems: list[str] = []
     unchecked, checked = [], 0
-    opened = [anchor for anchor, _ in anchors(state["lanes"], "place")]
+    opened = [anchor for lane in state["lanes"].values() for anchor in open_files(state["plan"], lane["position"])]
     for source in sources_of(state["plan"]):
-        files = source.get("files", {})
-        if not files.get("root"):
+        files = source.get("files")
+        if not files or not files["root"]:
             unchecked.append("a source that has no files")
             continue
         own = [anchor for anchor in opened if anchor["file"].startswith(files["root"])]
@@ -117,9 +124,7 @@ def _verify(state: State, manifest: dict[str, str], store: Store) -> int:
     return CHANGED if problems else UNKNOWN if unchecked else FITS
 
 
-def _differences(
-    files: dict[str, Any], shards: list[Shard], opened: list[dict[str, Any]], store: Store
-) -> Iterator[str]:
+def _differences(files: FileSummary, shards: list[Shard], opened: list[SpanAnchor], store: Store) -> Iterator[str]:
     root = files["root"]
     present = measure([root + shard.name for shard in shards], store)
     for shard in shards:

@@ -60,7 +60,8 @@ def second_epoch(name):
     return stream
 
 
-@pytest.mark.parametrize("name", STREAMS)
+# A new run spreads a shuffled concatenation by rows. Its old order is pinned below, for the states that have it.
+@pytest.mark.parametrize("name", [name for name in STREAMS if name != "concatenate"])
 def test_the_order_is_pinned(name):
     assert outline(second_epoch(name)) == json.loads((FIXTURES / "orders.json").read_text())[name]
 

@@ -166,10 +166,10 @@ def test_ranks_share_the_data_and_refuse_another_world(files):
         iter(rs.resumable(load(files).shuffle(), rank=0, world_size=2))
 
 
-def test_idle_workers_are_announced(tmp_path):
-    loader = rs.ResumableLoader(load(write_shards(tmp_path, "csv", [3])), num_workers=2)
-    with pytest.warns(rs.ResumableWarning, match="1 shards that cannot be split for 2"):
-        assert len(list(loader)) == 3
+def test_idle_workers_are_announced(files):
+    loader = rs.ResumableLoader(rs.resumable(load(files), lanes=1), num_workers=2)
+    with pytest.warns(rs.ResumableWarning, match="1 lanes for 2 ranks and workers"):
+        assert len(list(loader)) == 13
 
 
 def edited(state, **changes):

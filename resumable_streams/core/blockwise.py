@@ -2,11 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
-from .block import START, Block, Cursor, Lane, Position, Taken, resume
+from .block import Block, Taken, resume
+from .cursor import Cursor
+from .lane import Lane
 from .node import Stage
+from .position import START, CountingAnchor, Position, at
 
-BEGINNING: Position = {"parent": START, "row": 0}
+
+def counting_anchor(position: Position) -> CountingAnchor:
+    return cast(CountingAnchor | None, position["at"]) or CountingAnchor(parent=START, row=0)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -20,21 +26,19 @@ class Blockwise(Stage):
         return self.open_with_parent(lane, position)[0]
 
     def open_with_parent(self, lane: Lane, position: Position) -> tuple[Iterator[Block], Cursor]:
-        anchor = position["at"] or BEGINNING
+        anchor = counting_anchor(position)
         parent = self.parent.cursor(lane, anchor["parent"])
-        # A last, short block stays short when files have been added behind it.
+        # The first block gets the size that it had, which is smaller if the data ended there before files were added.
         size = position["of"][0] if "of" in position else self.size
         return resume(self._blocks(lane, parent, anchor["row"], size), position, lane), parent
 
     def _blocks(self, lane: Lane, parent: Cursor, row: int, size: int) -> Iterator[Block]:
         while parent.ready():
-            start = {"parent": parent.position(), "row": row}
+            start = CountingAnchor(parent=parent.position(), row=row)
             inputs = parent.take(size)
-            count, end = len(inputs.rows), parent.position()
+            end = CountingAnchor(parent=parent.position(), row=row + len(inputs.rows))
             outputs, origins = self.build(inputs, lane, row)
-            row, size = row + count, self.size
-            yield Block(
-                outputs, origins, {"at": start, "of": [count, len(outputs)]}, {"at": {"parent": end, "row": row}}
-            )
-        position = {"at": {"parent": parent.position(), "row": row}}
+            row, size = end["row"], self.size
+            yield Block(outputs, origins, {"at": start, "of": [row - start["row"], len(outputs)]}, at(end))
+        position = at(CountingAnchor(parent=parent.position(), row=row))
         yield Block([], [], position, position)

@@ -1,9 +1,10 @@
 """Randomness as a pure function of keys. The arithmetic is our own, so no library upgrade can change an order."""
 
+import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -60,42 +61,59 @@ def permute(key: int, indices: Indices, size: int) -> Indices:
 class Generators:
     """A private state for the global generators of `random`, NumPy and torch."""
 
-    def __init__(self, key: int) -> None:
-        self._key = key
-        self._state: tuple[Any, ...] | None = None
+    def __init__(self, key: int, mersenne: bool) -> None:
+        self._key, self._mersenne = key, mersenne
+        self._state: _Captured | None = None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Go on from where the last use stopped."""
-        with seeded(self._key):
+        with seeded(self._key, self._mersenne):
             if self._state:
                 _restore(self._state)
             yield
-            self._state = _capture()
+            state = _capture()
+            self._state = state._replace(bit_generator=copy.deepcopy(state.bit_generator))
+
+
+_spare_bit_generators: list[np.random.MT19937] = []  # making one costs as much as all the rest of a seeding
 
 
 @contextmanager
-def seeded(key: int) -> Iterator[None]:
-    """Seed the global generators around a user's function, and put them back after."""
+def seeded(key: int, mersenne: bool) -> Iterator[None]:
+    """Seed the global generators around a user's function, and put them back after.
+
+    NumPy's own is a Mersenne Twister. Without `mersenne` the function gets PCG64, as in the first release.
+    """
     outer = _capture()
-    random.seed(key)
-    _numpy.set_bit_generator(np.random.PCG64(key))
-    torch.default_generator.manual_seed(key)
+    twister = _spare_bit_generators.pop() if _spare_bit_generators else np.random.MT19937(0)
     try:
+        random.seed(key)
+        _numpy.set_bit_generator(twister if mersenne else np.random.PCG64(key))
+        if mersenne:
+            np.random.seed([key & 0xFFFFFFFF, key >> 32])
+        torch.default_generator.manual_seed(key)
         yield
     finally:
         _restore(outer)
+        _spare_bit_generators.append(twister)
 
 
-def _capture() -> tuple[Any, ...]:
-    numpy = (_numpy.get_bit_generator(), np.random.get_state(legacy=False))
-    return random.getstate(), numpy, torch.default_generator.get_state()
+class _Captured(NamedTuple):
+    python: tuple[object, ...]
+    bit_generator: np.random.BitGenerator
+    numpy: Mapping[str, object]
+    torch: torch.Tensor
 
 
-def _restore(state: tuple[Any, ...]) -> None:
-    python, (bit_generator, numpy), cpu = state
-    random.setstate(python)
-    _numpy.set_bit_generator(bit_generator)
-    if numpy["has_gauss"]:  # the spare normal variate is all that the bit generator does not hold
-        np.random.set_state(numpy)
-    torch.default_generator.set_state(cpu)
+def _capture() -> _Captured:
+    numpy = np.random.get_state(legacy=False)
+    return _Captured(random.getstate(), _numpy.get_bit_generator(), numpy, torch.default_generator.get_state())
+
+
+def _restore(state: _Captured) -> None:
+    random.setstate(state.python)
+    _numpy.set_bit_generator(state.bit_generator)
+    if state.numpy["has_gauss"]:  # the spare normal variate is all that the bit generator does not hold
+        _numpy.set_state(state.numpy)
+    torch.default_generator.set_state(state.torch)

@@ -2,38 +2,37 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
-from .block import Cursor, Row
+from .block import Row
+from .cursor import Cursor
 from .origins import Origin
 from .randomness import Indices
 
+T = TypeVar("T")
 ENDLESS = 1 << 48
 
 
 class RoundRobin:
-    """`turn` is the lowest number whose turn it may be. `given` counts each part's rows."""
+    """Takes a row from each numbered cursor in turn. The next comes from the first live one at or after `turn`."""
 
     def __init__(self, cursors: Mapping[int, Cursor], turn: int) -> None:
         self.cursors, self.turn = cursors, turn
-        self.given = dict.fromkeys(cursors, 0)
         self.live = sorted(cursors)
 
-    def look(self) -> list[Row]:
+    def look(self) -> Sequence[Row]:
         """As many whole rounds as are at hand; none at the end."""
         ready = {number: count for number in self.live if (count := self.cursors[number].ready())}
         self.live = sorted(ready, key=lambda number: (number < self.turn, number))
         rounds = min(ready.values(), default=0)
-        rows: list[Row] = _in_turn([self.cursors[number].look(rounds) for number in self.live])
-        return rows
+        return _in_turn([self.cursors[number].look(rounds) for number in self.live])
 
     def look_at_origins(self, count: int) -> Sequence[Origin]:
         """Those of the first `count` rows that `look` gave."""
         rounds = -(-count // len(self.live))
-        origins: Sequence[Origin] = _in_turn([self.cursors[number].look_at_origins(rounds) for number in self.live])
-        return origins[:count]
+        return _in_turn([self.cursors[number].look_at_origins(rounds) for number in self.live])[:count]
 
     def advance(self, count: int) -> None:
         """Pass `count` of the rows that `look` gave and that are not passed yet."""
@@ -41,12 +40,11 @@ class RoundRobin:
             rounds, extra = divmod(count, len(self.live))
             for place, number in enumerate(self.live):
                 self.cursors[number].advance(rounds + (place < extra))
-                self.given[number] += rounds + (place < extra)
             self.turn = self.live[extra - 1] + 1
             self.live = self.live[extra:] + self.live[:extra]
 
 
-def _in_turn(parts: list[Any]) -> Any:
+def _in_turn(parts: Sequence[Sequence[T]]) -> Sequence[T]:
     return parts[0] if len(parts) == 1 else list(chain.from_iterable(zip(*parts)))
 
 

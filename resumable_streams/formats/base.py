@@ -65,6 +65,8 @@ class Piece(NamedTuple):
     first: int = 0
     stop: int | None = None
     """Only records with offsets from `first` up to `stop` are selected, by `take` and `skip`."""
+    every: tuple[int, int] | None = None
+    """(1, 3) means that three lanes read the whole shard, and this one keeps its rows 1, 4, 7 and so on."""
     random_key: int | None = None
     """Seeds the random numbers that a user's generator draws. Without it they depend on the shard's name alone."""
 

@@ -69,9 +69,9 @@ class Replay(Reader):
         if shard.url:
             generators = None
         elif random_key is None:
-            generators = Generators(key_of(shard.name))
+            generators = Generators(key_of(shard.name), mersenne=False)
         else:
-            generators = Generators(key_of(shard.name, random_key))
+            generators = Generators(key_of(shard.name, random_key), mersenne=True)
         pairs, row = self._generate(builder)(**shard.recipe), 0
         while True:
             if hasattr(builder, "storage_options"):

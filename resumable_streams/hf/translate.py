@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
+import torch
 from datasets import iterable_dataset as hf
 
 from ..core.node import Node
@@ -22,6 +23,7 @@ from ..stages.mix import Mix
 from ..stages.repeat import Repeat
 from ..stages.shard_by_row import ShardByRow
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
+from ..stages.take_in_order import take
 from ..stages.zip import Zip
 from . import column_changes, versions
 from .formatting import Formatting
@@ -36,7 +38,8 @@ from .value_errors import keeping_misfits, raise_misfits
 class Translation(NamedTuple):
     root: Node
     features: str | None = None
-    epoch: int = 0
+    epoch: torch.Tensor | None = None
+    """The shared tensor in which the dataset keeps its epoch."""
     rank: int | None = None
     world_size: int | None = None
 
@@ -57,7 +60,7 @@ def translate(dataset: Any, reading: Reading) -> Translation:
     if isinstance(dataset, datasets.IterableDataset):
         versions.check_version()
         try:
-            split, epoch = dataset._distributed, int(dataset._epoch)
+            split, epoch = dataset._distributed, torch.as_tensor(dataset._epoch)
             root = _Translator(reading).whole(dataset)
         except (AttributeError, KeyError) as error:
             raise versions.unexpected(f"a part is missing ({error})") from error
@@ -172,7 +175,8 @@ class _Translator:
         else:
             to_batch = TensorBatch(formatting.format_type) if formatting and formatting.is_tensor else batch_of
             stage = (Filter if filters else Map)(**arguments, to_batch=to_batch)
-        return _Part(stage.dealt(), columns if filters else KnownColumns())
+        adds_column = getattr(function, "func", None) is hf.add_column_fn  # it pairs rows with values by index
+        return _Part(stage.over_all_lanes(indices_choose_rows=adds_column), columns if filters else KnownColumns())
 
     def _shuffle(self, node: Any, above: _Above) -> _Part:
         seed = seed_of(node.generator)
@@ -188,9 +192,7 @@ class _Translator:
         parent, columns = self._pass(node, above)
         if not node.split_when_sharding:
             warn("take and skip count the rows of the whole job here, not of each rank as after split_dataset_by_node.")
-        return _Part(
-            (select.take if isinstance(node, hf.TakeExamplesIterable) else select.skip)(parent, node.n), columns
-        )
+        return _Part((take if isinstance(node, hf.TakeExamplesIterable) else select.skip)(parent, node.n), columns)
 
     def _repeat(self, node: Any, above: _Above) -> _Part:
         parent, columns = self._pass(node, above)

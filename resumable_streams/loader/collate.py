@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -20,16 +20,22 @@ from .default_collation import collate_by_default
 from .pinning import pinned
 from .supply import Workers
 
+
+class Seed(NamedTuple):
+    key: int
+    mersenne: bool
+
+
 CollateFn = Callable[[list[Row]], object]
-_SeededCollate = Callable[[list[Row], int], object]
+_SeededCollate = Callable[[list[Row], Seed], object]
 
 
-def collate(function: CollateFn | None, origin_column: str | None, rows: list[Row], key: int) -> object:
+def collate(function: CollateFn | None, origin_column: str | None, rows: list[Row], seed: Seed) -> object:
     origins = [row.pop(origin_column) for row in rows] if origin_column else None
     if function is None:
         batch: Any = collate_by_default(rows)
     else:
-        with seeded(key):
+        with seeded(*seed):
             try:
                 batch = function(rows)
             except StopIteration as error:  # the training loop would take it for the end of the epoch
@@ -52,17 +58,17 @@ class Collator:
         self._children: Children | None = None
         self._threads: list[tuple[ThreadPoolExecutor, _SeededCollate]] = []
 
-    def submit(self, rows: list[Row], key: int) -> Callable[[], object]:
+    def submit(self, rows: list[Row], seed: Seed) -> Callable[[], object]:
         """Returns a function that gives the batch, or raises the error that collating it raised."""
         if self._workers.collate_in == "main":
-            return cache(partial(self._make_batch, self._collate, rows, key))
+            return cache(partial(self._make_batch, self._collate, rows, seed))
         self._threads = self._threads or self._start()
         thread, function = self._threads[self._submitted % len(self._threads)]
         self._submitted += 1
-        return thread.submit(self._make_batch, function, rows, key).result
+        return thread.submit(self._make_batch, function, rows, seed).result
 
-    def _make_batch(self, function: _SeededCollate, rows: list[Row], key: int) -> object:
-        batch = function(rows, key)
+    def _make_batch(self, function: _SeededCollate, rows: list[Row], seed: Seed) -> object:
+        batch = function(rows, seed)
         return pinned(batch) if self._pin else batch
 
     def _start(self) -> list[tuple[ThreadPoolExecutor, _SeededCollate]]:
@@ -94,8 +100,8 @@ class _CollateProcess:
         with theirs:  # once only the child has this end, its exit ends any wait for it
             children.Process(_serve, (theirs, sent)).start()
 
-    def __call__(self, rows: list[Row], key: int) -> object:
-        request = wire.dumps((rows, key))
+    def __call__(self, rows: list[Row], seed: Seed) -> object:
+        request = wire.dumps((rows, seed))
         try:
             self._connection.send_bytes(request)
             reply = self._connection.recv_bytes()

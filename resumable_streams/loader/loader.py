@@ -2,22 +2,23 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal
 
-from ..core.lane_reader import LaneReader
-from ..core.plan import in_process_group
-from ..core.snapshot import Snapshot
+from ..core.process_group import in_process_group
 from ..errors import ResumableError
 from ..state import checkpoint
-from ..state.progress import Progress, counts_in, progress_of
-from ..state.schema import State, merge_states
-from ..stream import ResumableStream, continues, resumable
+from ..state.lane_reader import LaneReader
+from ..state.merging import merge_states
+from ..state.progress import Counts, Progress, counts_in, progress_of
+from ..state.run import Layout, Stopped
+from ..state.snapshot import Snapshot
+from ..stream import ResumableStream, resumable, warn_of_idle
 from .collate import CollateFn, Collator, collate
 from .peers import NoPeers, Peers, Tag
-from .running import Running, batch_key
+from .running import Reached, Running, batch_seed
 from .saving import try_to_save
 from .skipping import skip_rows
 from .steps import LaneFailed
@@ -66,17 +67,16 @@ class ResumableLoader:
         )
         self._pin_memory, self._group = pin_memory, group
         self._joined: tuple[int, int, NoPeers] | None = None
-        self._snapshot: Snapshot | None = None
-        self._was_loaded = False
+        self._run = self.dataset.run.for_loader()
         self._running: Running | None = None
-        self._others_counts: list[tuple[int, int, int]] = []
-        self._release: Callable[[], Any] = lambda: None
+        self._others_counts: list[Counts] = []
+        self._release: Callable[[], object] = lambda: None
 
     @property
     def _place(self) -> tuple[int, int, NoPeers]:
         """Rank, world size and peers. Found on first use, as the process group may start after the loader is made."""
         if self._joined is None:
-            given = self.dataset._place
+            given = self.dataset.place
             peers = Peers(self._group, self._workers.timeout) if in_process_group() else None
             ambient = peers and (peers.rank, peers.size)
             if self._group is not None and given not in (None, ambient):
@@ -97,32 +97,21 @@ class ResumableLoader:
             )
         return range(rank, lanes, world_size)
 
-    def _fresh(self) -> Snapshot:
-        world_size = self._place[1]
-        plan = self.dataset._plan_for(world_size, self.num_workers)
-        return replace(Snapshot.start(plan, world_size, self.dataset.epoch, self._own_lanes(plan.lanes)), batches=0)
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self._place[1], self.num_workers, self._own_lanes, _MERGE)
 
-    def _adopt(self, snapshot: Snapshot) -> None:
-        snapshot = snapshot.only(self._own_lanes(snapshot.plan.lanes), _MERGE)
-        self._stop()
-        self._snapshot, self._was_loaded = (
-            replace(snapshot, world_size=self._place[1], batches=snapshot.batches or 0),
-            True,
-        )
-        self.dataset._go_on_from(snapshot, pending=False)
-
-    def _now(self) -> Snapshot:
-        """Where the next batch comes from."""
-        if loaded := self.dataset._unused_load():
-            self._adopt(loaded)
-        snapshot, epoch = self._running.snapshot() if self._running else self._snapshot, self.dataset.epoch
-        if snapshot is None or not (continues(snapshot, epoch) if self._was_loaded else epoch == snapshot.epoch):
+    def snapshot(self) -> Snapshot:
+        """For integrations: where the next batch comes from."""
+        snapshot = self._run.position(self._layout)
+        if self._run.reading is not self._running:  # a state was loaded, or another epoch asked for
             self._stop()
-            snapshot = self._snapshot = self._fresh()
-            self._was_loaded = False
-        elif epoch != snapshot.epoch:
-            self.dataset.set_epoch(snapshot.epoch)
-        return snapshot
+        return replace(snapshot, batches=snapshot.batches or 0)
+
+    def _next_pass(self) -> Snapshot:
+        """Like `snapshot`, but after the end of a pass it is the start of a new one."""
+        snapshot = self.snapshot()
+        return replace(self._run.fresh(self._layout), batches=0) if snapshot.finished else snapshot
 
     def _tag(self, operation: str, snapshot: Snapshot) -> Tag:
         return Tag(operation, snapshot.plan, self.batch_size, snapshot.epoch, snapshot.rows)
@@ -143,71 +132,80 @@ class ResumableLoader:
 
     def __iter__(self) -> Iterator[Any]:
         """Goes on where the last iteration stopped. After the end, it starts a new pass."""
-        return _Batches(self)
+        return _Batches(self._next)
 
-    def _next(self, first: bool) -> Any:
+    def _next(self, first: bool) -> tuple[object, Running, Reached]:
         try:
             with self._together() as peers:
-                snapshot = self._now() if first or not self._running else None
-                if snapshot and not self._running:
-                    self._start(snapshot, peers)
-                assert self._running is not None
-                return self._running.next_batch()
+                if first or self._running is None or self._run.is_outdated:
+                    snapshot = self.snapshot()
+                    # A loaded state that had finished may still have rows, on fewer ranks or with added files.
+                    self._running = self._running or self._start(
+                        snapshot if self._run.loaded else self._next_pass(), peers
+                    )
+                batch, reached = self._running.next_batch()
+                return batch, self._running, reached
         except StopIteration:
-            self._stop()
-            assert self._snapshot is not None
-            if first and self._snapshot.finished and self._snapshot.rows:
-                self._snapshot, self._was_loaded = self._fresh(), False
+            had_finished = self._running is not None and self._running.snapshot().finished
+            self.finish_epoch()
+            if first and had_finished:
                 return self._next(False)
-            self._finish_epoch()
             raise
         except LaneFailed as failure:
             self._stop()
             error = failure.error
         raise error
 
-    def _start(self, snapshot: Snapshot, peers: NoPeers) -> None:
-        rank, world_size, _ = self._place
-        if snapshot.finished and not self._was_loaded:
-            snapshot = self._snapshot = self._fresh()
-        self.dataset._epoch_is_new = False
+    def _start(self, snapshot: Snapshot, peers: NoPeers) -> Running:
+        rank = self._place[0]
         if rank == 0:
-            snapshot.plan.warn_of_idle(world_size * max(1, self.num_workers))
+            warn_of_idle(snapshot.plan, self._layout)
         collator = Collator(self.collate_fn, snapshot.plan.origin_column, self._workers, self._pin_memory)
-        self._running = Running(snapshot, rank, self.batch_size, self.drop_last, peers, self._workers, collator)
-        self._release = weakref.finalize(self, self._running.close)
+        running = Running(snapshot, rank, self.batch_size, self.drop_last, peers, self._workers, collator)
+        self._release = weakref.finalize(self, running.close)
+        self._run.epoch.begin()
+        self._run.read_by(running)
+        return running
 
     def _stop(self) -> None:
-        if self._running:
-            self._snapshot, self._others_counts = self._running.snapshot(), self._running.others_counts()
-            self._running = None
+        """End the workers. The position stays with the run."""
+        running, self._running = self._running, None
+        if running:
+            if self._run.reading is running:
+                self._run.read_by(Stopped(running.snapshot()))
+            self._others_counts = running.others_counts()
             self._release()
 
-    def _finish_epoch(self) -> None:
-        """Leave the rest of this epoch on purpose."""
+    def finish_epoch(self) -> None:
+        """For integrations: leave the rest of this pass, so that the next iteration starts a new one."""
         self._stop()
-        self._snapshot, self._was_loaded = self._snapshot and replace(self._snapshot, finished=True), False
+        reading = self._run.reading
+        self._run.read_by(Stopped(replace(reading.snapshot() if reading else self.snapshot(), finished=True)))
+        self._run.report(ended=True)
 
     def set_epoch(self, epoch: int) -> None:
         self.dataset.set_epoch(epoch)
 
-    def state_dict(self) -> State:
+    def state_dict(self) -> dict[str, Any]:
         """This rank's lanes, after the last batch that was yielded. It loads on the same rank of the same world."""
-        return self._now().state()
+        return dict(self.snapshot().state())
 
     def load_state_dict(
-        self, state: Any, allow: Collection[str] = (), manifest: Mapping[str, str] | None = None
+        self, state: object, allow: Collection[str] = (), manifest: Mapping[str, str] | None = None
     ) -> None:
         """Takes this rank's state, the whole job's, a list of every rank's, or those of a StatefulDataLoader."""
-        self._adopt(self.dataset._restore(state, allow, manifest))
+        snapshot = self._run.restore(state, allow, manifest)
+        snapshot.only(self._own_lanes(snapshot.plan.lanes), _MERGE)
+        self._stop()
+        self._run.load(snapshot)
 
-    def gather_state(self) -> State:
+    def gather_state(self) -> dict[str, Any]:
         """The whole job's state, on every rank. It loads on any layout."""
         if self._place[2].size < self._place[1]:
             raise ResumableError("gather_state() needs a process group. Pass every rank's state to rs.merge_states.")
         with self._together() as peers:
-            snapshot = self._now()
-            return merge_states(peers.gather(self._tag("gather_state", snapshot), snapshot.state()))
+            snapshot = self.snapshot()
+            return dict(merge_states(peers.gather(self._tag("gather_state", snapshot), snapshot.state())))
 
     def save(
         self, folder: checkpoint.Folder, *, extra: dict[str, Any] | None = None, write: bool | None = None
@@ -219,7 +217,7 @@ class ResumableLoader:
             write: Whether this rank writes. Rank 0 does by default; set it on one rank a node for local disks.
         """
         with self._together() as peers:
-            snapshot, (rank, world_size, _) = self._now(), self._place
+            snapshot, (rank, world_size, _) = self.snapshot(), self._place
             error = try_to_save(
                 folder,
                 snapshot,
@@ -245,30 +243,29 @@ class ResumableLoader:
         if batches < 0:
             raise ValueError(f"A loader cannot go back ({batches} batches). Load an earlier state.")
         with self._together() as peers:
-            snapshot, step_rows = self._now(), self.batch_size * peers.size
+            snapshot, step_rows = self._next_pass(), self.batch_size * peers.size
             self._stop()
-            snapshot = self._fresh() if snapshot.finished else snapshot
             snapshot, rows = skip_rows(snapshot, batches * step_rows, peers, self._tag("skip", snapshot))
         passed = rows // step_rows + bool(rows % step_rows and peers.size == 1 and not self.drop_last)
-        self._snapshot = replace(snapshot, batches=(snapshot.batches or 0) + passed)
+        self._run.read_by(Stopped(replace(snapshot, batches=(snapshot.batches or 0) + passed)))
         return passed
 
     def peek(self) -> Any:
         """A batch of this rank's next rows, which stay unread. It is the next batch unless rows move between ranks."""
-        snapshot = self._now()
+        snapshot = self._next_pass()
         if self._running and (upcoming := self._running.upcoming_batch()):
             return upcoming()
-        snapshot = self._fresh() if snapshot.finished else snapshot
-        rows = list(islice(LaneReader(snapshot), self.batch_size))
-        key = batch_key(snapshot, snapshot.rows, self._place[0])
-        return collate(self.collate_fn, snapshot.plan.origin_column, rows, key) if rows else None
+        with closing(LaneReader(snapshot)) as reader:
+            rows = list(islice(reader, self.batch_size))
+        seed = batch_seed(snapshot, snapshot.rows, self._place[0])
+        return collate(self.collate_fn, snapshot.plan.origin_column, rows, seed) if rows else None
 
     def progress(self) -> Progress:
         """The whole job's. The other ranks' bytes are those of the last agreement, a few steps ago."""
-        snapshot = self._now()
+        snapshot = self.snapshot()
         others = self._running.others_counts() if self._running else self._others_counts
-        own = counts_in(lane.position for lane in snapshot.lanes.values())
-        return progress_of(snapshot.plan.description, snapshot.rows, map(sum, zip(own, *others)))
+        own = counts_in(snapshot.plan.description, (lane.position for lane in snapshot.lanes.values()))
+        return progress_of(snapshot.plan.description, snapshot.rows, [own, *others])
 
     def close(self) -> None:
         """Stop the workers and leave the other ranks. The position is kept."""
@@ -290,15 +287,18 @@ class ResumableLoader:
 
 
 class _Batches(Iterator[Any]):
-    def __init__(self, loader: ResumableLoader) -> None:
-        self._loader, self._first, self._ended = loader, True, False
+    def __init__(self, next_batch: Callable[[bool], tuple[object, Running, Reached]]) -> None:
+        self._next_batch, self._first, self._ended = next_batch, True, False
 
     def __next__(self) -> Any:
         if self._ended:
             raise StopIteration
         first, self._first = self._first, False
         try:
-            return self._loader._next(first)
+            batch, running, reached = self._next_batch(first)
         except StopIteration:
             self._ended = True
             raise
+        # The last step, so that no interrupt can come between counting the batch and handing it out.
+        running.reached = reached
+        return batch

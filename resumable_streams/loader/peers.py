@@ -10,6 +10,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from ..core.plan import Plan
+from ..core.process_group import shared_store
 from ..errors import ResumableError
 from . import wire
 from .connecting import REASON, meet, open_group
@@ -64,7 +65,7 @@ class Peers(NoPeers):
             raise ResumableError(f"The ranks have lost each other: {self._failure} state_dict() still works on each.")
         if self._group is None:
             name = f"resumable_streams/{hash(tuple(self._members))}"
-            shared = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+            shared = dist.PrefixStore(name, shared_store())
             self._store = self._guarded(lambda: meet(shared, self.rank, self.size, self._timeout))
             self._group = open_group(self._store, self.rank, self.size, self._timeout)
 

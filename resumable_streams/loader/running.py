@@ -1,18 +1,27 @@
 """One stretch of iteration: its workers, the batches made ahead, and how far the yielded ones reach."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from ..core.block import Block
 from ..core.randomness import key_of
-from ..core.snapshot import LaneSnapshot, Snapshot
-from ..state.progress import counts_in
-from .collate import Collator
+from ..state.progress import Counts, counts_in
+from ..state.snapshot import LaneSnapshot, Snapshot
+from .collate import Collator, Seed
 from .peers import NoPeers
 from .steps import LaneFailed, Step, Steps
 from .supply import Workers
+
+
+class Reached(NamedTuple):
+    """How far the yielded batches have come. It is replaced whole, so a snapshot is right at any moment."""
+
+    step: Step | None
+    batches: int
+    used: Mapping[int, tuple[int, Block, int]]
+    """For each own lane that has given rows: how many, and the last one's block and its count in it."""
 
 
 class Running:
@@ -28,52 +37,58 @@ class Running:
     ) -> None:
         self._start, self._rank, self._peers, self._collator = snapshot, rank, peers, collator
         self._depth = workers.count and max(2, workers.count)
-        self._used: dict[int, tuple[int, Block, int]] = {}
-        self._last: Step | None = None
-        self.yielded = 0
-        self._ahead: deque[tuple[Step, Callable[[], Any]]] = deque()
+        self.reached = Reached(None, 0, {})
+        self._ahead: deque[tuple[Step, Callable[[], object]]] = deque()
         self._ending: Exception | None = None
         self._steps = Steps(snapshot, batch_size, drop_last, peers, workers, lambda: (self._depth, self.own_counts()))
         self._upcoming = iter(self._steps)
 
-    def next_batch(self) -> Any:
-        """Raises StopIteration at the end, and LaneFailed at a lane's error."""
-        while not self._ending and len(self._ahead) <= min(self._depth, self.yielded):
+    def next_batch(self) -> tuple[object, Reached]:
+        """The batch counts once the caller has set `reached`. Raises StopIteration, or LaneFailed at a lane's error."""
+        reached = self.reached
+        self._drop_yielded()
+        while not self._ending and len(self._ahead) <= min(self._depth, reached.batches):
             try:
                 step = next(self._upcoming)
             except (StopIteration, LaneFailed) as ending:
                 self._ending = ending
             else:
-                self._ahead.append(
-                    (step, self._collator.submit(step.rows, batch_key(self._start, step.rows_before, self._rank)))
-                )
-            if not self.yielded:  # ranks must make their collective calls at the same steps
+                seed = batch_seed(self._start, step.rows_before, self._rank)
+                self._ahead.append((step, self._collator.submit(step.rows, seed)))
+            if not reached.batches:  # ranks must make their collective calls at the same steps
                 self._depth = max([self._depth, *(depth for depth, _ in self._steps.heard)])
         if not self._ahead:
             raise self._ending or StopIteration
-        batch = self._ahead[0][1]()
-        self._last, self.yielded = self._ahead.popleft()[0], self.yielded + 1
-        for lane, (count, block, place) in self._last.used.items():
-            self._used[lane] = (count + self._used.get(lane, (0,))[0], block, place)
-        return batch
+        (step, make_batch), used = self._ahead[0], dict(reached.used)
+        for lane, (count, block, place) in step.used.items():
+            used[lane] = (count + (used[lane][0] if lane in used else 0), block, place)
+        return make_batch(), Reached(step, reached.batches + 1, used)
 
-    def upcoming_batch(self) -> Callable[[], Any] | None:
+    def _drop_yielded(self) -> None:
+        if self._ahead and self._ahead[0][0] is self.reached.step:
+            self._ahead.popleft()
+
+    def upcoming_batch(self) -> Callable[[], object] | None:
+        self._drop_yielded()
         return self._ahead[0][1] if self._ahead else None
 
     def snapshot(self) -> Snapshot:
-        start, last = self._start, self._last
+        start, (last, batches, used) = self._start, self.reached
         if last is None:
             return start
         lanes = dict(start.lanes)
-        for lane, (count, block, place) in self._used.items():
+        for lane, (count, block, place) in used.items():
             lanes[lane] = LaneSnapshot(lanes[lane].rows + count, block.position(place))
-        batches = (start.batches or 0) + self.yielded
+        batches += start.batches or 0
         return replace(start, lanes=lanes, turn=last.turn, rows=last.rows_after, batches=batches, finished=False)
 
-    def own_counts(self) -> tuple[int, int, int]:
-        return counts_in(lane.position for lane in self.snapshot().lanes.values())
+    def pause(self) -> None:
+        """A loader is the only reader of its own run, so there is nothing to hold back."""
 
-    def others_counts(self) -> list[tuple[int, int, int]]:
+    def own_counts(self) -> Counts:
+        return counts_in(self._start.plan.description, (lane.position for lane in self.snapshot().lanes.values()))
+
+    def others_counts(self) -> list[Counts]:
         return [counts for rank, (_, counts) in enumerate(self._steps.heard) if rank != self._peers.rank]
 
     def close(self) -> None:
@@ -81,5 +96,8 @@ class Running:
         self._collator.close()
 
 
-def batch_key(snapshot: Snapshot, rows_before: int, rank: int) -> int:
-    return key_of("collate", snapshot.plan.seed, snapshot.plan.root.salt, snapshot.epoch, rows_before, rank)
+def batch_seed(snapshot: Snapshot, rows_before: int, rank: int) -> Seed:
+    plan = snapshot.plan
+    return Seed(
+        key_of("collate", plan.seed, plan.root.salt, snapshot.epoch, rows_before, rank), plan.rules.numpy_as_usual
+    )

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from ..core.snapshot import Snapshot
 from ..errors import ResumableError
 from ..state import checkpoint
-from ..state.schema import merge_states
+from ..state.merging import merge_states
+from ..state.snapshot import Snapshot
 from .peers import NoPeers, Tag
 
 

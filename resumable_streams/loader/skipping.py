@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.round_robin import ENDLESS, shares_of
-from ..core.snapshot import LaneSnapshot, Snapshot
+from ..state.snapshot import LaneSnapshot, Snapshot
 from .peers import NoPeers, Tag
 
 

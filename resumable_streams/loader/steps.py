@@ -7,8 +7,8 @@ import numpy as np
 
 from ..core.block import Block, Row
 from ..core.randomness import Indices
-from ..core.snapshot import Snapshot
 from ..errors import ResumableError, logger
+from ..state.snapshot import Snapshot
 from . import order
 from .peers import NoPeers, Tag
 from .supply import Supply, Workers, WorkerSupply

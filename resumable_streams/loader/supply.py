@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ..core.block import Block, Cursor, Row
-from ..core.snapshot import Snapshot
+from ..core.block import Block, Row
+from ..core.cursor import Cursor
+from ..state.snapshot import Snapshot
 from . import order, wire
 from .children import Children, ignore_sigterm, portable
 
@@ -95,7 +96,8 @@ class Supply:
                 buffer.add(_read_chunk(self._cursors[lane], lacking))
 
     def close(self) -> None:
-        self._cursors = {}
+        while self._cursors:
+            self._cursors.popitem()[1].close()
 
 
 class WorkerSupply(Supply):

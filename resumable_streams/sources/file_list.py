@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import xxhash
 
+from ..core.description import FileSummary
 from ..storage.listing import hub_revision
 from ..storage.settings import Shard
 
@@ -35,24 +35,24 @@ class FileList:
         return [short_tag(shard.tag) for shard in self.shards]
 
     @cached_property
-    def summary(self) -> dict[str, Any]:
-        """Of bounded size, however many files there are."""
+    def summary(self) -> FileSummary:
         root, revision = hub_revision(self.root)
-        short = len(self.shards) < _LONGEST_INLINE and len(self.packed) <= _LONGEST_INLINE
-        optional = {
-            "revision": revision,
-            "tags": any(self._tags) and xxhash.xxh64_hexdigest("".join(self._tags).encode()),
-            "list": short and self.packed,
-        }
-        totals = {"count": len(self.shards), "bytes": sum(shard.size for shard in self.shards)}
-        return {"root": root, **totals, "digest": self.digest, **{k: v for k, v in optional.items() if v}}
+        size = sum(shard.size for shard in self.shards)
+        summary = FileSummary(root=root, count=len(self.shards), bytes=size, digest=self.digest)
+        if revision:
+            summary["revision"] = revision
+        if any(self._tags):
+            summary["tags"] = xxhash.xxh64_hexdigest("".join(self._tags).encode())
+        if len(self.shards) < _LONGEST_INLINE and len(self.packed) <= _LONGEST_INLINE:
+            summary["list"] = self.packed
+        return summary
 
-    def same_as(self, saved: Mapping[str, Any]) -> bool:
+    def same_as(self, saved: FileSummary) -> bool:
         # A copy in another place has other tags for the same bytes, and older states have none for buckets and GCS.
         comparable = saved["root"] == self.summary["root"] and "tags" in saved
         return bool(saved["digest"] == self.digest and (not comparable or saved["tags"] == self.summary.get("tags")))
 
-    def earlier(self, saved: Mapping[str, Any], manifest: Mapping[str, str]) -> list[Shard] | None:
+    def earlier(self, saved: FileSummary, manifest: Mapping[str, str]) -> list[Shard] | None:
         """The saved list, named from this root, if the state, the manifest or this list tells it."""
         if packed := saved.get("list") or manifest.get(saved["digest"]):
             shards = unpack(packed)

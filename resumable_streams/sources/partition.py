@@ -1,4 +1,4 @@
-"""Dealing files to lanes: end to end, cut into spans of equal bytes."""
+"""Dividing files among lanes: they are laid end to end, and cut into shares of equal bytes."""
 
 import heapq
 from bisect import bisect_right
@@ -9,22 +9,28 @@ from ..core.randomness import GOLDEN, key_of
 from ..formats.base import Piece
 from ..storage.settings import Shard
 
-_EVEN_GRAIN = 8  # an even deal moves a cut by at most this fraction of a span
+_EVEN_GRAIN = 8  # an even partition moves a cut by at most an eighth of a share
 Numbered = tuple[int, Piece]  # all or part of the piece with this number
 
 
 class Partition:
     """Cuts `pieces` into `count` disjoint shares.
 
-    A shard that does not split goes whole to one share. In an `even` deal a large one is shared instead: each
-    share that it reaches into reads all of it and keeps its part of the rows (`keeps`).
+    A shard that does not split goes whole to one share. In an `even` partition a large one is shared instead: each
+    share that it reaches into reads all of it and keeps its part of the rows (`keeps`). With
+    `share_few`, that also happens when there are fewer such shards than shares.
 
     A piece of 0 bytes is a damaged file that one share must report. It follows the end of the piece before it, and
     has no effect on how the others are cut.
     """
 
     def __init__(
-        self, pieces: Sequence[Piece], count: int, splits: Callable[[Shard], bool], even: bool = False
+        self,
+        pieces: Sequence[Piece],
+        count: int,
+        splits: Callable[[Shard], bool],
+        even: bool = False,
+        share_few: bool = False,
     ) -> None:
         self._count, self._splits, self._even = count, splits, even
         self._pieces: list[Piece] = []
@@ -38,7 +44,8 @@ class Partition:
         self.grain = self._starts[-1] // count // (_EVEN_GRAIN if even else 1)
         self._whole: list[list[Numbered]] | None = None
         if self._pieces and not even and not any(splits(piece.shard) for piece in self._pieces):
-            self._whole = self._lightest_first()
+            few = share_few and len(self._pieces) < count
+            self._whole = self._shared_by_row() if few else self._lightest_first()
 
     def share(self, index: int) -> list[Piece]:
         leading = self._empty_after.get(-1, [])
@@ -64,6 +71,25 @@ class Partition:
             elif low <= (start + stop - 1) // 2 < high:
                 yield number, piece
 
+    def _shared_by_row(self) -> list[list[Numbered]]:
+        """Each share gets some rows of one piece. Larger pieces are shared by more."""
+        sizes = [piece.hi - piece.lo for piece in self._pieces]
+        readers, loads = [1] * len(sizes), [(-float(size), number) for number, size in enumerate(sizes)]
+        heapq.heapify(loads)
+        for _ in range(self._count - len(sizes)):
+            number = loads[0][1]
+            readers[number] += 1
+            heapq.heapreplace(loads, (-sizes[number] / readers[number], number))
+        shares: list[list[Numbered]] = []
+        for number, piece in enumerate(self._pieces):
+            parts = min(readers[number], sizes[number])  # a part of 0 bytes would be taken for a damaged file
+            edges = [sizes[number] * part // parts for part in range(parts + 1)]
+            shares += [
+                [(number, piece._replace(lo=edges[part], hi=edges[part + 1], every=(part, parts)))]
+                for part in range(parts)
+            ]
+        return shares + [[] for _ in range(self._count - len(shares))]
+
     def _lightest_first(self) -> list[list[Numbered]]:
         shares: list[list[Numbered]] = [[] for _ in range(self._count)]
         # Many sources of one file each would otherwise all fall to the first lane.
@@ -77,10 +103,12 @@ class Partition:
 
 
 def keeps(piece: Piece, row: int) -> bool:
-    """Whether a piece of a shared shard owns its row number `row`. Golden-ratio steps fill every span evenly."""
+    """Whether a piece of a shared shard owns the shard's row number `row`."""
+    if piece.every:
+        return row % piece.every[1] == piece.every[0]
+    # Steps of the golden ratio send the rows to each range of bytes at an even rate, whatever its size.
     return piece.lo <= (row * GOLDEN & (1 << 64) - 1) * piece.shard.size >> 64 < piece.hi
 
 
 def basename(shard: Shard) -> str:
-    """Unlike the name, this stays the same when a file in another folder joins the source."""
     return shard.name.rpartition("/")[2]

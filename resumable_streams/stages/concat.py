@@ -1,33 +1,43 @@
 """`concatenate_datasets` along rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar, TypedDict, cast
 
-from ..core.block import START, Block, Lane, Position
-from ..core.node import Description, Move, Node, RestoreContext
-from ..state.changes.sources import match_sources
+from ..core.block import Block, resume
+from ..core.branches import Branches
+from ..core.lane import Lane
+from ..core.node import Node, walk
+from ..core.position import START, Position, at
 from .mix import Mix
 
 
+class ConcatAnchor(TypedDict):
+    todo: list[int | None]
+    """The sources still to read, the open one first. `state/changes` puts None where a source has left or joined."""
+    sources: list[Position]
+    """Finished sources keep their position, so that files added to them later are found."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Concat(Node):
+class Concat(Branches):
     kind: ClassVar[str] = "concatenate"
 
-    def blocks(self, lane: Lane, anchor: Any) -> Iterator[Block]:
-        # Finished sources keep their position, so that files added to them later are found.
-        anchor = anchor or {"todo": list(range(len(self.parents))), "sources": [START] * len(self.parents)}
+    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
+        first = ConcatAnchor(todo=list(range(len(self.parents))), sources=[START] * len(self.parents))
+        return resume(self._blocks(lane, cast(ConcatAnchor | None, position["at"]) or first), position, lane)
+
+    def _blocks(self, lane: Lane, anchor: ConcatAnchor) -> Iterator[Block]:
         todo, sources = anchor["todo"], anchor["sources"]
         for done, index in enumerate(todo):
-            if index is None:  # a source has left or joined here since the state was saved
+            if index is None:
                 lane.rebuilding.disturbances += 1
                 continue
             left = todo[done:]
-            for rows, origins, start, end in self.parents[index].open(lane, sources[index]):
-                before, sources = ([*sources[:index], each, *sources[index + 1 :]] for each in (start, end))
-                yield Block(
-                    rows, origins, {"at": {"todo": left, "sources": before}}, {"at": {"todo": left, "sources": sources}}
-                )
+            for rows, origins, start, end in self.parents[index].open(self.lane_for(index, lane), sources[index]):
+                before = ConcatAnchor(todo=left, sources=[*sources[:index], start, *sources[index + 1 :]])
+                sources = [*sources[:index], end, *sources[index + 1 :]]
+                yield Block(rows, origins, at(before), at(ConcatAnchor(todo=left, sources=sources)))
 
     @property
     def length(self) -> int | None:
@@ -35,35 +45,14 @@ class Concat(Node):
         return sum(lengths) if len(lengths) == len(self.parents) else None
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
-        """Shards of all sources mix, so each source is drawn in proportion to its size."""
+        """`datasets` shuffles the shards of all sources together. That is a mix that draws each by its size."""
         each = max(1, streams // max(1, len(self.parents)))
         parents = [parent.shuffled(seed, each) for parent in self.parents]
         parents.sort(key=_identity)  # `datasets` has put them in an order that depends on its version
         return Mix(parents=tuple(parents), seed=seed, strategy="all_exhausted_without_replacement", by_size=True)
 
-    def fit(self, saved: Description, context: RestoreContext) -> tuple[Node, Move]:
-        self.compare(saved)
-        match = match_sources(self, saved.get("from", []), context)
-
-        def move(position: Position) -> Position:
-            if not (anchor := position["at"]):
-                return position
-            pairs = list(zip(match.saved_index, match.moves))
-            todo = [
-                None if old is None or old in match.lost else match.saved_index.index(old) for old in anchor["todo"]
-            ]
-            again = [new for new, old in enumerate(match.saved_index) if old is None or match.changed[new]]
-            if again := [new for new in again if new not in todo]:
-                todo += [None, *again]
-            sources = [START if old is None else inner(anchor["sources"][old]) for old, inner in pairs]
-            return {**position, "at": {"todo": todo, "sources": sources}}
-
-        return replace(self, parents=match.parents, facts={}), move
-
 
 def _identity(node: Node) -> list[str]:
-    return [
-        str((each.arguments(), each.metadata().get("files", {}).get("digest")))
-        for each in node.walk()
-        if not each.parents
-    ]
+    sources = [each for each in walk(node) if not each.parents]
+    digests = [files["digest"] if (files := each.describe().get("files")) else None for each in sources]
+    return [str((each.arguments(), digest)) for each, digest in zip(sources, digests)]

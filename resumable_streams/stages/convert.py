@@ -1,13 +1,16 @@
 """Changes of single rows that call no function of the user's: casts, decoding, formats and column operations."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from ..core.block import Block, Lane, Position, Row
-from ..core.node import Description, Move, Node, RestoreContext, Stage
+from ..core.block import Block, Row
+from ..core.description import Description, Settings
+from ..core.lane import Lane
+from ..core.node import Node, Stage
 from ..core.origins import Origin, error_at, joined
+from ..core.position import Position
 from ..errors import logger
 from ..formats.values import MisfitError
 
@@ -31,8 +34,9 @@ class Convert(Stage):
     skip_bad: bool = False
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        inner = {key: value for key, value in position.items() if key != "bad"}
-        return self._converted(self.parent.open(lane, inner), position.get("bad", 0))
+        inner = position.copy()
+        bad = inner.pop("bad", 0)
+        return self._converted(self.parent.open(lane, inner), bad)
 
     def _converted(self, blocks: Iterator[Block], bad: int) -> Iterator[Block]:
         for part in (part for block in blocks for part in block.slices(self.size)):
@@ -78,17 +82,11 @@ class Convert(Stage):
         parent = self.parent.narrowed(start, stop)
         return parent and self.on(parent)
 
-    def arguments(self) -> Description:
+    def arguments(self) -> Settings:
         return {"change": self.columns} if self.columns else {}
 
     def describe(self) -> Description:
         return super().describe() if self.columns else self.parent.describe()
-
-    def fit(self, saved: Description, context: RestoreContext) -> tuple[Node, Move]:
-        if self.columns:
-            self.compare(saved)
-        parent, move = self.parent.fit(saved["from"][0] if self.columns else saved, context)
-        return replace(self, parents=(parent,)), move
 
 
 def _counting(position: Position, bad: int) -> Position:

@@ -6,22 +6,27 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import compress
 from typing import Any, ClassVar
 
-from ..core.block import Lane, Position, Row, Taken
-from ..core.blockwise import BEGINNING, Blockwise
-from ..core.node import Description, Node
+from ..core.block import Row, Taken
+from ..core.blockwise import Blockwise, counting_anchor
+from ..core.description import Settings
+from ..core.lane import Lane
+from ..core.node import Node
 from ..core.origins import error_at, joined
+from ..core.position import START, CountingAnchor, Position
 from ..core.randomness import seeded
-from ..errors import ResumableError
+from ..errors import BadDataError, ResumableError
 from ..formats.values import MisfitError
 from .shard_by_row import ShardByRow
 
 # Seeding the global generators costs as much as mapping a dozen small rows, so plain maps share a seeding too.
 PLAIN_BLOCK = 16
+_SAMPLED_ROWS = 1000
 Batch = dict[str, Any]
 
 
@@ -57,7 +62,7 @@ class Map(Blockwise):
         if self.batched and self.drop_last_batch and len(inputs.rows) < self.size < sys.maxsize:
             return Taken([], [])
         try:
-            with seeded(self.key(lane, lane.index, first_row)):
+            with seeded(self.key(lane, lane.index, first_row) ^ lane.branch, lane.rules.numpy_as_usual):
                 return self.transform(inputs, first_row)
         except MisfitError as misfit:
             raise error_at(joined(inputs.origins), f"{misfit.problem}.", misfit.column) from misfit.__cause__
@@ -78,7 +83,9 @@ class Map(Blockwise):
         results = []
         for item, index in zip(inputs, [list(indices)] if self.batched else indices):
             arguments = [item] if self.input_columns is None else [item[column] for column in self.input_columns]
-            results.append(self.function(*arguments, *[index][: self.with_indices], **self.fn_kwargs))
+            if self.with_indices:
+                arguments.append(index)
+            results.append(self.function(*arguments, **self.fn_kwargs))
         if inspect.isawaitable(results[0]):
             return asyncio.run_coroutine_threadsafe(_gather(results), _event_loop(os.getpid())).result()
         return results
@@ -111,17 +118,29 @@ class Map(Blockwise):
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
         if not self.one_to_one or "changed" in position:
             return super().advance(lane, position, count)
-        anchor, skip = position["at"] or BEGINNING, position.get("skip", 0)
+        anchor, skip = counting_anchor(position), position.get("skip", 0)
         rest = (skip + count) % self.size
         parent, whole = self.parent.advance(lane, anchor["parent"], skip + count - rest)
         rest = rest and self.parent.advance(lane, parent, rest)[1]
-        return {"at": {"parent": parent, "row": anchor["row"] + whole}, "skip": rest}, whole + rest - skip
+        return {"at": CountingAnchor(parent=parent, row=anchor["row"] + whole), "skip": rest}, whole + rest - skip
 
-    def arguments(self) -> Description:
+    def estimate_length(self) -> float:
+        """The parent's estimate, times the outputs per input of the first blocks."""
+        if self.one_to_one or self.size == sys.maxsize:
+            return self.parent.estimate_length()
+        inputs = outputs = 0
+        with closing(Lane()) as lane, suppress(BadDataError):  # reading will reach the damage and report it
+            for block in self.open(lane, START):
+                inputs, outputs = counting_anchor(block.end)["row"], outputs + len(block.rows)
+                if inputs >= _SAMPLED_ROWS:
+                    break
+        return self.parent.estimate_length() * (outputs / inputs if inputs else 1)
+
+    def arguments(self) -> Settings:
         flags = {"batched": self.batched, "drop_last_batch": self.drop_last_batch, "with_indices": self.with_indices}
         return {"batch_size": self.size, **{name: True for name, value in flags.items() if value}}
 
-    def metadata(self) -> Description:
+    def metadata(self) -> Settings:
         return {"function": name_of(self.function)}
 
     def explain(self, lanes: int) -> str | None:
@@ -129,9 +148,13 @@ class Map(Blockwise):
             return f"{self.kind}: the whole lane is one batch, so a resume reads and maps ALL of it again"
         return f"{self.kind}: a resume calls {name_of(self.function)} again on one block of {self.size:,} rows"
 
-    def dealt(self) -> Node:
-        """Indices count along one sequence, so every lane must run all of it."""
-        return ShardByRow(parents=(self,), reason=f"{self.kind} with indices") if self.with_indices else self
+    def over_all_lanes(self, *, indices_choose_rows: bool = False) -> Node:
+        """Indices number the rows of the whole dataset, so with them every lane must run the function on all rows."""
+        if not self.with_indices:
+            return self
+        # A filter by index is a hold-out split, which must choose the same rows in every epoch.
+        passes_shuffle = not (indices_choose_rows or isinstance(self, Filter))
+        return ShardByRow(parents=(self,), reason=f"{self.kind} with indices", passes_shuffle=passes_shuffle)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

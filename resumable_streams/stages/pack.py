@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from ..core.block import START, Block, Cursor, Lane, Position, Row, resume
-from ..core.node import Description, Stage
+from ..core.block import Block, Row, resume
+from ..core.cursor import Cursor
+from ..core.description import Settings
+from ..core.lane import Lane
+from ..core.node import Stage
 from ..core.origins import Origin, joined
+from ..core.position import START, Position, StageAnchor, at
 from ..errors import ResumableError
 
 IGNORED_LABEL = -100
@@ -27,16 +31,18 @@ class Pack(Stage):
     position_ids: bool
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        parent = self.parent.cursor(lane, position["at"]["parent"] if position["at"] else START)
+        anchor = cast(StageAnchor | None, position["at"])
+        parent = self.parent.cursor(lane, anchor["parent"] if anchor else START)
         origin: list[Origin] = []  # of the document in hand
         tokens = Cursor(resume(self._documents(parent, origin), position, lane), position)
         return self._rows(tokens, origin)
 
     def _documents(self, parent: Cursor, origin: list[Origin]) -> Iterator[Block]:
         while parent.ready():
-            start, ((row,), origin[:]) = parent.position(), parent.take(1)
-            tokens, end = self._tokens(row), {"at": {"parent": parent.position()}}
-            yield Block(tokens, [], {"at": {"parent": start}, "of": [1, len(tokens)]}, end)
+            start = StageAnchor(parent=parent.position())
+            (row,), origin[:] = parent.take(1)
+            tokens, end = self._tokens(row), StageAnchor(parent=parent.position())
+            yield Block(tokens, [], {"at": start, "of": [1, len(tokens)]}, at(end))
 
     def _tokens(self, row: Row) -> Any:
         if self.column not in row:
@@ -74,7 +80,7 @@ class Pack(Stage):
                 row["position_ids"] = np.arange(self.size) - np.repeat(starts, lengths)
         return row
 
-    def arguments(self) -> Description:
+    def arguments(self) -> Settings:
         return {"length": self.size, "column": self.column, "eos_token_id": self.eos_token_id}
 
     def explain(self, lanes: int) -> str | None:

@@ -1,11 +1,18 @@
-"""`repeat`. Each lap below a shuffle has an order of its own."""
+"""`repeat`. `ds.shuffle().repeat(3)` shuffles each of the three passes differently."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
-from ..core.block import START, Block, Lane
-from ..core.node import Description, Stage, wrap
+from ..core.block import Block, resume
+from ..core.description import Settings
+from ..core.lane import Lane
+from ..core.node import Stage
+from ..core.position import START, Position, StageAnchor, at
+
+
+class RepeatAnchor(StageAnchor):
+    lap: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -14,22 +21,30 @@ class Repeat(Stage):
 
     times: int | None
 
-    def blocks(self, lane: Lane, anchor: Any) -> Iterator[Block]:
+    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         # Without an end, a lane with a small share would come round to its rows more often than the others.
         lane = replace(lane, even=lane.even or self.times is None)
-        lap, position, empty = (anchor["lap"], anchor["parent"], False) if anchor else (0, START, True)
+        return resume(self._blocks(lane, cast(RepeatAnchor | None, position["at"])), position, lane)
+
+    def _blocks(self, lane: Lane, anchor: RepeatAnchor | None) -> Iterator[Block]:
+        lap, position = (anchor["lap"], anchor["parent"]) if anchor else (0, START)
+        last_with_rows = lap if anchor else -1
         while self.times is None or lap < self.times:
-            for block in self.parent.open(lane.on_lap(lap), position):
-                if block.rows:
-                    empty = False
-                    yield wrap(block, {"lap": lap}, {"lap": lap})
-            if empty and self.times is None:
+            for rows, origins, start, end in self.parent.open(lane.on_lap(lap), position):
+                if rows:
+                    last_with_rows = lap
+                    before, after = RepeatAnchor(lap=lap, parent=start), RepeatAnchor(lap=lap, parent=end)
+                    yield Block(rows, origins, at(before), at(after))
+            if self.times is None and lane.is_source_empty(lap, empty_laps=lap - last_with_rows):
                 return
-            lap, position, empty = lap + 1, START, True
+            lap, position = lap + 1, START
 
     @property
     def length(self) -> int | None:
         return None if self.times is None or self.parent.length is None else max(0, self.times) * self.parent.length
 
-    def arguments(self) -> Description:
+    def estimate_length(self) -> float:
+        return self.parent.estimate_length() * (1 if self.times is None else max(0, self.times))
+
+    def arguments(self) -> Settings:
         return {"num_times": self.times}

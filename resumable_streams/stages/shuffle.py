@@ -7,9 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..core.block import Block, Cursor, Lane, Position, Taken
+from ..core.block import Block, Taken
 from ..core.blockwise import Blockwise
-from ..core.node import Description, Node
+from ..core.cursor import Cursor
+from ..core.description import Settings
+from ..core.lane import Lane
+from ..core.node import Node, walk
+from ..core.position import Position
 from ..core.randomness import stratified_permutation
 from ..sources.indexed import Indexed
 from .convert import Convert
@@ -36,9 +40,7 @@ def shuffle(node: Node, seed: int | None, buffer_size: int, streams: int) -> Nod
         raise ValueError(f"buffer_size must be at least 1, and is {buffer_size}.")
     streams = max(1, streams)
     node = node.shuffled(seed, streams)
-    if all(
-        isinstance(each, (Indexed, Convert)) or (isinstance(each, Map) and not each.batched) for each in node.walk()
-    ):
+    if all(isinstance(each, (Indexed, Convert)) or (isinstance(each, Map) and not each.batched) for each in walk(node)):
         return node  # already a permutation of everything
     return Shuffle(parents=(node,), seed=seed, size=buffer_size, streams=streams)
 
@@ -52,7 +54,8 @@ class Shuffle(Blockwise):
 
     def build(self, inputs: Taken, lane: Lane, first_row: int) -> Taken:
         rows, origins = inputs
-        # The open files take turns, so a stratum is one file's rows, and every batch gets its share of each.
+        # The open files take turns, so with 10 of them every 10th row is from the same one. The permutation keeps
+        # one row of each file in every run of 10, so that each batch has its share of all.
         strata = self.streams if len(rows) >= 10 * self.streams else 1
         order = stratified_permutation(self.key(lane, lane.index, first_row), len(rows), strata).tolist()
         return Taken([rows[i] for i in order], [origins[i] for i in order])
@@ -73,7 +76,7 @@ class Shuffle(Blockwise):
     def length(self) -> int | None:
         return self.parent.length
 
-    def arguments(self) -> Description:
+    def arguments(self) -> Settings:
         return {"seed": self.seed, "buffer_size": self.size, "max_buffer_input_shards": self.streams}
 
     def explain(self, lanes: int) -> str | None:

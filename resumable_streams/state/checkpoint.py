@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from ..errors import StateMismatchError, warn
-from .schema import State, merge_states
+from .merging import merge_states
+from .schema import State
 
 Folder = str | os.PathLike[str]
 Extra = dict[str, Any]

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from ..core.block import Position
-from ..core.node import Description
-from .changes.sources import sources_of
-from .schema import anchors
+from ..core.description import Description, sources_of
+from ..core.position import Position
+from ..sources.indexed import Indexed, IndexedAnchor
+from ..sources.span_reader import SpanAnchor
+from .positions import SPAN, walk_position
 
 
 class Progress(NamedTuple):
@@ -24,31 +25,31 @@ class Progress(NamedTuple):
         return min(1.0, self.read / self.total) if self.total else 1.0
 
 
-def counts_in(positions: Iterable[Position]) -> tuple[int, int, int]:
-    """Read, bad rows and bad files."""
-    positions = list(positions)
-    found = list(anchors(positions, "read"))
-    read, rows, files = (
-        round(sum(a.get(key, 0) * part for a, part in found)) for key in ("read", "bad_rows", "bad_files")
-    )
-    return read, rows + round(_skipped_above_readers(positions)), files
+class Counts(NamedTuple):
+    read: int
+    bad_rows: int
+    bad_files: int
 
 
-def _skipped_above_readers(value: Any) -> float:
-    if isinstance(value, list):
-        return sum(map(_skipped_above_readers, value))
-    if not isinstance(value, dict) or "read" in value:
-        return 0
-    return float((value.get("bad", 0) + _skipped_above_readers(list(value.values()))) / value.get("stride", 1))
+def counts_in(plan: Description, positions: Iterable[Position]) -> Counts:
+    read = bad_rows = bad_files = 0.0
+    for kind, position, part in (visit for each in positions for visit in walk_position(plan, each)):
+        bad_rows += part * position.get("bad", 0)
+        if kind == Indexed.kind and position["at"]:
+            read += part * cast(IndexedAnchor, position["at"])["read"]
+        elif kind == SPAN and position["at"]:
+            span = cast(SpanAnchor, position["at"])
+            read += part * span["read"]
+            bad_rows += part * span["bad_rows"]
+            bad_files += part * span["bad_files"]
+    return Counts(round(read), round(bad_rows), round(bad_files))
 
 
-def progress_of(plan: Description, rows: int, counts: Iterable[int]) -> Progress:
-    read, bad_rows, bad_files = counts
-    return Progress(rows, read, sum(map(_size, sources_of(plan))), bad_rows, bad_files)
-
-
-def _size(source: dict[str, Any]) -> int:
-    return int(source["files"]["bytes"] if "files" in source else source.get("items", 0))
+def progress_of(plan: Description, rows: int, counts: Iterable[Counts]) -> Progress:
+    """`counts` has one entry for each rank."""
+    read, bad_rows, bad_files = map(sum, zip(*counts))
+    total = sum(source["files"]["bytes"] if "files" in source else source["items"] for source in sources_of(plan))
+    return Progress(rows, read, total, bad_rows, bad_files)
 
 
 def with_progress(rows: Any, **options: Any) -> Iterator[Any]:

@@ -20,11 +20,11 @@ class Feed:
         self._passes = 0
 
     def leave_a_finished_epoch(self) -> None:
-        if self.loader._now().finished:
+        if self.loader.snapshot().finished:
             self.next_epoch()
 
     def next_epoch(self) -> None:
-        self.loader._finish_epoch()
+        self.loader.finish_epoch()
         self.loader.set_epoch(self.dataset.epoch + 1)
 
     def epochs_done(self) -> float:
@@ -37,13 +37,15 @@ class Feed:
         return self._batches()
 
     def _batches(self) -> Iterator[Any]:
-        column, empty = self.dataset._plan.origin_column, True
+        column, empty = self.dataset.run.plan.origin_column, True
         for batch in self.loader:
             if column:  # the model's forward would refuse it
                 logger.debug("Origins: %s", batch.pop(column))
             empty = False
             yield batch
-        if empty and self.loader._now().rows:  # saved on the epoch's last batch; Trainer would stop at an empty pass
+        if (
+            empty and self.loader.snapshot().rows
+        ):  # saved on the epoch's last batch; Trainer would stop at an empty pass
             self.next_epoch()
             yield from self._batches()
         self.exhausted = True
@@ -62,7 +64,7 @@ class SizedFeed(Feed):
 
     def epochs_done(self) -> float:
         last_row = min(self.dataset_rows, len(self) * self.rows_per_step)
-        return self.dataset.epoch + min(1.0, self.loader._now().rows / max(1, last_row))
+        return self.dataset.epoch + min(1.0, self.loader.snapshot().rows / max(1, last_row))
 
     def leave_a_finished_epoch(self) -> None:
         if self.epochs_done() == self.dataset.epoch + 1:

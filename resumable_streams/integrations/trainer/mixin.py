@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import datasets
 from torch.utils.data import IterableDataset
 
+from ...core.node import is_random
 from ...errors import ResumableError, StateMismatchError, logger, warn
 from ...loader.loader import ResumableLoader
 from ...state import checkpoint
@@ -92,11 +92,19 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
                 self._feed.loader.close()
             self._feed, self._steps_skipped, self._before_fetch = None, 0, None
         if self._resume_from and not checkpoint.files_in(self._resume_from):
+            if self._has_loaded_dataset:  # the user has kept the data state apart from the checkpoint
+                return self._use(self._new_feed(self._lanes))
             return self._after_stock_trainer(self._resume_from)
         feed = self._new_feed(self._lanes)
         if self._resume_from:
             self._load(feed, self._resume_from)
+        elif self._has_loaded_dataset:
+            feed.leave_a_finished_epoch()
         return self._use(feed)
+
+    @property
+    def _has_loaded_dataset(self) -> bool:
+        return isinstance(self.train_dataset, ResumableStream) and self.train_dataset.run.loaded is not None
 
     def _use(self, feed: Feed) -> Feed:
         if self.is_in_train:  # a loader that is only asked for to look at must not be saved
@@ -122,10 +130,10 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
                     f'train_sampling_strategy={args.train_sampling_strategy!r} cannot be resumed. Use "random".'
                 )
             stream = stream.shuffle(seed) if args.train_sampling_strategy == "random" else stream
-        plan = replace(stream._plan, seed=seed, seed_is_shared=True)
+        run = stream.run.with_seed(seed, lanes)
         ranks = self._data_parallel_ranks
         loader = ResumableLoader(
-            ResumableStream(plan, lanes or stream._lanes, stream._place, stream.epoch),
+            ResumableStream(run, stream.place),
             self._train_batch_size,
             args.dataloader_num_workers,
             collator,
@@ -137,7 +145,7 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
             multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
             collate_in=self._collate_in,
         )
-        rows_per_step, rows = self._train_batch_size * len(ranks), plan.root.length
+        rows_per_step, rows = self._train_batch_size * len(ranks), run.plan.root.length
         return Feed(loader, rows_per_step) if rows is None else SizedFeed(loader, rows_per_step, rows)
 
     def _load(self, feed: Feed, folder: Path) -> None:
@@ -160,7 +168,7 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
             return self._use(self._new_feed(self._lanes))
         feed, step = self._new_feed(1), json.loads((folder / checkpoints.TRAINER_STATE).read_bytes())["global_step"]
         stream = feed.dataset
-        if stream._plan.root.random or stream._place or self.args.dataloader_num_workers > 1:
+        if is_random(stream.run.plan.root) or stream.place or self.args.dataloader_num_workers > 1:
             warn(
                 "The old order came from a shuffle, a split or several workers, and only Trainer's own loader has it. "
                 "This run replays with that loader, and its checkpoints have no data state either."
@@ -185,7 +193,7 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         if self._feed is not None and not self._feed.exhausted:
             self._skip_due_steps(self._feed.loader)
-            self._before_fetch = (self.state.global_step, self._feed.loader.state_dict())
+            self._before_fetch = (self.state.global_step, self._feed.loader.snapshot().state())
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def _skip_due_steps(self, loader: ResumableLoader) -> None:
@@ -214,8 +222,9 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
 
     def _save_alone(self, feed: Feed, folder: Path) -> None:
         """On SIGTERM each rank saves on its own timer, perhaps with the next step's batches already fetched."""
-        step, state = self._before_fetch or (None, {})
-        state = state if step == self.state.global_step else feed.loader.state_dict()
+        step, state = self._before_fetch or (None, None)
+        if state is None or step != self.state.global_step:
+            state = feed.loader.snapshot().state()
         ranks = self._data_parallel_ranks
         rank = ranks.index(self.args.process_index)
         manifest = {} if rank else feed.dataset.manifest()

@@ -1,0 +1,25 @@
+"""The base of the nodes that have several sources."""
+
+from dataclasses import dataclass
+from typing import TypedDict, cast
+
+from .lane import Lane
+from .node import Node
+
+
+class BranchesResolved(TypedDict, total=False):
+    branches: list[int]
+    """A number for each source, once sources have left or joined. Until then it is the source's index."""
+    rows: list[float]
+    """For a mix by size: the estimated rows of each source."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Branches(Node):
+    @property
+    def found(self) -> BranchesResolved:
+        return cast(BranchesResolved, self.resolved or {})
+
+    def lane_for(self, index: int, lane: Lane) -> Lane:
+        """The lane as one source sees it, in which users' functions draw numbers of their own."""
+        return lane.on_branch(self.found["branches"][index] if "branches" in self.found else index)

@@ -1,0 +1,99 @@
+"""Reading blocks row by row."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+from .block import Block, Row, Taken
+from .origins import Origin
+from .position import Position
+
+
+class Cursor:
+    """Reads blocks row by row, and knows its position. After an error it keeps raising that error."""
+
+    def __init__(self, blocks: Iterator[Block], position: Position, on_close: Callable[[], None] | None = None) -> None:
+        self._blocks, self._on_close = blocks, on_close
+        self._block, self._used = Block([], [], position, position), 0
+        self._ahead: deque[Block] = deque()
+        self._rows_ahead = 0
+        self._error: BaseException | None = None
+
+    def position(self) -> Position:
+        return self._block.position(self._used)
+
+    def in_hand(self) -> tuple[Block, int]:
+        """The block being read, and how many of its rows are passed."""
+        return self._block, self._used
+
+    def close(self) -> None:
+        """Drop all that is below, which closes its generators. The position is kept, and no rows follow."""
+        position = self.position()
+        self._blocks, self._error = iter(()), None
+        self._block, self._used, self._rows_ahead = Block([], [], position, position), 0, 0
+        self._ahead.clear()
+        if self._on_close:
+            self._on_close()
+
+    def ready(self) -> int:
+        """How many rows are at hand, reading on if none are. 0 at the end."""
+        while self._used == len(self._block.rows):
+            if not self._ahead and not self._pull():
+                if self._error:
+                    raise self._error
+                break
+            self._block, self._used = self._ahead.popleft(), 0
+            self._rows_ahead -= len(self._block.rows)
+        return len(self._block.rows) - self._used
+
+    def look(self, count: int) -> list[Row]:
+        """Up to `count` of the rows at hand, without passing them."""
+        rows: list[Row] = self._block.rows[self._used : self._used + count]
+        return rows
+
+    def look_at_origins(self, count: int) -> Sequence[Origin]:
+        return self._block.origins[self._used : self._used + count]
+
+    def advance(self, count: int) -> None:
+        self._used += count
+
+    def next_block(self, most: int) -> Block | None:
+        if not (count := min(most, self.ready())):
+            return None
+        self._used += count
+        return self._block.slice(self._used - count, self._used)
+
+    def take(self, count: int) -> Taken:
+        rows: list[Row] = []
+        origins: list[Origin] = []
+        while len(rows) < count and self.ready():
+            rows += (part := self.look(count - len(rows)))
+            origins += self.look_at_origins(len(part))
+            self._used += len(part)
+        return Taken(rows, origins)
+
+    def discard(self, count: int) -> int:
+        passed = 0
+        while passed < count and (step := min(count - passed, self.ready())):
+            self._used += step
+            passed += step
+        return passed
+
+    def read_ahead(self, count: int) -> None:
+        """Have `count` rows built. An error waits until the reading reaches it."""
+        while len(self._block.rows) - self._used + self._rows_ahead < count and self._pull():
+            pass
+
+    def _pull(self) -> bool:
+        if self._error:
+            return False
+        try:
+            block = next(self._blocks, None)
+        except BaseException as error:  # a generator that has raised would next seem to have ended
+            self._error = error
+            if isinstance(error, Exception):
+                return False
+            raise
+        if block is not None:
+            self._ahead.append(block)
+            self._rows_ahead += len(block.rows)
+        return block is not None

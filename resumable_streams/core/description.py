@@ -1,0 +1,43 @@
+"""A plan as a state records it. A node's arguments are further keys, beside those named here."""
+
+from collections.abc import Mapping
+from typing import TypedDict
+
+Settings = Mapping[str, object]
+
+
+class _FileTotals(TypedDict):
+    root: str
+    count: int
+    bytes: int
+    digest: str
+
+
+class FileSummary(_FileTotals, total=False):
+    """A source's files, in a bounded size however many there are."""
+
+    revision: str
+    tags: str
+    list: str
+
+
+Description = TypedDict(
+    "Description",
+    {
+        "kind": str,
+        "from": list["Description"],
+        "facts": Settings,
+        "files": FileSummary,
+        "features": str | None,
+        "format": str,
+        "items": int,
+        "weights": list[float],
+        "function": str,
+    },
+    total=False,
+)
+
+
+def sources_of(description: Description) -> list[Description]:
+    parents = description.get("from")
+    return [source for parent in parents for source in sources_of(parent)] if parents else [description]

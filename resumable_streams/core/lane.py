@@ -1,0 +1,66 @@
+"""A lane: one of the fixed parts that the data is divided into, with all that its nodes need to know about it."""
+
+from dataclasses import dataclass, field, replace
+from weakref import WeakSet
+
+from ..storage.file import ReadAhead
+from .randomness import key_of
+from .rebuilding import Rebuilding
+from .rules import Rules
+
+_EMPTY_CYCLES = 20  # a filter that draws random numbers can empty a few cycles by chance
+
+
+@dataclass(frozen=True)
+class Lane:
+    index: int = 0
+    count: int = 1
+    epoch: int = 0
+    seed: int = 0
+    """For stages that were given none, and for users' functions."""
+    rules: Rules = field(default_factory=Rules)
+    lap: int = 0
+    """A key that tells apart the passes which `repeat` and a mix make over their sources within an epoch."""
+    cycle: int = 0
+    """Like `lap`, but the same for `count` laps in a row. Those laps use one partition of the source."""
+    rotation: int = 0
+    branch: int = 0
+    """A key that tells apart the sources of a mix or a concatenation."""
+    even: bool = False
+    """Whether every lane needs an equal share of each source, even at the price of reading some bytes twice."""
+    rebuilding: Rebuilding = field(default_factory=Rebuilding, compare=False)
+    open_files: WeakSet[ReadAhead] = field(default_factory=WeakSet, compare=False)
+    """Sources add their files here, so that closing the lane closes them at once."""
+
+    @property
+    def share(self) -> int:
+        """Which of the `count` shares of a source this lane reads on this lap."""
+        return (self.index + self.rotation) % self.count
+
+    def on_lap(self, lap: int) -> "Lane":
+        """With 4 lanes, lane 1 reads the shares 1, 2, 3 and 0 on the laps 0 to 3, and so sees every row once."""
+        if not lap:
+            return self
+        key = key_of(self.lap, lap)
+        if not self.rules.rotates_shares:
+            return replace(self, lap=key, cycle=key)
+        cycle = key_of(self.cycle, lap // self.count) if lap >= self.count else self.cycle
+        return replace(self, lap=key, cycle=cycle, rotation=self.rotation + lap)
+
+    def at_cycle_start(self) -> "Lane":
+        """For the keys that must stay the same while the shares rotate."""
+        return replace(self, lap=self.cycle)
+
+    def is_source_empty(self, lap: int, empty_laps: int) -> bool:
+        """Whether to give up on a source, when the last `empty_laps` laps up to `lap` have given no row."""
+        if not self.rules.rotates_shares:
+            return empty_laps > 0
+        never_gave_a_row = empty_laps > lap
+        return empty_laps >= self.count * (1 if never_gave_a_row else _EMPTY_CYCLES)
+
+    def on_branch(self, branch: int) -> "Lane":
+        return replace(self, branch=key_of(self.branch, branch)) if self.rules.separates_random_numbers else self
+
+    def close(self) -> None:
+        for files in list(self.open_files):
+            files.close()

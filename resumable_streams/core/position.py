@@ -1,0 +1,38 @@
+"""A position: the place between two rows of one node in one lane. It is plain JSON, and is never changed in place."""
+
+from collections.abc import Mapping
+from typing import TypedDict
+
+
+class _AtAnchor(TypedDict):
+    at: object
+    """The anchor: what the node needs to build a block again. Each node has its own type for it. None is the start."""
+
+
+class Position(_AtAnchor, total=False):
+    skip: int
+    """How many rows after the anchor have been handed on."""
+    of: list[int]
+    """The numbers of inputs and outputs of the block at the anchor. Building it again must give the same."""
+    bad: int
+    """How many rows have been skipped because a cast or a decoder failed."""
+    changed: bool
+    """Whether files have changed since the block at the anchor was built."""
+
+
+START: Position = {"at": None}
+
+
+class StageAnchor(TypedDict):
+    """Every stage with one parent keeps the parent's position under this key."""
+
+    parent: Position
+
+
+class CountingAnchor(StageAnchor):
+    row: int
+    """How many of the parent's rows come before `parent`."""
+
+
+def at(anchor: Mapping[str, object] | list[Position]) -> Position:
+    return {"at": anchor}

@@ -1,0 +1,103 @@
+"""`take` after a shuffle or a random mix: the first rows of the global order, of which each lane gives its share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import ClassVar, cast
+
+import numpy as np
+
+from ..core.block import Block, resume
+from ..core.description import Settings
+from ..core.lane import Lane
+from ..core.node import Node, Stage, is_random
+from ..core.position import START, CountingAnchor, Position, at
+from ..core.rebuilding import Rebuilding
+from ..core.round_robin import ENDLESS, shares_of
+from ..errors import warn
+from .select import MOST_ROWS_COUNTED, Select, counted
+
+_MOST_LANES_COUNTED = 256
+
+
+class TakeAnchor(CountingAnchor):
+    share: int
+    """How many of the rows are this lane's."""
+
+
+def take(node: Node, count: int) -> Node:
+    count = max(0, count)
+    if not is_random(node):
+        return node.narrowed(0, count) or Select(parents=(node,), start=0, stop=count)
+    warn(
+        f"take({count}) after a shuffle or a random mix counts along the global order, so its rows depend on the "
+        "lanes and the epoch. For a hold-out set, split before you shuffle."
+    )
+    return TakeInOrder(parents=(node,), count=count)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TakeInOrder(Stage):
+    kind: ClassVar[str] = "take"
+
+    count: int
+
+    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
+        # Every lap takes the rows of the first.
+        even = lane.even or not self.can_count(lane.count)
+        lane = replace(lane, index=lane.share, rotation=0, lap=0, cycle=0, even=even)
+        return resume(self._blocks(lane, cast(TakeAnchor | None, position["at"])), position, lane)
+
+    def _blocks(self, lane: Lane, anchor: TakeAnchor | None) -> Iterator[Block]:
+        share = anchor["share"] if anchor else _shares(self, replace(lane, index=0))[lane.index]
+        for rows, origins, start, end in counted(self.parent, lane, anchor, 0, share):
+            before, after = (TakeAnchor(**cast(CountingAnchor, each["at"]), share=share) for each in (start, end))
+            yield Block(rows, origins, at(before), at(after))
+
+    def can_count(self, lanes: int) -> bool:
+        """Whether it is affordable to find out beforehand which lanes end early."""
+        return self.count <= MOST_ROWS_COUNTED and lanes <= _MOST_LANES_COUNTED
+
+    @property
+    def length(self) -> int | None:
+        return None if self.parent.length is None else min(self.count, self.parent.length)
+
+    def estimate_length(self) -> float:
+        return min(self.count, self.parent.estimate_length())
+
+    def shuffled(self, seed: int | None, streams: int) -> Node:
+        return self
+
+    def resolve(self, lanes: int) -> Node:
+        if lanes > 1 and not self.can_count(lanes) and self.resolved is None:
+            warn(f"{self.explain(lanes)}.")
+        return replace(super().resolve(lanes), resolved={})
+
+    def arguments(self) -> Settings:
+        return {"count": self.count}
+
+    def explain(self, lanes: int) -> str | None:
+        if lanes == 1:
+            return None
+        if self.can_count(lanes):
+            return f"take: a cold start counts the first {self.count:,} rows once in each process"
+        return (
+            f"take: each lane gives up to 1/{lanes} of the {self.count:,} rows; one that ends early is not made up for"
+        )
+
+
+@lru_cache(maxsize=8)
+def _shares(node: TakeInOrder, first: Lane) -> list[int]:
+    """Each lane's number of rows. Lanes are taken for endless until reading shows that one ends before its share."""
+    lanes = first.count
+    sizes, passed, positions = np.full(lanes, ENDLESS), [0] * lanes, [START] * lanes
+    while True:
+        shares: list[int] = shares_of(node.count, sizes, 0)[0].tolist()
+        if shares == passed or lanes == 1 or not node.can_count(lanes):
+            return shares
+        for index in (index for index in range(lanes) if shares[index] > passed[index]):
+            lane = replace(first, index=index, rebuilding=Rebuilding())
+            positions[index], count = node.parent.advance(lane, positions[index], shares[index] - passed[index])
+            passed[index] += count
+            if passed[index] < shares[index]:
+                sizes[index] = passed[index]

@@ -1,0 +1,94 @@
+"""The iterator that `iter(stream)` gives."""
+
+import os
+import weakref
+from collections.abc import Iterator
+
+from ..core.block import Row
+from ..errors import ResumableError
+from .lane_reader import LaneReader
+from .run import Layout, Run
+
+
+class StreamIterator(Iterator[Row]):
+    """It follows the run: after a load it goes on from that state, and until its first row it follows the epoch."""
+
+    def __init__(self, run: Run, layout: Layout) -> None:
+        self._run, self._layout = run, layout
+        self._ended = self._interrupted = False
+        self._pid = os.getpid()  # a forked copy must leave the shared state alone
+        self._start_over()
+        self._take_over()
+
+    def _start_over(self) -> None:
+        start = self._run.start(self._layout)
+        self._reader, self._loads, self._epoch, self._began = LaneReader(start), self._run.loads, start.epoch, False
+        # A finished state leads to a new pass. But one worker can finish before the others, and must then stay so.
+        self._may_start_afresh = start.finished and not self._run.is_loaded_in_worker
+        self._run.report(ended=start.finished and self._run.is_loaded_in_worker)
+
+    def _take_over(self) -> None:
+        if self._run.reading is not self._reader:
+            other = self._run.reading
+            self._displaced = weakref.ref(other) if isinstance(other, LaneReader) else None
+            self._run.read_by(self._reader)
+
+    def __next__(self) -> Row:
+        for row in self._reader.rows:
+            return row
+        interrupted, self._interrupted = self._interrupted, True
+        has_rows = not self._ended and self._refill()
+        self._interrupted = interrupted
+        if has_rows:
+            for row in self._reader.rows:  # not next(): Python may run a signal handler just after a call
+                return row
+        raise StopIteration
+
+    def _refill(self) -> bool:
+        run = self._run
+        if self._loads != run.loads or (not self._began and self._epoch != run.epoch.get()):
+            self._reader.close()
+            self._start_over()
+        self._take_over()
+        if not self._began:
+            self._began = True
+            run.epoch.begin()
+        may_start_afresh, self._may_start_afresh = self._may_start_afresh, False
+        if self._reader.more():
+            return True
+        self._reader.close()
+        if may_start_afresh:
+            self._reader = LaneReader(run.fresh(self._layout))
+            return self._refill()
+        self._ended = True
+        if self._epoch == run.epoch.get():
+            run.report(ended=True)
+        return False
+
+    def close(self) -> None:
+        """Close all files and stop all reading ahead. The stream's state stays where this iterator was."""
+        self._ended = True
+        self._reader.close()
+        # After a mere look at the stream from inside a loop over it, the loop's position is the stream's again.
+        displaced = self._displaced and self._displaced()
+        if displaced and displaced.is_open and self._run.reading is self._reader:
+            theirs, ours = displaced.snapshot(), self._reader.snapshot()
+            if theirs.epoch == ours.epoch and theirs.rows >= ours.rows:
+                self._run.read_by(displaced)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_displaced") and self._pid == os.getpid():
+            self.close()
+
+    def state_dict(self) -> None:
+        """torchdata's loader asks its iterator just before it asks the stream, which so learns whose state is meant."""
+        if self._interrupted:
+            raise ResumableError(
+                "The loader dropped part of a batch at the error or interrupt, and a state taken now would lose those "
+                "rows. Resume from the last state taken before it, or use rs.ResumableLoader, which can always save."
+            )
+        if self._loads == self._run.loads:
+            self._take_over()
+
+    def load_state_dict(self, state: None) -> None:
+        """The stream holds the state; torchdata only asks objects that have both methods."""

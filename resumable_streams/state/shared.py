@@ -1,0 +1,108 @@
+"""The little that a stream shares with its copies in a loader's workers, in shared memory."""
+
+from enum import IntEnum
+
+import torch
+from torch.utils.data import get_worker_info
+
+_MOST_WORKERS = 1024
+
+
+class SharedIntegers:
+    def __init__(self, count: int) -> None:
+        self._values = torch.zeros(count, dtype=torch.int64).share_memory_()
+
+    def __getitem__(self, slot: int) -> int:
+        return int(self._values[slot])
+
+    def __setitem__(self, slot: int, value: int) -> None:
+        self._values[slot] = value
+
+    def __setstate__(self, fields: dict[str, torch.Tensor]) -> None:
+        self._values = fields["_values"].share_memory_()  # plain pickle gives a copy that is not shared yet
+
+
+class Epoch:
+    """The epoch of the next pass. It follows `set_epoch` on the stream, and on the dataset that was wrapped."""
+
+    _VALUE, _IS_NEW, _DATASETS_VALUE = range(3)
+
+    def __init__(self, value: int, of_dataset: torch.Tensor | None) -> None:
+        self.of_dataset, self._shared = of_dataset, SharedIntegers(3)
+        self._shared[self._VALUE] = value
+        self._shared[self._DATASETS_VALUE] = 0 if of_dataset is None else int(of_dataset)
+
+    def get(self) -> int:
+        if self.of_dataset is not None and (value := int(self.of_dataset)) != self._shared[self._DATASETS_VALUE]:
+            self.request(value)
+        return self._shared[self._VALUE]
+
+    def request(self, value: int) -> None:
+        self._shared[self._VALUE], self._shared[self._IS_NEW] = value, True
+        if self.of_dataset is not None:  # the later of two calls wins
+            self._shared[self._DATASETS_VALUE] = int(self.of_dataset)
+
+    def go_to_saved(self, saved: int) -> None:
+        """Take a loaded state's epoch, unless a later one has been asked for and not yet begun."""
+        value = self.get()
+        self._shared[self._VALUE] = max(saved, value) if self._shared[self._IS_NEW] else saved
+
+    @property
+    def is_new(self) -> bool:
+        """Whether an epoch has been asked for, and no row read since."""
+        self.get()
+        return bool(self._shared[self._IS_NEW])
+
+    def begin(self) -> None:
+        self._shared[self._IS_NEW] = False
+
+
+class LoadedIn(IntEnum):
+    NOWHERE = 0
+    PARENT = 1
+    WORKERS = 2
+    """torchdata's loader loads each worker's state in that worker, so the parent never sees it."""
+
+
+class SharedStatus:
+    """Where a loaded state is waiting, and who is reading."""
+
+    _LOADED_IN, _LOADS, _READ_IN_WORKERS, _FIRST_WORKER = range(4)
+
+    def __init__(self) -> None:
+        self._shared = SharedIntegers(self._FIRST_WORKER + _MOST_WORKERS)
+
+    @property
+    def loaded_in(self) -> LoadedIn:
+        return LoadedIn(self._shared[self._LOADED_IN])
+
+    @loaded_in.setter
+    def loaded_in(self, value: LoadedIn) -> None:
+        self._shared[self._LOADED_IN] = value
+
+    @property
+    def loads(self) -> int:
+        """How many states the parent has loaded."""
+        return self._shared[self._LOADS]
+
+    @loads.setter
+    def loads(self, value: int) -> None:
+        self._shared[self._LOADS] = value
+
+    @property
+    def read_in_workers(self) -> bool:
+        return bool(self._shared[self._READ_IN_WORKERS])
+
+    @read_in_workers.setter
+    def read_in_workers(self, value: bool) -> None:
+        self._shared[self._READ_IN_WORKERS] = value
+
+    def report(self, ended: bool) -> bool:
+        """Note whether this worker has reached its end, and tell whether all have. Outside workers, just `ended`."""
+        worker = get_worker_info()
+        if worker is None:
+            return ended
+        # Workers that were started together have one base seed, which tells their marks from those of earlier ones.
+        mark = (worker.seed - worker.id) % (1 << 62) + 1
+        self._shared[self._FIRST_WORKER + worker.id] = mark if ended else 0
+        return all(self._shared[self._FIRST_WORKER + other] == mark for other in range(worker.num_workers))
