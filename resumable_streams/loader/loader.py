@@ -163,7 +163,7 @@ class ResumableLoader:
         collator = Collator(self.collate_fn, snapshot.plan.origin_column, self._workers, self._pin_memory)
         running = Running(snapshot, rank, self.batch_size, self.drop_last, peers, self._workers, collator)
         self._release = weakref.finalize(self, running.close)
-        self._run.epoch.begin()
+        self._run.begin()
         self._run.read_by(running)
         return running
 

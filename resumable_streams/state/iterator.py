@@ -51,8 +51,8 @@ class StreamIterator(Iterator[Row]):
             self._start_over()
         self._take_over()
         if not self._began:
+            run.begin()
             self._began = True
-            run.epoch.begin()
         may_start_afresh, self._may_start_afresh = self._may_start_afresh, False
         if self._reader.more():
             return True

@@ -138,12 +138,16 @@ class Run:
 
     def start(self, layout: Layout) -> Snapshot:
         """Where a new pass begins."""
-        if get_worker_info():
-            self._check_in_worker()
         if loaded := self._loaded_for_this_epoch():
             own = loaded.only(layout.own_lanes(loaded.plan.lanes), layout.remedy)
             return replace(own, world_size=layout.world_size)
         return self.fresh(layout)
+
+    def begin(self) -> None:
+        """A pass is about to give its first row."""
+        if get_worker_info():  # not at iter(), where an error would kill a persistent worker
+            self._check_in_worker()
+        self.epoch.begin()
 
     def _check_in_worker(self) -> None:
         status = self._status
