@@ -17,6 +17,7 @@ class StreamIterator(Iterator[Row]):
         self._run, self._layout = run, layout
         self._ended = self._interrupted = False
         self._pid = os.getpid()  # a forked copy must leave the shared state alone
+        run.new_iterator()
         self._start_over()
         self._take_over()
 
@@ -25,7 +26,7 @@ class StreamIterator(Iterator[Row]):
         self._reader, self._loads, self._epoch, self._began = LaneReader(start), self._run.loads, start.epoch, False
         # A finished state leads to a new pass. But one worker can finish before the others, and must then stay so.
         self._may_start_afresh = start.finished and not self._run.is_loaded_in_worker
-        self._run.report(ended=start.finished and self._run.is_loaded_in_worker)
+        self._run.report(ended=False)
 
     def _take_over(self) -> None:
         if self._run.reading is not self._reader:
@@ -50,11 +51,13 @@ class StreamIterator(Iterator[Row]):
             self._reader.close()
             self._start_over()
         self._take_over()
-        if not self._began:
+        if is_first := not self._began:
             run.begin()
             self._began = True
         may_start_afresh, self._may_start_afresh = self._may_start_afresh, False
         if self._reader.more():
+            if is_first:
+                run.has_given_rows()
             return True
         self._reader.close()
         if may_start_afresh:

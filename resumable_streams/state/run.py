@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from torch.utils.data import get_worker_info
 
 from ..core.plan import Plan
-from ..errors import ResumableError, warn
+from ..errors import ResumableError, logger, warn
 from .restore import restore
 from .shared import Epoch, LoadedIn, SharedStatus
 from .snapshot import Snapshot
@@ -56,8 +56,10 @@ class Run:
         self._resolved: dict[int, Plan] = {}
         self._restored: Plan | None = None
         self._loaded: Snapshot | None = None
-        self._loaded_in = LoadedIn.NOWHERE
+        self._is_workers_own, self._passes = False, 0
         self._reading: Reading | None = None
+        self._unread_epoch: int | None = None
+        """An epoch that follows a finished state, and for which an iterator was made but not yet used."""
         self._stream_run: Run | None = None
         self._stream_loads = 0
 
@@ -99,9 +101,11 @@ class Run:
 
     def _hold(self, snapshot: Snapshot) -> None:
         self._restored, self._loaded, self.loads = snapshot.plan, snapshot, self.loads + 1
-        self._status.loaded_in = self._loaded_in = LoadedIn.WORKERS if get_worker_info() else LoadedIn.PARENT
-        if self._loaded_in == LoadedIn.PARENT:
-            self._status.loads = self.loads
+        self._is_workers_own, self._passes = get_worker_info() is not None, 0
+        if self._is_workers_own:
+            self._status.loaded_in = LoadedIn.NOWHERE
+        else:
+            self._status.loaded_in, self._status.loads = LoadedIn.PARENT, self.loads
         self.read_by(None)
 
     def _drop_loaded(self) -> None:
@@ -111,11 +115,11 @@ class Run:
 
     @property
     def loaded(self) -> Snapshot | None:
-        return self._loaded if self._status.loaded_in == self._loaded_in else None
+        return self._loaded if self._is_workers_own or self._status.loaded_in == LoadedIn.PARENT else None
 
     @property
     def is_loaded_in_worker(self) -> bool:
-        return self._loaded_in == LoadedIn.WORKERS
+        return self._is_workers_own and self._loaded is not None
 
     def _loaded_for_this_epoch(self) -> Snapshot | None:
         stream = self._stream_run
@@ -127,7 +131,7 @@ class Run:
             self.epoch.request(loaded.epoch)
         elif loaded and epoch > loaded.epoch:
             if not loaded.finished and self._reading is None:
-                warn(f"set_epoch({epoch}) leaves behind what was left of epoch {loaded.epoch} in the loaded state.")
+                logger.warning("set_epoch(%d) leaves the rest of epoch %d in the loaded state.", epoch, loaded.epoch)
             self._drop_loaded()
         return self.loaded
 
@@ -143,11 +147,28 @@ class Run:
             return replace(own, world_size=layout.world_size)
         return self.fresh(layout)
 
+    def new_iterator(self) -> None:
+        self._passes += 1
+        if self._is_workers_own and self._passes > 1:  # torchdata gives a worker's state to its first iterator only
+            self._loaded = None
+        epoch, unread = self.epoch.get(), self._unread_epoch
+        self._unread_epoch = epoch if self.loaded and self.loaded.finished and epoch > self.loaded.epoch else None
+        if unread is not None and epoch > unread:
+            warn(
+                f"Epoch {unread} gave no rows. torchdata's loader ends the first pass at once after it loads a state "
+                "from a short last batch. Save after the loop, pass drop_last=True, or use rs.ResumableLoader."
+            )
+
+    def has_given_rows(self) -> None:
+        if self.is_loaded_in_worker:
+            self._status.loaded_in, self._status.loaded_epoch = LoadedIn.WORKERS, self.epoch.get()
+
     def begin(self) -> None:
         """A pass is about to give its first row."""
         if get_worker_info():  # not at iter(), where an error would kill a persistent worker
             self._check_in_worker()
         self.epoch.begin()
+        self._unread_epoch = None
 
     def _check_in_worker(self) -> None:
         status = self._status
@@ -156,9 +177,9 @@ class Run:
                 "A state was loaded into this stream after the loader had started its persistent workers, which cannot "
                 "see it. Make a new loader, or call loader.load_state_dict."
             )
-        if status.loaded_in == LoadedIn.WORKERS and self._loaded_in != LoadedIn.WORKERS:
+        if status.loaded_in == LoadedIn.WORKERS and not self.is_loaded_in_worker:
             status.loaded_in = LoadedIn.NOWHERE
-            if not self.epoch.is_new:
+            if self.epoch.get() <= status.loaded_epoch:
                 warn(
                     "torchdata's loader uses a loaded state for one iterator only, and that one was left before its "
                     "end, so the epoch starts again. Load the state after looking at a batch, not before."

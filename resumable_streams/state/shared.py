@@ -47,12 +47,6 @@ class Epoch:
         value = self.get()
         self._shared[self._VALUE] = max(saved, value) if self._shared[self._IS_NEW] else saved
 
-    @property
-    def is_new(self) -> bool:
-        """Whether an epoch has been asked for, and no row read since."""
-        self.get()
-        return bool(self._shared[self._IS_NEW])
-
     def begin(self) -> None:
         self._shared[self._IS_NEW] = False
 
@@ -61,13 +55,13 @@ class LoadedIn(IntEnum):
     NOWHERE = 0
     PARENT = 1
     WORKERS = 2
-    """torchdata's loader loads each worker's state in that worker, so the parent never sees it."""
+    """torchdata's loader loaded each worker's state in that worker, and they have begun to give its rows."""
 
 
 class SharedStatus:
     """Where a loaded state is waiting, and who is reading."""
 
-    _LOADED_IN, _LOADS, _READ_IN_WORKERS, _FIRST_WORKER = range(4)
+    _LOADED_IN, _LOADS, _LOADED_EPOCH, _READ_IN_WORKERS, _FIRST_WORKER = range(5)
 
     def __init__(self) -> None:
         self._shared = SharedIntegers(self._FIRST_WORKER + _MOST_WORKERS)
@@ -88,6 +82,15 @@ class SharedStatus:
     @loads.setter
     def loads(self, value: int) -> None:
         self._shared[self._LOADS] = value
+
+    @property
+    def loaded_epoch(self) -> int:
+        """The epoch of a state that was loaded in workers."""
+        return self._shared[self._LOADED_EPOCH]
+
+    @loaded_epoch.setter
+    def loaded_epoch(self, value: int) -> None:
+        self._shared[self._LOADED_EPOCH] = value
 
     @property
     def read_in_workers(self) -> bool:

@@ -70,6 +70,7 @@ def test_a_peek_at_torchdatas_workers_that_loses_the_load_is_announced(dataset):
     list(islice(first, 10))
     second.load_state_dict(first.state_dict())
     assert next(iter(second))["id"] == 10
+    second.dataset.set_epoch(0)
     with pytest.raises(rs.ResumableWarning, match="the epoch starts again"):  # warnings are errors in the worker too
         list(second)
     first._iterator._shutdown_workers()
@@ -257,3 +258,22 @@ def test_closing_an_iterator_ends_its_retries(server):
     rows.close()
     server.settle(), server.settle(), server.reset(), server.settle()
     assert server.requests == []
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+def test_torchdatas_state_from_after_the_loop_gives_a_whole_new_pass(dataset, options):
+    first, second = (StatefulDataLoader(rs.resumable(dataset), 4, **options) for _ in range(2))
+    expected = batch_ids(first)
+    second.load_state_dict(first.state_dict())
+    assert batch_ids(second) == expected == batch_ids(second)
+
+
+def test_an_epoch_that_torchdata_drops_after_a_short_last_batch_is_announced(dataset):
+    first, second = (StatefulDataLoader(rs.resumable(dataset), 7) for _ in range(2))
+    second.load_state_dict([first.state_dict() for _ in first][-1])
+    second.dataset.set_epoch(1)
+    if list(second):
+        pytest.skip("this torchdata does not drop the epoch")
+    second.dataset.set_epoch(2)
+    with pytest.warns(rs.ResumableWarning, match="Epoch 1 gave no rows"):
+        assert len(list(second)) == 6

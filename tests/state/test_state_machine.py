@@ -1,6 +1,5 @@
 """Random calls of iter, peek, break, save, load and set_epoch, against a plain model."""
 
-import warnings
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -42,12 +41,6 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.epoch, self.epoch_is_new, self.loaded, self.place = 0, False, None, None
         self.subject = self.make_subject()
-        self.catcher = warnings.catch_warnings()
-        self.catcher.__enter__()
-        warnings.filterwarnings("ignore", "set_epoch.* leaves behind")
-
-    def teardown(self):
-        self.catcher.__exit__(None, None, None)
 
     def start(self):
         if self.loaded and self.epoch > self.loaded.epoch:
