@@ -15,6 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
 from tests.support.data import batch_ids, flat, ids, load, through_json, write_shards
+from tests.support.marks import shares_files
 
 
 @pytest.fixture
@@ -50,6 +51,7 @@ def state_after(stream, count):
         ("txt", 4, {}),
     ],
 )
+@shares_files
 def test_resume_from_every_batch(tmp_path, kind, workers, options):
     dataset = load(write_shards(tmp_path, kind, [5, 1, 7]))
 

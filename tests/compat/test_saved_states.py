@@ -11,6 +11,7 @@ from packaging.version import Version
 from tests.compat import cases
 from tests.compat.cases import MOST_ROWS, outline
 from tests.support.data import through_json
+from tests.support.marks import has_empty_shares, ranks_end_apart, skips_over_1_percent
 
 RELEASED = ["v1"]
 pytestmark = pytest.mark.parametrize("version", RELEASED)
@@ -25,6 +26,10 @@ def fixture(version, name):
 
 
 @pytest.mark.parametrize("name", cases.STREAMS)
+@skips_over_1_percent
+@has_empty_shares
+@ranks_end_apart
+@pytest.mark.filterwarnings("ignore:.* those may repeat", "ignore:take.* counts along the global order")
 def test_a_stream(version, name):
     case, saved = cases.STREAMS[name], fixture(version, "streams.json")[name]
     if Version(datasets.__version__) < Version(case.since):

@@ -18,7 +18,7 @@ from resumable_streams.storage.chunks import Damage
 from resumable_streams.storage.file import File
 from resumable_streams.testing import assert_resumes
 from tests.support.data import encode, flat, ids, load, make_rows, text_rows, write_shards
-from tests.support.marks import skips_over_1_percent
+from tests.support.marks import shares_files, skips_over_1_percent
 from tests.support.mutations import SCALED_DOWN, rich_rows, write_parquet
 
 
@@ -30,6 +30,7 @@ def scaled_down(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "feather.arrow", "tar", "jsonl.gz", "csv.zst"])
 @skips_over_1_percent
+@shares_files
 def test_a_file_of_0_bytes_is_reported_once_and_moves_no_row(tmp_path, kind):
     paths = write_shards(tmp_path, kind, [5, 1, 9, 4, 1])
     sound, damaged = load([paths[0], *paths[2:4]]), load(paths)

@@ -13,7 +13,7 @@ from datasets import ClassLabel, Features, List, Value
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
 from tests.support.data import encode, ids, load, make_rows, text_rows, write_shards
-from tests.support.marks import skips_over_1_percent
+from tests.support.marks import shares_files, skips_over_1_percent
 
 TABLES = ["parquet", "arrow", "feather.arrow"]
 BAD = object()
@@ -115,6 +115,7 @@ DECLARED = {  # the feature, the column, and the values that it gives
 @pytest.mark.parametrize("kind", TABLES)
 @pytest.mark.parametrize("name", DECLARED)
 @skips_over_1_percent
+@shares_files
 def test_a_value_that_does_not_fit_is_a_bad_row(tmp_path, kind, name):
     feature, column, values = DECLARED[name]
     numbers = range(len(values))

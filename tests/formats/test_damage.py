@@ -12,7 +12,7 @@ from datasets import Features, Value
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
 from tests.support.data import encode, ids, load, make_rows, text_rows, write_shards
-from tests.support.marks import skips_over_1_percent
+from tests.support.marks import shares_files, skips_over_1_percent
 
 FEATURES = Features(id=Value("int64"), text=Value("string"))
 
@@ -42,6 +42,7 @@ def read_until_error(stream):
     ],
 )
 @skips_over_1_percent
+@shares_files
 def test_a_bad_row(tmp_path, kind, line, message, caplog):
     whole, head = encode(make_rows(10), kind), encode(make_rows(5), kind)
     (path := tmp_path / f"a.{kind}").write_bytes(head + line + b"\n" + whole[len(head) :])

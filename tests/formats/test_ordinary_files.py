@@ -12,7 +12,7 @@ from datasets import Features, Value
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
 from tests.support.data import compress, encode, load, make_rows, write_shards
-from tests.support.marks import replays_a_shard
+from tests.support.marks import replays_a_shard, shares_files
 
 ROWS = make_rows(12)
 FEATURES = Features(id=Value("int64"), text=Value("string"))
@@ -65,6 +65,7 @@ ODDITIES = {
 @pytest.mark.parametrize("read_size", [5, 1 << 16])
 @pytest.mark.parametrize("kind", ["jsonl", "txt", "csv"])
 @pytest.mark.parametrize("name", ODDITIES)
+@shares_files
 def test_odd_bytes(tmp_path, name, kind, read_size, small_reads):
     if (name, kind) == ("blank lines", "txt"):
         pytest.skip("a blank line of text is a row")
@@ -79,6 +80,7 @@ def test_odd_bytes(tmp_path, name, kind, read_size, small_reads):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "txt", "csv"])
+@shares_files
 def test_unicode_line_separators_are_text(tmp_path, kind):
     text = "a\u2028b\u2029c\x85d\x0ce"
     lines = {"jsonl": json.dumps({"text": text}, ensure_ascii=False), "txt": text, "csv": text}
@@ -94,6 +96,7 @@ def test_odd_json_values(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "padding"), [("jsonl", 1), ("jsonl", 1100), ("csv", 1)])
+@shares_files
 def test_a_column_that_starts_null(tmp_path, kind, padding):
     rows = [{"id": i, "text": "x" * padding, "late": None if i < 10_000 else f"value {i}"} for i in range(10_005)]
     (path := tmp_path / f"a.{kind}").write_bytes(encode(rows, kind))
@@ -120,6 +123,7 @@ def test_take_and_skip_inside_a_file_whose_name_hides_its_form(tmp_path, hidden)
 
 @pytest.mark.parametrize("first", [0, 1])
 @replays_a_shard
+@shares_files
 def test_a_json_array_among_json_lines(tmp_path, first):
     (array := tmp_path / "a.json").write_text(json.dumps(ROWS[:6], indent=2))
     (lines := tmp_path / "b.json").write_bytes(encode(ROWS[6:], "jsonl"))
@@ -127,6 +131,7 @@ def test_a_json_array_among_json_lines(tmp_path, first):
 
 
 @pytest.mark.parametrize(("header", "options"), [("", {}), ("Monthly report\n", {"skiprows": 1})])
+@shares_files
 def test_csv_with_quoted_newlines_another_separator_and_a_title(tmp_path, header, options, small_reads):
     small_reads()
     rows = [{"id": i, "text": f'one\n{i};"two"\r\n'} for i in range(8)]
@@ -150,6 +155,7 @@ def test_an_ambiguous_file_gets_a_message_that_names_the_cause(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "arrow", "feather.arrow", "jsonl.gz", "tar"])
+@shares_files
 def test_empty_shards(tmp_path, kind):
     paths = write_shards(tmp_path, kind, [5, 0, 7, 0])
     if kind in ("jsonl", "csv"):  # in the other formats, even a file without rows has some bytes

@@ -16,7 +16,7 @@ from datasets import ClassLabel, Features, List, Value
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
 from tests.support.data import COMPRESSED, FORMATS, NEW_DATASETS, encode, ids, load, make_rows, text_rows, write_shards
-from tests.support.marks import replays_a_shard
+from tests.support.marks import replays_a_shard, shares_files
 
 PARQUET_TESTING = Path(__file__).parents[1] / "fixtures" / "parquet-testing"
 OTHER_WRITERS = [
@@ -50,6 +50,7 @@ def test_rows_and_resumes(tmp_path, kind, small_reads):
 
 @pytest.mark.parametrize("lanes", [2, 3, 7, 40])
 @pytest.mark.parametrize("kind", [*FORMATS, "jsonl.gz"])
+@shares_files
 def test_lanes_hold_each_row_once(tmp_path, kind, lanes):
     dataset = load(write_shards(tmp_path, kind, [9, 1, 14]))
     assert sorted(ids(assert_resumes(lambda: rs.resumable(dataset, lanes=lanes)))) == list(range(24))
@@ -214,6 +215,7 @@ def zipped(members):
     ids=["array", "field", "paragraph", "comment", "zip"],
 )
 @replays_a_shard
+@shares_files
 def test_what_has_no_reader_replays_and_says_so(tmp_path, name, content, options):
     (path := tmp_path / name).write_bytes(content)
     dataset = load(path, **options)

@@ -14,6 +14,7 @@ from datasets import ClassLabel, Features, Value, concatenate_datasets, interlea
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
 from tests.support.data import NEW_DATASETS, ids, load, make_rows, write_shards
+from tests.support.marks import numbers_all_rows, replays_a_shard, shares_files
 
 
 async def doubled(row):
@@ -125,6 +126,7 @@ def test_rows_of_datasets(tmp_path, name, kind):
 @pytest.mark.parametrize(
     "name", ["map indices", "add column", "columns side by side", "filter skip take", "skip", "take"]
 )
+@numbers_all_rows
 def test_stages_that_count_rows_agree_on_any_lanes(tmp_path, name):
     a, b = load(write_shards(tmp_path, "jsonl", [9, 1, 12])), load(write_shards(tmp_path, "jsonl", [6], 50, "b"))
     dataset = PIPELINES[name](a, b)
@@ -148,6 +150,7 @@ def test_images_decode(tmp_path, threads):
     assert same(list(rs.resumable(load(path).with_format("torch"))), list(load(path).with_format("torch")))
 
 
+@replays_a_shard
 def test_image_folder_replays(tmp_path):
     for i in range(6):
         (folder := tmp_path / f"class{i % 2}").mkdir(exist_ok=True)
@@ -167,6 +170,8 @@ def numbers(shards):
 
 
 @pytest.mark.parametrize("lanes", [1, 2, 5])
+@replays_a_shard
+@shares_files
 def test_generators_replay_with_their_random_numbers(lanes):
     def make():
         dataset = datasets.IterableDataset.from_generator(numbers, gen_kwargs={"shards": [0, 1, 2]})
@@ -177,6 +182,7 @@ def test_generators_replay_with_their_random_numbers(lanes):
     assert len({row["noise"] for row in rows}) == 60
 
 
+@replays_a_shard
 def test_a_generator_that_changes_is_refused():
     def make(start):
         return rs.resumable(datasets.IterableDataset.from_generator(lambda: iter(make_rows(40, start))))
@@ -191,6 +197,7 @@ def test_a_generator_that_changes_is_refused():
         list(resumed)
 
 
+@replays_a_shard
 def test_in_memory_shards_with_an_unseeded_shuffle():
     def make():
         return rs.resumable(datasets.Dataset.from_list(make_rows(30)).to_iterable_dataset(6).shuffle(buffer_size=3))

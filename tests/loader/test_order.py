@@ -17,6 +17,7 @@ import resumable_streams as rs
 from resumable_streams.core.round_robin import shares_of
 from resumable_streams.loader import order
 from tests.support.data import batch_ids, flat, load, text_rows, through_json, write_shards
+from tests.support.marks import ranks_end_apart
 from tests.support.ranks import results_on_ranks
 
 GLOBAL_BATCH = 12
@@ -113,6 +114,8 @@ def test_distributed_checkpoint_across_a_change_of_world_size(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@ranks_end_apart
+@pytest.mark.filterwarnings("ignore:There are 2 lanes for 3")
 def test_states_of_the_stock_loader(tmp_path, workers):
     dataset, seen, states = load(write_shards(tmp_path, "jsonl", [40, 20])).shuffle(seed=0, buffer_size=5), [], []
     for rank in range(2):

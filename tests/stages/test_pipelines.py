@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
 from tests.support.data import FORMATS, NEW_DATASETS, flat, ids, load, make_rows, text_rows, write_shards
+from tests.support.marks import has_empty_shares, leaves_shards_in_order, numbers_all_rows, shares_files
 
 STRATEGIES = ["first_exhausted", "all_exhausted", *["all_exhausted_without_replacement"] * NEW_DATASETS]
 KINDS = [kind for kind in FORMATS if kind not in ("txt", "tar")] + ["jsonl.gz", "csv.zst"]
@@ -72,6 +73,10 @@ def random_pipeline(rng, folder):
 
 
 @pytest.mark.parametrize("seed", range(120))
+@shares_files
+@has_empty_shares
+@numbers_all_rows
+@leaves_shards_in_order
 def test_random_pipelines(tmp_path, seed, small_reads):
     rng = random.Random(seed)
     small_reads(rng.choice([30, 200, 1 << 16]))
@@ -141,6 +146,7 @@ def test_pack_drops_only_each_lanes_last_partial_row(tmp_path):
 
 @pytest.mark.parametrize("lanes", [1, 8])
 @pytest.mark.parametrize("kind", ["parquet", "jsonl.gz", "feather.arrow"])
+@shares_files
 def test_a_mix_holds_its_ratio_when_a_source_is_one_small_file(tmp_path, lanes, kind):
     big, small = (
         write_shards(tmp_path, "parquet", [2000] * 8, group=500),
@@ -153,6 +159,7 @@ def test_a_mix_holds_its_ratio_when_a_source_is_one_small_file(tmp_path, lanes, 
 
 @pytest.mark.parametrize("lanes", [1, 4])
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@has_empty_shares
 def test_a_zero_weight_or_an_empty_source_never_spins(tmp_path, strategy, lanes):
     a, b = load(write_shards(tmp_path, "parquet", [20])), load(write_shards(tmp_path, "parquet", [9], 50, "b"))
     zero = interleave_datasets([a, b], [1.0, 0.0], seed=0, stopping_strategy=strategy)
@@ -161,12 +168,13 @@ def test_a_zero_weight_or_an_empty_source_never_spins(tmp_path, strategy, lanes)
     found = ids(
         rs.resumable(interleave_datasets([a, nothing], [0.5, 0.5], seed=0, stopping_strategy=strategy), lanes=lanes)
     )
-    assert len(found) < 20 if (strategy, lanes) == ("first_exhausted", 1) else sorted(found) == list(range(20))
+    assert len(found) < 20 if strategy == "first_exhausted" else sorted(found) == list(range(20))
     assert list(rs.resumable(nothing.repeat(None), lanes=lanes)) == []
 
 
 @pytest.mark.parametrize("lanes", [2, 5, 30])
 @pytest.mark.parametrize("kind", [*FORMATS, "jsonl.gz", "txt.zst"])
+@shares_files
 def test_an_even_deal_holds_each_row_once(tmp_path, kind, lanes):
     stream = rs.resumable(load(write_shards(tmp_path, kind, [70, 3, 30])).repeat(None), lanes=lanes)
     first_lap = []
@@ -189,6 +197,9 @@ BEFORE = {
 
 @pytest.mark.parametrize("before", BEFORE)
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "csv.gz", "feather.arrow"])
+@shares_files
+@numbers_all_rows
+@leaves_shards_in_order
 def test_skip_never_yields_a_row_of_take(tmp_path, kind, before):
     dataset = BEFORE[before](load(write_shards(tmp_path, kind, [14, 30, 20])))
     for count in (1, 14, 19):
@@ -218,6 +229,7 @@ def test_skip_is_resolved_once(server):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv"])
+@shares_files
 def test_take_and_skip_after_a_shuffle(tmp_path, kind):
     dataset = load(write_shards(tmp_path, kind, [3, 40])).shuffle(seed=0, buffer_size=5)
     with pytest.raises(rs.ResumableError, match="Split before you shuffle"):

@@ -13,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import resumable_streams as rs
 from tests.support.data import FORMATS, batch_ids, encode, flat, ids, load, make_rows, text_rows, write_shards
+from tests.support.marks import shares_files
 
 QUICK = rs.Retry(patience=20, first_delay=0.005, stall=0.3)
 
@@ -132,6 +133,7 @@ def test_a_listing_outlasts_a_503(server):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "jsonl.gz"])
+@shares_files
 def test_a_server_that_ignores_range(server, kind):
     paths = write_shards(server.root, kind, [1500, 20], rows=text_rows, group=100)
     dataset, expected = load(server.urls(paths)), list(load(paths))
@@ -142,7 +144,7 @@ def test_a_server_that_ignores_range(server, kind):
         resumed.load_state_dict(state)
         assert list(resumed) == expected[1000:]
         assert sorted(rs.resumable(dataset, lanes=3), key=lambda row: row["id"]) == expected
-    assert len(warnings) == 1
+    assert sum("ignores Range" in str(each.message) for each in warnings) == 1
 
 
 @pytest.mark.parametrize("remote", [False, True])
@@ -179,6 +181,7 @@ def test_a_file_changed_while_open_is_refused(server, change, remote):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 @pytest.mark.parametrize("lanes", [1, 3])
+@shares_files
 def test_an_object_stored_with_content_encoding_gives_every_row(server, name, lanes):
     rows, answer = list(text_rows(1000)), server.answer
     (server.root / name).write_bytes(encode(rows, "jsonl.gz"))

@@ -189,12 +189,13 @@ def test_a_run_outlives_a_token_change_expired_urls_403s_and_a_429(hub, tmp_path
         batches = iter(loader)
         found = batch_ids(islice(batches, 2))
         hub.token = "hf_secondsecret"  # the old token is revoked a moment before the new one is saved
-        after(1.3, lambda: (tmp_path / "home" / "token").write_text(hub.token))
-        hub.cdn.revoke_all(), hub.cdn.reset(), hub.reset()
+        after(2.3, lambda: (tmp_path / "home" / "token").write_text(hub.token))
+        hub.cdn.reset(), hub.reset()
+        hub.limit(api=0, resolvers=2, window=1, used_up=True)
+        hub.cdn.revoke_all()
         found += batch_ids(islice(batches, 40))
         hub.cdn.forced_status = 403
         after(0.3, lambda: setattr(hub.cdn, "forced_status", None))
-        hub.limit(api=0, resolvers=2, window=1, used_up=True)
         found += batch_ids(batches)
         state = loader.state_dict()
     assert found == batch_ids(rs.ResumableLoader(rs.resumable(load(paths), lanes=2), 50))
