@@ -43,7 +43,7 @@ bench: .venv-bench/peers  ## make bench ARGS="resume field"
 .venv/test: .venv/base
 	.venv/bin/python $(PIP) --editable ".[test,test-s3,gcs,trainer,lint]"
 	@# Tests reach loopback only, so the one tokenizer that they use is fetched here.
-	.venv/bin/hf download openai-community/gpt2 tokenizer.json || echo "No gpt2 tokenizer: one test will be skipped."
+	.venv/bin/hf download openai-community/gpt2 tokenizer.json || echo "No gpt2 tokenizer: the TRL tests will be skipped."
 	touch $@
 
 .venv/heavy: .venv/test
