@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ..core.plan import Plan
-from ..core.rules import Rules
 from ..errors import StateMismatchError
 from . import version1
 from .changes.context import RestoreContext, another_pipeline
@@ -27,16 +26,17 @@ def restore(
     count = state["lane_count"]
     if lanes not in (None, count):
         raise StateMismatchError(f"This state has {count} lanes and the stream has lanes={lanes}. Leave lanes= out.")
-    root, rules = plan.root, Rules()
     if state.get("rules", 1) == 1:
-        root, rules = version1.as_released(root), version1.RULES
+        plan = version1.as_released(plan)
     opened = [anchor for lane in state["lanes"].values() for anchor in open_files(state["plan"], lane["position"])]
-    context = RestoreContext(allow, count, state["epoch"], rules, manifest or {}, opened, len(state["lanes"]) == count)
-    root, move = fit(root, state["plan"], context)
+    context = RestoreContext(
+        allow, count, state["epoch"], plan.rules, manifest or {}, opened, len(state["lanes"]) == count
+    )
+    root, move = fit(plan.root, state["plan"], context)
     changed = bool(context.additions or context.removals)
     if not changed and plan.features and state["features"] not in (None, plan.features):
         raise another_pipeline(f"the features were {state['features']} and are {plan.features} now")
-    plan = replace(plan, root=root.resolve(count), lanes=count, seed=state["seed"], seed_is_shared=True, rules=rules)
+    plan = replace(plan, root=root.resolve(count), lanes=count, seed=state["seed"], seed_is_shared=True)
     snapshots = {}
     for number, lane in state["lanes"].items():
         position = move(lane["position"])

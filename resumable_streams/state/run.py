@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 
 from ..core.plan import Plan
 from ..errors import ResumableError, logger, warn
+from . import version1
 from .restore import restore
 from .shared import Epoch, LoadedIn, SharedStatus
 from .snapshot import Snapshot
@@ -53,7 +54,7 @@ class Run:
         self.loads = 0
         """Counts the loads, so that an iterator can tell that it must move."""
         self._status = SharedStatus()
-        self._resolved: dict[int, Plan] = {}
+        self._resolved: dict[tuple[int, bool], Plan] = {}
         self._restored: Plan | None = None
         self._loaded: Snapshot | None = None
         self._is_workers_own, self._passes = False, 0
@@ -83,9 +84,11 @@ class Run:
         if self._stream_run:
             return self._stream_run.plan_for(layout)
         lanes = self.lanes or layout.world_size * max(1, layout.workers)
-        if not self._restored and lanes not in self._resolved:
-            self._resolved[lanes] = self.plan.resolve(lanes, layout.world_size)
-        return self._restored or self._resolved[lanes]
+        key = (lanes, self._status.is_version_1)
+        if not self._restored and key not in self._resolved:
+            plan = version1.as_released(self.plan) if self._status.is_version_1 else self.plan
+            self._resolved[key] = plan.resolve(lanes, layout.world_size)
+        return self._restored or self._resolved[key]
 
     def restore(self, state: object, allow: Collection[str], manifest: Mapping[str, str] | None) -> Snapshot:
         """Check a state against the plan. This changes nothing, so a refusal leaves the run as it was."""
@@ -102,6 +105,7 @@ class Run:
     def _hold(self, snapshot: Snapshot) -> None:
         self._restored, self._loaded, self.loads = snapshot.plan, snapshot, self.loads + 1
         self._is_workers_own, self._passes = get_worker_info() is not None, 0
+        self._status.is_version_1 = snapshot.plan.rules == version1.RULES
         if self._is_workers_own:
             self._status.loaded_in = LoadedIn.NOWHERE
         else:

@@ -61,7 +61,7 @@ class LoadedIn(IntEnum):
 class SharedStatus:
     """Where a loaded state is waiting, and who is reading."""
 
-    _LOADED_IN, _LOADS, _LOADED_EPOCH, _READ_IN_WORKERS, _FIRST_WORKER = range(5)
+    _LOADED_IN, _LOADS, _LOADED_EPOCH, _IS_VERSION_1, _READ_IN_WORKERS, _FIRST_WORKER = range(6)
 
     def __init__(self) -> None:
         self._shared = SharedIntegers(self._FIRST_WORKER + _MOST_WORKERS)
@@ -91,6 +91,15 @@ class SharedStatus:
     @loaded_epoch.setter
     def loaded_epoch(self, value: int) -> None:
         self._shared[self._LOADED_EPOCH] = value
+
+    @property
+    def is_version_1(self) -> bool:
+        """Whether the last state loaded had the first release's order, which later workers must keep."""
+        return bool(self._shared[self._IS_VERSION_1])
+
+    @is_version_1.setter
+    def is_version_1(self, value: bool) -> None:
+        self._shared[self._IS_VERSION_1] = value
 
     @property
     def read_in_workers(self) -> bool:

@@ -5,10 +5,13 @@ Readers have rules of their own for which records are rows: see `RULES` in `form
 
 from dataclasses import replace
 
+from ..core.branches import BranchesResolved
 from ..core.node import Node, walk
+from ..core.plan import Plan
 from ..core.rules import Rules
 from ..sources.files import Files
 from ..sources.indexed import Indexed
+from ..stages.mix import Mix
 from ..stages.shard_by_row import ShardByRow
 
 RULES = Rules(
@@ -22,10 +25,17 @@ RULES = Rules(
 )
 
 
-def as_released(node: Node) -> Node:
-    """The pipeline as that release built it: a shuffle never reached the shards below a map with indices."""
+def as_released(plan: Plan) -> Plan:
+    return replace(plan, root=_as_released(plan.root), rules=RULES)
+
+
+def _as_released(node: Node) -> Node:
+    """A shuffle never reached the shards below a map with indices, and a shuffled concatenation went by bytes."""
     parents = (node.unshuffled,) if isinstance(node, ShardByRow) and node.unshuffled else node.parents
-    return replace(node, parents=tuple(map(as_released, parents)))
+    node = replace(node, parents=tuple(map(_as_released, parents)))
+    if isinstance(node, Mix) and node.by_size:
+        return replace(node, resolved=BranchesResolved(rows=list(map(size_of, node.parents))))
+    return node
 
 
 def size_of(source: Node) -> float:

@@ -8,9 +8,10 @@ import datasets
 import pytest
 from packaging.version import Version
 
+import resumable_streams as rs
 from tests.compat import cases
 from tests.compat.cases import MOST_ROWS, outline
-from tests.support.data import through_json
+from tests.support.data import flat, through_json
 from tests.support.marks import has_empty_shares, ranks_end_apart, skips_over_1_percent
 
 RELEASED = ["v1"]
@@ -63,6 +64,12 @@ def test_torchdatas_loader_with_workers(version):
     saved, loader = fixture(version, "torchdata.json"), cases.torchdata_loader()
     loader.load_state_dict(saved["state"])
     assert outline(list(loader)) == saved["batches"]
+
+    # The next epoch has new workers, which were never given the state, and must still follow its rules.
+    stream = rs.resumable(cases.for_loaders())
+    stream.load_state_dict(saved["state"])
+    stream.set_epoch(1), loader.dataset.set_epoch(1)
+    assert sorted(flat(loader), key=str) == sorted(stream, key=str)
 
 
 def test_a_trainer_checkpoint(version, tmp_path):
