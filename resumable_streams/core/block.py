@@ -1,6 +1,6 @@
 """A block: some rows, with their origins and the positions before and after them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from .position import Position
 class Block(NamedTuple):
     rows: Any
     """A list of rows; inside `pack`, an array of tokens."""
-    origins: Sequence[Origin]
+    origins: Any
+    """A sequence with an `Origin` for each row. Above the top of a lane, their receipts."""
     start: Position
     end: Position
 
@@ -64,9 +65,10 @@ def _rebuild(blocks: Iterator[Block], position: Position, lane: Lane, one_file: 
         raise StateMismatchError(
             f"A block in lane {lane.index} had [inputs, outputs] = {counts} when this state was saved and has "
             f"{rebuilt} now. A map or filter function has changed, or depends on more than its input and the "
-            "global random generators. Resume with the function as it was."
+            'global random generators. Resume with the function as it was, or pass allow={"pipeline"}.'
         )
     for block in chain([first] if first else [], blocks):
+        lane.tally.rebuilt(block.origins[:skip])
         if skip <= len(block.rows):
             yield block.slice(skip, len(block.rows)) if skip else block
             yield from blocks

@@ -2,24 +2,31 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
-from .block import Block, Taken, resume
+from .block import Block, Row, Taken, resume
 from .cursor import Cursor
 from .lane import Lane
 from .node import Stage
-from .position import START, CountingAnchor, Position, at
+from .origins import Origin
+from .position import START, BlockwiseAnchor, Position, at
 
 
-def counting_anchor(position: Position) -> CountingAnchor:
-    return cast(CountingAnchor | None, position["at"]) or CountingAnchor(parent=START, row=0)
+class Built(NamedTuple):
+    rows: list[Row]
+    origins: list[Origin] | None
+    """None if it is not known which input each row was made from."""
+
+
+def counting_anchor(position: Position) -> BlockwiseAnchor:
+    return cast(BlockwiseAnchor | None, position["at"]) or BlockwiseAnchor(parent=START, row=0)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Blockwise(Stage):
     size: int
 
-    def build(self, inputs: Taken, lane: Lane, first_row: int) -> Taken:
+    def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         raise NotImplementedError
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
@@ -30,15 +37,18 @@ class Blockwise(Stage):
         parent = self.parent.cursor(lane, anchor["parent"])
         # The first block gets the size that it had, which is smaller if the data ended there before files were added.
         size = position["of"][0] if "of" in position else self.size
-        return resume(self._blocks(lane, parent, anchor["row"], size), position, lane), parent
+        return resume(self._blocks(lane, parent, anchor, size), position, lane), parent
 
-    def _blocks(self, lane: Lane, parent: Cursor, row: int, size: int) -> Iterator[Block]:
+    def _blocks(self, lane: Lane, parent: Cursor, anchor: BlockwiseAnchor, size: int) -> Iterator[Block]:
         while parent.ready():
-            start = CountingAnchor(parent=parent.position(), row=row)
+            start: BlockwiseAnchor = {**anchor, "parent": parent.position()}
             inputs = parent.take(size)
-            end = CountingAnchor(parent=parent.position(), row=row + len(inputs.rows))
-            outputs, origins = self.build(inputs, lane, row)
-            row, size = end["row"], self.size
-            yield Block(outputs, origins, {"at": start, "of": [row - start["row"], len(outputs)]}, at(end))
-        position = at(CountingAnchor(parent=parent.position(), row=row))
+            anchor = {**start, "parent": parent.position(), "row": start["row"] + len(inputs.rows)}
+            rows, origins = self.build(inputs, lane, start["row"])
+            # A function that changes the row count can keep it by chance, so it is never trusted again.
+            if origins is None or "regroups" in anchor:
+                origins, anchor["regroups"] = lane.tally.divide(inputs.origins, len(rows)), True
+            size = self.size
+            yield Block(rows, origins, {"at": start, "of": [len(inputs.rows), len(rows)]}, at(anchor))
+        position = at({**anchor, "parent": parent.position()})
         yield Block([], [], position, position)

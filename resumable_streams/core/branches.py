@@ -22,4 +22,4 @@ class Branches(Node):
 
     def lane_for(self, index: int, lane: Lane) -> Lane:
         """The lane as one source sees it, in which users' functions draw numbers of their own."""
-        return lane.on_branch(self.found["branches"][index] if "branches" in self.found else index)
+        return lane.on_branch(index, self.found["branches"][index] if "branches" in self.found else index)

@@ -4,8 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from .block import Block, Row, Taken
+from .ledger import Tally
 from .origins import Origin
 from .position import Position
+
+_TALLIED_AT_ONCE = 1 << 16
 
 
 class Cursor:
@@ -51,7 +54,8 @@ class Cursor:
         return rows
 
     def look_at_origins(self, count: int) -> Sequence[Origin]:
-        return self._block.origins[self._used : self._used + count]
+        origins: Sequence[Origin] = self._block.origins[self._used : self._used + count]
+        return origins
 
     def advance(self, count: int) -> None:
         self._used += count
@@ -71,11 +75,20 @@ class Cursor:
             self._used += len(part)
         return Taken(rows, origins)
 
-    def discard(self, count: int) -> int:
+    def discard(self, count: int, tally: Tally | None = None) -> int:
+        """With a `tally`, the rows count as handed on."""
         passed = 0
+        origins: list[Origin] = []
         while passed < count and (step := min(count - passed, self.ready())):
+            if tally:
+                origins += self.look_at_origins(step)
+                if len(origins) >= _TALLIED_AT_ONCE:
+                    tally.passed(origins)
+                    origins = []
             self._used += step
             passed += step
+        if tally:
+            tally.passed(origins)
         return passed
 
     def read_ahead(self, count: int) -> None:

@@ -4,8 +4,11 @@ from dataclasses import dataclass, field, replace
 from weakref import WeakSet
 
 from ..storage.file import ReadAhead
+from .inheritance import NOTHING, Inheritance, Pass
+from .ledger import Tally
 from .randomness import key_of
 from .rebuilding import Rebuilding
+from .route import Route
 from .rules import Rules
 
 _EMPTY_CYCLES = 20  # a filter that draws random numbers can empty a few cycles by chance
@@ -28,6 +31,9 @@ class Lane:
     """A key that tells apart the sources of a mix or a concatenation."""
     even: bool = False
     """Whether every lane needs an equal share of each source, even at the price of reading some bytes twice."""
+    route: Route = field(default=Route(), compare=False)
+    inherited: Inheritance = field(default=NOTHING, compare=False)
+    tally: Tally = field(default_factory=Tally, compare=False)
     rebuilding: Rebuilding = field(default_factory=Rebuilding, compare=False)
     open_files: WeakSet[ReadAhead] = field(default_factory=WeakSet, compare=False)
     """Sources add their files here, so that closing the lane closes them at once."""
@@ -37,15 +43,31 @@ class Lane:
         """Which of the `count` shares of a source this lane reads on this lap."""
         return (self.index + self.rotation) % self.count
 
+    @property
+    def identity(self) -> int:
+        """For random numbers that differ from lane to lane. Row counts start again at a change, so this must differ."""
+        return key_of(self.index, self.inherited.changes) if self.inherited.changes else self.index
+
+    @property
+    def inherited_pass(self) -> Pass | None:
+        return self.inherited.passes.get(self.route.name)
+
+    @property
+    def inherited_laps(self) -> range:
+        """The laps that were under way at the last change. The lane starts at the first."""
+        first, last = self.inherited.laps.get(self.route.name, (0, -1))
+        return range(first, last + 1)
+
     def on_lap(self, lap: int) -> "Lane":
         """With 4 lanes, lane 1 reads the shares 1, 2, 3 and 0 on the laps 0 to 3, and so sees every row once."""
+        route = self.route.on_lap(lap)
         if not lap:
-            return self
+            return replace(self, route=route)
         key = key_of(self.lap, lap)
         if not self.rules.rotates_shares:
-            return replace(self, lap=key, cycle=key)
+            return replace(self, route=route, lap=key, cycle=key)
         cycle = key_of(self.cycle, lap // self.count) if lap >= self.count else self.cycle
-        return replace(self, lap=key, cycle=cycle, rotation=self.rotation + lap)
+        return replace(self, route=route, lap=key, cycle=cycle, rotation=self.rotation + lap)
 
     def at_cycle_start(self) -> "Lane":
         """For the keys that must stay the same while the shares rotate."""
@@ -53,13 +75,16 @@ class Lane:
 
     def is_source_empty(self, lap: int, empty_laps: int) -> bool:
         """Whether to give up on a source, when the last `empty_laps` laps up to `lap` have given no row."""
+        empty_laps = min(empty_laps, lap + 1 - self.inherited_laps.stop)  # others may have read an inherited lap's rows
         if not self.rules.rotates_shares:
             return empty_laps > 0
         never_gave_a_row = empty_laps > lap
         return empty_laps >= self.count * (1 if never_gave_a_row else _EMPTY_CYCLES)
 
-    def on_branch(self, branch: int) -> "Lane":
-        return replace(self, branch=key_of(self.branch, branch)) if self.rules.separates_random_numbers else self
+    def on_branch(self, index: int, number: int) -> "Lane":
+        """For the source with this `index` in its mix. Its `number` decides its random numbers."""
+        branch = key_of(self.branch, number) if self.rules.separates_random_numbers else self.branch
+        return replace(self, branch=branch, route=self.route.into(index))
 
     def close(self) -> None:
         for files in list(self.open_files):

@@ -1,59 +1,120 @@
 """Where rows come from. Origins travel beside a block's rows, so no function of the user's ever sees them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ..errors import BadDataError, ResumableError, bad_data
 from ..formats.base import Reader, Row
+from .route import Route
 from .skips import SkipCounter
 
 
-@dataclass(frozen=True, eq=False)
+class Stretch(NamedTuple):
+    """One portion that a lane reads: the ledger has a bitmap for each."""
+
+    route: Route
+    span: int
+    portion: int
+
+
 class Place:
-    """The file that rows were read from. Map-style data has no file and no reader."""
+    """Consecutive rows that a source gave as one block. Map-style data has no file and no reader."""
 
-    file: str = ""
-    reader: Reader | None = None
-    skips: SkipCounter | None = None
+    __slots__ = ("_offsets", "file", "first", "reach", "reader", "skips", "stretch")
+
+    def __init__(
+        self,
+        stretch: Stretch,
+        first: int,
+        reach: int = 0,
+        offsets: Sequence[int] | Callable[[], Sequence[int]] = (),
+        file: str = "",
+        reader: Reader | None = None,
+        skips: SkipCounter | None = None,
+    ) -> None:
+        """`first` is the first row's number in the stretch, and no row starts at the byte `reach` or later."""
+        self.stretch, self.first, self.reach, self._offsets = stretch, first, reach, offsets
+        self.file, self.reader, self.skips = file, reader, skips
+
+    def offsets(self) -> Sequence[int]:
+        """Finding them takes time, and putting that off keeps the block's bytes in memory."""
+        if callable(self._offsets):
+            self._offsets = self._offsets()
+        return self._offsets
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Only the ledger needs a place in another process.
+        return Place, (self.stretch, self.first, self.reach)
 
 
-SourceRow = tuple[Place, int]  # the int is the row's offset
-Origin = SourceRow | list[SourceRow]  # a list for a row that was made from several
+SourceRow = tuple[Place, int]  # the int counts from the place's first row
 
 
-class OriginsInFile(Sequence[Origin]):
-    """The origins of some rows of one block. Finding a block's offsets takes time, so it waits until they are used."""
+class Divided:
+    """Rows that went into several outputs: a document in two packed rows, or the batch of a map that resizes it."""
 
-    def __init__(self, place: Place, offsets: Callable[[], Sequence[int]], rows: range) -> None:
-        self._place, self._offsets, self._rows = place, offsets, rows
+    __slots__ = ("is_begun", "left", "origin")
+
+    def __init__(self, origin: "Origin", size: int) -> None:
+        self.origin, self.left, self.is_begun = origin, size, False
+        """`left` counts the outputs, or the tokens, that have not yet left the lane."""
+
+
+class Part(NamedTuple):
+    whole: Divided
+    size: int = 1
+
+
+class Numbered(NamedTuple):
+    """A row that a stage has given a number of its own, such as `take`."""
+
+    row: SourceRow
+    inner: "Origin"
+    counts_inner: bool
+    """Whether the ledger records `inner` too."""
+
+
+Origin = SourceRow | Part | Numbered | list["Origin"]  # a list for a row that was made from several
+
+
+class OriginsInPlace(Sequence[SourceRow]):
+    """The origins of some rows of one place. Most streams never look at single ones, so they are made on demand."""
+
+    def __init__(self, place: Place, rows: Sequence[int]) -> None:
+        self.place, self.rows = place, rows
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
-    def __iter__(self) -> Iterator[Origin]:
-        return zip(repeat(self._place), self._offsets()[self._rows.start : self._rows.stop : self._rows.step])
+    def __iter__(self) -> Iterator[SourceRow]:
+        self.place.offsets()  # these rows may be held for long, in a shuffle
+        return zip(repeat(self.place), self.rows)
 
     @overload
-    def __getitem__(self, index: int) -> Origin: ...
+    def __getitem__(self, index: int) -> SourceRow: ...
     @overload
-    def __getitem__(self, index: slice) -> Sequence[Origin]: ...
-    def __getitem__(self, index: int | slice) -> Origin | Sequence[Origin]:
+    def __getitem__(self, index: slice) -> Sequence[SourceRow]: ...
+    def __getitem__(self, index: int | slice) -> SourceRow | Sequence[SourceRow]:
         if isinstance(index, slice):
-            return OriginsInFile(self._place, self._offsets, self._rows[index])
-        return self._place, self._offsets()[self._rows[index]]
+            return OriginsInPlace(self.place, self.rows[index])
+        return self.place, self.rows[index]
 
 
-def joined(origins: Iterable[Origin]) -> list[SourceRow]:
-    """The origin of a row that was made from rows with these."""
-    return [each for origin in origins for each in (origin if isinstance(origin, list) else [origin])]
+def source_rows(origin: Origin) -> list[SourceRow]:
+    """The rows of files or map-style data that a row was made from."""
+    if isinstance(origin, list):
+        return [row for each in origin for row in source_rows(each)]
+    if isinstance(origin, Part):
+        return source_rows(origin.whole.origin)
+    return source_rows(origin.inner) if isinstance(origin, Numbered) else [origin]
 
 
 def error_at(origin: Origin, problem: str, column: str | None) -> BadDataError:
-    (place, offset), *others = joined([origin])
+    (place, row), *others = source_rows(origin)
+    offset = place.offsets()[row]
     where = place.reader.place(offset) if place.reader else f"index {offset:,}"
     if others:
         where += f" or one of the {len(others):,} rows mapped with it"
@@ -74,12 +135,15 @@ def with_origin_column(rows: list[Row], origins: Sequence[Origin], column: str) 
             raise ResumableError(f"origin_column needs rows that are dicts, and these are {type(row).__name__}.")
         if column in row:
             raise ResumableError(f"The rows already have a column {column!r}. Choose another origin_column.")
-    return [
-        {**row, column: Origins(map(_described, origin)) if isinstance(origin, list) else _described(origin)}
-        for row, origin in zip(rows, origins)
-    ]
+    return [{**row, column: _shown(origin)} for row, origin in zip(rows, origins)]
+
+
+def _shown(origin: Origin) -> dict[str, Any] | Origins:
+    if isinstance(origin, Numbered):
+        return _shown(origin.inner)
+    return Origins(map(_described, source_rows(origin))) if isinstance(origin, (list, Part)) else _described(origin)
 
 
 def _described(origin: SourceRow) -> dict[str, Any]:
-    place, offset = origin
+    place, offset = origin[0], origin[0].offsets()[origin[1]]
     return {"file": place.file, **(place.reader.origin(offset) if place.reader else {"offset": offset})}

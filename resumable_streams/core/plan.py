@@ -1,8 +1,9 @@
 """A plan: the immutable description of a stream, from which any lane can be opened at any position."""
 
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import cloudpickle
 import msgspec
@@ -11,9 +12,10 @@ from torch.utils.data import get_worker_info
 
 from ..errors import ResumableError, logger
 from .block import Block
-from .cursor import Cursor
 from .description import Description
+from .inheritance import NOTHING, Inheritance
 from .lane import Lane
+from .ledger import Tally
 from .node import Node, walk
 from .origins import with_origin_column
 from .position import Position
@@ -59,17 +61,17 @@ class Plan:
         logger.info("The data is divided into %d lanes.", lanes)
         return replace(plan, root=plan.root.resolve(lanes), lanes=lanes)
 
-    def lane(self, index: int, epoch: int) -> Lane:
-        return Lane(index, self.lanes, epoch, self.seed, self.rules)
+    def lane(self, index: int, epoch: int, inherited: Inheritance = NOTHING, *, recovering: bool = False) -> Lane:
+        tally = Tally(recovering=recovering)
+        return Lane(index, self.lanes, epoch, self.seed, self.rules, inherited=inherited, tally=tally)
 
-    def open(self, index: int, epoch: int, position: Position) -> Cursor:
-        lane = self.lane(index, epoch)
-        return Cursor(map(self._handed_on, self.root.open(lane, position)), position, lane.close)
+    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
+        """The top of a lane. Its blocks have receipts in place of origins, which end in `origin_column` if at all."""
+        return map(partial(self._handed_on, lane.tally), self.root.open(lane, position))
 
-    def _handed_on(self, block: Block) -> Block:
-        """The top of a lane, where origins end: in `origin_column`, if there is one."""
+    def _handed_on(self, tally: Tally, block: Block) -> Block:
         rows = with_origin_column(block.rows, block.origins, self.origin_column) if self.origin_column else block.rows
-        return Block(rows, [], block.start, block.end)
+        return Block(rows, tally.receipts(block.origins), block.start, block.end)
 
     @cached_property
     def description(self) -> Description:

@@ -34,5 +34,10 @@ class CountingAnchor(StageAnchor):
     """How many of the parent's rows come before `parent`."""
 
 
+class BlockwiseAnchor(CountingAnchor, total=False):
+    regroups: bool
+    """Whether a batched map has been seen to give other rows than one for each of its inputs, in their order."""
+
+
 def at(anchor: Mapping[str, object] | list[Position]) -> Position:
     return {"at": anchor}

@@ -114,7 +114,7 @@ class Arrow(TableReader):
                 start = max(start, anchor["row"])
             after: Anchor | None = None if number == numbers[-1] else {"mark": mark, "batch": number + 1, "row": 0}
             here: Anchor = {"mark": mark, "batch": number}
-            yield from self._slices(file, batch, range(start, stop), here, after, file.size * (number + 1) // count)
+            yield from self._slices(file, batch, range(start, stop), here, after, whole.byte_after(number + 1, count))
 
     def _read_messages(self, file: File, anchor: ArrowStreamAnchor | None) -> Iterator[Records]:
         stream = ByteStream(file, anchor or {"offset": 0}, file.size)

@@ -65,8 +65,12 @@ class Piece(NamedTuple):
     first: int = 0
     stop: int | None = None
     """Only records with offsets from `first` up to `stop` are selected, by `take` and `skip`."""
-    every: tuple[int, int] | None = None
-    """(1, 3) means that three lanes read the whole shard, and this one keeps its rows 1, 4, 7 and so on."""
+    turns: int = 1
+    """With 3, three lanes read the whole shard and take its rows in turn. `lo` and `hi` say which third this has."""
+    outer: tuple[int, int, int] | None = None
+    """The `lo`, `hi` and `grain` of the piece that this one was cut from when the run changed."""
+    file: int = 0
+    """The shard's number in its source's list."""
     random_key: int | None = None
     """Seeds the random numbers that a user's generator draws. Without it they depend on the shard's name alone."""
 
@@ -79,13 +83,23 @@ class Piece(NamedTuple):
         first, stop = self.first, total if self.stop is None else self.stop
         start, end = max(start, first), min(end, stop)
 
-        def cut(byte: int) -> int:
+        def cut(byte: int, grain: int) -> int:
             row = min(end, max(start, first + (stop - first) * byte // self.shard.size))
-            if (end - start) * self.shard.size > self.grain * (stop - first):
+            if (end - start) * self.shard.size > grain * (stop - first):
                 return row
             return start if 2 * row < start + end else end
 
-        return range(cut(self.lo), cut(self.hi)) if start < end else range(0)
+        if start >= end:
+            return range(0)
+        lo, hi, grain = self.outer or (self.lo, self.hi, self.grain)
+        low, high = cut(lo, grain), cut(hi, grain)
+        edges = {lo: low, hi: high}
+        return range(*(edges.get(byte, min(high, max(low, cut(byte, 0)))) for byte in (self.lo, self.hi)))
+
+    def byte_after(self, row: int, total: int) -> int:
+        """The first byte at which a piece can start without the rows before `row`. See `rows_of`."""
+        stop = total if self.stop is None else self.stop
+        return -(-self.shard.size * (row - self.first) // (stop - self.first))
 
 
 class Records(NamedTuple):
@@ -95,11 +109,11 @@ class Records(NamedTuple):
     anchor: Anchor | None
     """Pass this to `read` to get the rows after these. It is None when the piece is known to end here."""
     consumed: int
-    """The number of bytes of the shard that lie before the end of these rows, for reports of progress."""
+    """About how many bytes of the shard lie before the end of these rows. A piece that starts there has none."""
     offsets: Callable[[], Sequence[int]] = list
     """Gives each row's offset; offsets rise within a file. It is a function because few streams need them."""
-    bad: int = 0
-    """How many bad records were skipped among these rows."""
+    bad: Sequence[int] = ()
+    """The offsets of the bad records that were skipped among these rows."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -72,7 +72,7 @@ class Csv(TextualReader):
         for offsets, records, end, last in record_blocks(stream, self._pattern()):
             rows: list[Row] = []
             places: list[int] = []
-            bad = 0
+            bad: list[int] = []
             for offset, outcome in self._parse(offsets, records, kinds):
                 if not isinstance(outcome, MisfitError):
                     rows.append(outcome)
@@ -81,7 +81,7 @@ class Csv(TextualReader):
                 if rows and not self.skip_bad:
                     yield Records(rows, _anchor(stream, offset, names), stream.consumed, places.copy)
                 self.refuse_row(file, offset, outcome.problem, outcome.column)
-                bad += 1
+                bad.append(offset)
             after = None if last else _anchor(stream, end, names)
             yield Records(rows, after, stream.consumed, places.copy, bad)
 

@@ -122,7 +122,7 @@ class LineReader(TextualReader):
     def _one_by_one(self, stream: ByteStream, lines: Lines) -> Iterator[Records]:
         rows: list[Row] = []
         offsets: list[int] = []
-        bad = 0
+        bad: list[int] = []
         for offset, outcome in self.parse_carefully(stream.file, lines):
             if not isinstance(outcome, MisfitError):
                 rows.append(outcome)
@@ -132,7 +132,7 @@ class LineReader(TextualReader):
                 yield Records(rows, stream.anchor(offset), stream.consumed, offsets.copy)
             note = "" if stream.plain else " (the offset counts decoded bytes)"
             self.refuse_row(stream.file, offset, outcome.problem + note, outcome.column)
-            bad += 1
+            bad.append(offset)
         yield Records(rows, _after(stream, lines), stream.consumed, offsets.copy, bad)
 
 

@@ -101,7 +101,7 @@ class Parquet(TableReader):
             stop = part.row + len(part.table)
             table, offsets = self._filtered(part)
             after = anchor_at(stop, part.after) if stop < last_row else None
-            consumed = file.size * stop // footer.rows
+            consumed = piece.byte_after(stop, footer.rows)
             yield from self.table_records(file, table.select(columns), offsets, anchor_at, after, consumed)
 
     def _wanted(self, footer: Footer, piece: Piece, row: int) -> list[Wanted]:

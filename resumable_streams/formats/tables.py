@@ -74,7 +74,7 @@ class TableReader(Reader):
                 self.refuse_row(file, offsets[index], misfit.problem, misfit.column)
             rows = [row for index, row in enumerate(rows) if index not in misfits]
         kept = [offset for index, offset in enumerate(offsets) if index not in misfits] if misfits else offsets
-        yield Records(rows, after, consumed, lambda: kept, len(misfits))
+        yield Records(rows, after, consumed, lambda: kept, [offsets[index] for index in sorted(misfits)])
 
     def _rows(self, table: pa.Table) -> tuple[list[Row], dict[int, MisfitError]]:
         fields = {field.name: field for field in self.schema or () if field.name in self.wanted}

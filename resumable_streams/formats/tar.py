@@ -74,7 +74,7 @@ class WebDataset(Reader):
             row = self._row(stream.file.shard.url, key, sample)
         except MisfitError as misfit:
             self.refuse_row(stream.file, sample[0].offset, misfit.problem, misfit.column)
-            return Records([], after, stream.consumed, bad=1)
+            return Records([], after, stream.consumed, bad=[sample[0].offset])
         return Records([row], after, stream.consumed, [sample[0].offset].copy)
 
     def _row(self, url: str, key: str, sample: list[Member]) -> Row:

@@ -148,7 +148,7 @@ class _Translator:
         function = (node.mask_function or bool) if filters else node.function
         if getattr(node, "is_batch_accumulate_arrow_table_function", False):
             grouped = Group(parents=(parent,), columns=node.function.keywords["columns"])
-            return _Part(ShardByRow(parents=(grouped,), reason="batch(by_column=)"))
+            return _Part(ShardByRow(parents=(grouped,), reason="batch(by_column=)", keeps_numbers=False))
         if renaming := column_changes.renaming_of(node):
             renamed = self._convert(parent, renaming, columns=renaming.description)
             return _Part(renamed, columns.renamed(renaming.new_name))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..core.block import Block
 from ..core.randomness import key_of
 from ..state.progress import Counts, counts_in
-from ..state.snapshot import LaneSnapshot, Snapshot
+from ..state.snapshot import Snapshot
 from .collate import Collator, Seed
 from .peers import NoPeers
 from .steps import LaneFailed, Step, Steps
@@ -78,7 +78,7 @@ class Running:
             return start
         lanes = dict(start.lanes)
         for lane, (count, block, place) in used.items():
-            lanes[lane] = LaneSnapshot(lanes[lane].rows + count, block.position(place))
+            lanes[lane] = lanes[lane].after(count, block, place)
         batches += start.batches or 0
         return replace(start, lanes=lanes, turn=last.turn, rows=last.rows_after, batches=batches, finished=False)
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.round_robin import ENDLESS, shares_of
-from ..state.snapshot import LaneSnapshot, Snapshot
+from ..state.lane_snapshot import LaneSnapshot
+from ..state.snapshot import Snapshot
+from ..state.trail import Trail
 from .peers import NoPeers, Tag
 
 
@@ -20,8 +22,8 @@ def skip_rows(snapshot: Snapshot, count: int, peers: NoPeers, tag: Tag) -> tuple
         for number, lane in lanes.items():
             passed = lane.rows - snapshot.lanes[number].rows
             if (due := int(shares[number]) - passed) > 0:
-                position, moved = plan.root.advance(plan.lane(number, snapshot.epoch), lane.position, due)
-                lanes[number] = LaneSnapshot(lane.rows + moved, position)
+                lanes[number] = _advanced(replace(snapshot, lanes=lanes), number, due)
+                moved = lanes[number].rows - lane.rows
                 ended |= {number: passed + moved} if moved < due else {}
         # The other lanes must make up for those that ended.
         ended = {number: size for each in peers.gather(tag, ended) for number, size in each.items()}
@@ -31,3 +33,11 @@ def skip_rows(snapshot: Snapshot, count: int, peers: NoPeers, tag: Tag) -> tuple
                 snapshot, lanes=lanes, turn=turn, rows=snapshot.rows + total * snapshot.world_size // peers.size
             ), total
         sizes[list(ended)] = list(ended.values())
+
+
+def _advanced(snapshot: Snapshot, number: int, count: int) -> LaneSnapshot:
+    before, lane = snapshot.lanes[number], snapshot.lane(number)
+    position, moved = snapshot.plan.root.advance(lane, before.position, count)
+    return LaneSnapshot(
+        before.rows + moved, position, Trail(before.trail or {}, [lane.tally.pending]), before.inherited
+    )

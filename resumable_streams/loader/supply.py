@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from ..core.block import Block, Row
 from ..core.cursor import Cursor
 from ..state.snapshot import Snapshot
+from ..state.trail import Trailing
 from . import order, wire
 from .children import Children, ignore_sigterm, portable
 
@@ -48,13 +49,14 @@ class Buffer:
     Each is kept with its block and its number in that block, which together give the lane's position after it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, trailing: Trailing) -> None:
+        self._trailing = trailing
         self.rows: deque[tuple[Row, Block, int]] = deque()
         self.status = order.LIVE
         self.error: Exception | None = None
 
     def add(self, chunk: Chunk) -> None:
-        for block in chunk.blocks:
+        for block in map(self._trailing, chunk.blocks):
             self.rows.extend([(row, block, used) for used, row in enumerate(block.rows, 1)])
         self.status, self.error = chunk.status, chunk.error
 
@@ -77,14 +79,14 @@ def _read_chunk(cursor: Cursor, count: int) -> Chunk:
 
 
 def _open(snapshot: Snapshot) -> dict[int, Cursor]:
-    return {lane: snapshot.plan.open(lane, snapshot.epoch, at.position) for lane, at in snapshot.lanes.items()}
+    return {lane: snapshot.open(lane) for lane in snapshot.lanes}
 
 
 class Supply:
     """Reads the lanes in the calling process."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.buffers = {lane: Buffer() for lane in snapshot.lanes}
+        self.buffers = {lane: Buffer(snapshot.trailing(lane)) for lane in snapshot.lanes}
         self._snapshot = snapshot
         self._cursors: dict[int, Cursor] = {}
 

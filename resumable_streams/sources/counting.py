@@ -35,7 +35,7 @@ def pieces_between(reader: Reader, shards: Sequence[Shard], start: Cut, stop: Cu
         return reader.offsets_are_bytes and reader.splits(shard)
 
     # An offset can be past the file's size, when the file's name hides that it is compressed.
-    pieces = [Piece(shard, 0, shard.size) for shard in shards[: stop[0] + 1 if stop else None]]
+    pieces = [Piece(each, 0, each.size, file=file) for file, each in enumerate(shards[: stop[0] + 1 if stop else None])]
     if stop and stop[0] < len(pieces):
         piece = pieces[stop[0]]
         pieces[stop[0]] = piece._replace(

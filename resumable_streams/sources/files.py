@@ -9,8 +9,10 @@ from typing import ClassVar, TypedDict, cast
 from ..core.block import Block, resume
 from ..core.cursor import Cursor
 from ..core.description import Settings
+from ..core.inheritance import unpacked
 from ..core.lane import Lane
 from ..core.node import Node, within
+from ..core.portion import Portion, Share
 from ..core.position import START, Position, at
 from ..core.randomness import key_of
 from ..core.round_robin import RoundRobin
@@ -23,7 +25,7 @@ from ..storage.settings import Shard
 from .counting import Cut, estimate_rows, locate, pieces_between
 from .file_list import FileList
 from .partition import Partition, basename
-from .span_reader import SpanReader
+from .span_reader import Assigned, Span, SpanReader
 
 
 class FilesAnchor(TypedDict, total=False):
@@ -79,16 +81,64 @@ class Files(Node):
 
     def read(self, lane: Lane, anchor: FilesAnchor) -> Iterator[Block]:
         """Not a generator, so that the downloads of all lanes start together, when they are opened."""
-        share = self._share(lane, anchor.get("generation", 0))
-        count = min(self.streams, sum(piece.lo < piece.hi for piece in share) or min(1, len(share)))
-        spans = Partition(share, max(1, count), self._reader.splits)
-        self._skips.expect(lane.index, len(share), sum(piece.hi - piece.lo for piece in share))
+        spans = self.spans(lane, anchor.get("generation", 0))
+        sizes = [part.portion.size for span in spans for part in span.parts]
+        self._skips.expect(lane.index, len(sizes), sum(sizes))
         root, cursors = self.files.summary["root"], {}
-        for number, position in enumerate(anchor["streams"] or [START] * count):
-            lane.open_files.add(read_ahead := ReadAhead(count, resumed=bool(anchor["streams"])))
-            span = SpanReader(self._reader, root, spans.share(number), lane, read_ahead, self._skips)
-            cursors[number] = Cursor(span.open(position), position)
+        for number, (span, position) in enumerate(zip(spans, anchor["streams"] or [START] * len(spans))):
+            lane.open_files.add(read_ahead := ReadAhead(len(spans), resumed=bool(anchor["streams"])))
+            cursors[number] = Cursor(SpanReader(span, root, lane, read_ahead, self._skips).open(position), position)
         return self._blocks(anchor, RoundRobin(cursors, anchor["turn"]))
+
+    def spans(self, lane: Lane, generation: int = 0) -> list[Span]:
+        """What the lane reads on this pass, as the lists of portions that it takes rows from in turn."""
+        if inherited := lane.inherited_pass:
+            key, spans = self._random_key(lane), unpacked(inherited, self.whole_file)
+            return [Span(number, [self._assigned(each, key) for each in span]) for number, span in enumerate(spans)]
+        share = self._share(lane, generation)
+        count = min(self.streams, sum(piece.lo < piece.hi for piece in share) or min(1, len(share)))
+        partition = Partition(share, max(1, count), self.splits)
+        return [
+            Span(span_number(generation, number), list(map(self._as_portion, partition.share(number))))
+            for number in range(count)
+        ]
+
+    def splits(self, shard: Shard) -> bool:
+        return self._reader.splits(shard)
+
+    def _as_portion(self, piece: Piece) -> Assigned:
+        reader, size = self._reader, piece.shard.size
+        keys = () if reader.seeks else (piece.random_key,)
+        is_part = piece.hi - piece.lo < size
+        if not reader.splits(piece.shard):
+            share = Share(piece.lo, piece.hi, size, piece.turns) if is_part else None
+            portion = Portion(file=piece.file, hi=size, share=share, keys=keys)
+            return Assigned(portion, piece._replace(lo=0, hi=size), reader)
+        outer = (piece.lo, piece.hi, piece.grain) if is_part and not reader.offsets_are_bytes else None
+        return Assigned(Portion(file=piece.file, lo=piece.lo, hi=piece.hi, outer=outer, keys=keys), piece, reader)
+
+    def _assigned(self, portion: Portion | None, random_key: int | None) -> Assigned:
+        if portion is None:
+            return Assigned(Portion(hi=0), Piece(Shard("", 0), 0, 0), self._reader)
+        if not (self._reader.seeks or portion.keys):
+            portion = portion.but(keys=(random_key,))
+        piece = self.selection[portion.file]._replace(
+            lo=portion.lo, hi=portion.hi, outer=portion.outer, random_key=portion.keys[0] if portion.keys else None
+        )
+        return Assigned(portion, piece, self._reader_by_rules_1 if portion.rules == 1 else self._reader)
+
+    @cached_property
+    def _reader_by_rules_1(self) -> Reader:
+        return self._reader.following(1)
+
+    @cached_property
+    def selection(self) -> dict[int, Piece]:
+        """By its number, each file that `take` and `skip` leave rows of."""
+        return {piece.file: piece for piece in self.selected(self.files.shards)}
+
+    def whole_file(self, file: int) -> Portion:
+        piece = self.selection[file]
+        return Portion(file=file, lo=piece.lo, hi=piece.hi)
 
     def _blocks(self, anchor: FilesAnchor, spans: RoundRobin) -> Iterator[Block]:
         given, limit = anchor["given"], self.found.get("limit")
@@ -108,12 +158,15 @@ class Files(Node):
     def _share(self, lane: Lane, generation: int) -> list[Piece]:
         order = self.key(lane.at_cycle_start()) if self.shuffle else None
         partition = self._partitions(lane.count, lane.even, order, lane.rules, lane.epoch, generation)
-        random_key = None
-        if lane.rules.separates_random_numbers:
-            # `take` and `skip` must cut a generator's rows at the same place in every epoch.
-            random_key = self.key(lane, lane.branch) if self.rows == (0, None) else 0
+        random_key = self._random_key(lane)
         share = [piece._replace(grain=partition.grain, random_key=random_key) for piece in partition.share(lane.share)]
         return _shuffled(share, self.key(lane), lane.rules) if self.shuffle and lane.lap != lane.cycle else share
+
+    def _random_key(self, lane: Lane) -> int | None:
+        if not lane.rules.separates_random_numbers:
+            return None
+        # `take` and `skip` must cut a generator's rows at the same place in every epoch.
+        return self.key(lane, lane.branch) if self.rows == (0, None) else 0
 
     @cached_property
     def _partitions(self) -> Callable[..., Partition]:
@@ -189,6 +242,11 @@ class Files(Node):
         else:
             lines.append("  a shard goes whole to one lane; with fewer shards than lanes, several lanes read each")
         return "\n".join(lines)
+
+
+def span_number(generation: int, number: int) -> int:
+    """Tells apart, in the ledger, the spans of the lists of files that a version-1 state can have."""
+    return (generation << 20) + number
 
 
 def _shuffled(pieces: list[Piece], key: int, rules: Rules) -> list[Piece]:

@@ -1,7 +1,8 @@
 """A map-style dataset as a source. Lanes take its indices in turn, so the global order is the same on any number."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, TypedDict, cast
 
 import numpy as np
@@ -10,18 +11,26 @@ from ..core.block import Block, Row
 from ..core.description import Settings
 from ..core.lane import Lane
 from ..core.node import Node, within
-from ..core.origins import OriginsInFile, Place
+from ..core.origins import Origin, OriginsInPlace, Place, Stretch
+from ..core.portion import Portion, Step, Unread
 from ..core.position import Position, at
-from ..core.randomness import permute, seeded
+from ..core.randomness import Indices, permute, seeded
 
 _AT_ONCE = 1024  # indices permuted
 _BATCH = 32  # rows fetched from a plain table
-_NO_FILE = Place()
+_LONGEST_BLOCK = 1 << 16  # of a stage that `advance` can stop inside
 
 
-class IndexedAnchor(TypedDict):
+class _Read(TypedDict):
     read: int
     """How many items the lane has given."""
+
+
+class IndexedAnchor(_Read, total=False):
+    """After a change, it also has the number of the open portion and that of its next row."""
+
+    piece: int
+    row: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,26 +53,51 @@ class Indexed(Node):
     def estimate_length(self) -> float:
         return self.length
 
-    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        done, step = _count(position), _BATCH if self.plain else 1
+    def portions(self, lane: Lane) -> list[Portion]:
+        """What the lane reads on this pass."""
+        if inherited := lane.inherited_pass:
+            return [each if isinstance(each, Portion) else Portion(hi=0) for each in inherited.spans[0]]
         size = len(range(lane.share, self.length, lane.count))
-        while done < size:
-            places = np.arange(done, min(size, done + _AT_ONCE))
-            if self.shuffle and lane.lap != lane.cycle:  # a share keeps its items through a cycle, in a new order
-                places = permute(self.key(lane, lane.share), places, size)
-            indices = lane.share + lane.count * places
-            if self.shuffle:
-                indices = permute(self.key(lane.at_cycle_start()), indices, self.length)
-            chosen = (indices + self.rows[0]).tolist()
-            for start in range(0, len(chosen), step):
-                rows = self._load(part := chosen[start : start + step], lane)
-                yield Block(
-                    rows,
-                    OriginsInFile(_NO_FILE, part.copy, range(len(part))),
-                    _position(done),
-                    _position(done + len(rows)),
-                )
-                done += len(rows)
+        # A share keeps its items through a cycle, in a new order on each lap.
+        in_share = self.key(lane, lane.share) if self.shuffle and lane.lap != lane.cycle else None
+        overall = self.key(lane.at_cycle_start()) if self.shuffle else None
+        order = (Step(lane.share, lane.count, in_share, size), Step(self.rows[0], 1, overall, self.length))
+        return [Portion(hi=size, order=order)]
+
+    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
+        anchor, step = _anchor_of(position), _BATCH if self.plain else 1
+        anchor = self._after(lane, anchor, position.get("skip", 0), lane.tally.rebuilt)
+        for place, rows in self._unread(lane, anchor):
+            for start in range(0, len(rows), step):
+                part, before = rows[start : start + step], anchor
+                anchor = _moved(lane, anchor, len(part), place.stretch.portion, place.first + part[-1] + 1)
+                items = self._load([place.offsets()[row] for row in part], lane)
+                yield Block(items, OriginsInPlace(place, part), at(before), at(anchor))
+
+    def _unread(self, lane: Lane, anchor: IndexedAnchor) -> Iterator[tuple[Place, Sequence[int]]]:
+        """The rows after `anchor`, in parts. Their offsets are their indices."""
+        for number, portion in unread_in(self.portions(lane), anchor):
+            stretch, unread = Stretch(lane.route, 0, number), Unread(portion)
+            for first in range(portion.start, portion.hi, _AT_ONCE):
+                rows = np.arange(first, min(portion.hi, first + _AT_ONCE))
+                place = Place(stretch, first, offsets=partial(_indices, portion, rows))
+                yield place, unread.among(first, len(rows))
+
+    def _after(
+        self, lane: Lane, anchor: IndexedAnchor, count: int, tell: Callable[[Sequence[Origin]], None]
+    ) -> IndexedAnchor:
+        """The anchor up to `count` rows on. `tell` gets the origins of the rows that a block above may still hold."""
+        if not lane.inherited_pass and count > _LONGEST_BLOCK:
+            read = max(anchor["read"], min(anchor["read"] + count, self.portions(lane)[0].hi) - _LONGEST_BLOCK)
+            anchor, count = IndexedAnchor(read=read), count - (read - anchor["read"])
+        parts = self._unread(lane, anchor)
+        while count and (part := next(parts, None)):
+            place, rows = part[0], part[1][:count]
+            if rows:
+                tell(OriginsInPlace(place, rows))
+                anchor = _moved(lane, anchor, len(rows), place.stretch.portion, place.first + rows[-1] + 1)
+                count -= len(rows)
+        return anchor
 
     def _load(self, indices: list[int], lane: Lane) -> list[Row]:
         if self.plain:
@@ -75,9 +109,9 @@ class Indexed(Node):
         return rows
 
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
-        done = _count(position)
-        count = min(count, len(range(lane.share, self.length, lane.count)) - done)
-        return _position(done + count), count
+        anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.tally.rebuilt)
+        after = self._after(lane, anchor, count, lane.tally.passed)
+        return at(after), after["read"] - anchor["read"]
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
         return replace(self, shuffle=True, seed=seed)
@@ -92,10 +126,31 @@ class Indexed(Node):
         return f"map-style source of {self.length:,} items: the state is a count, and no passed item is loaded"
 
 
-def _position(done: int) -> Position:
-    return at(IndexedAnchor(read=done))
+def _anchor_of(position: Position) -> IndexedAnchor:
+    return cast(IndexedAnchor | None, position["at"]) or IndexedAnchor(read=0)
 
 
-def _count(position: Position) -> int:
-    anchor = cast(IndexedAnchor | None, position["at"])
-    return (anchor["read"] if anchor else 0) + position.get("skip", 0)
+def _moved(lane: Lane, anchor: IndexedAnchor, count: int, portion: int, row: int) -> IndexedAnchor:
+    read = anchor["read"] + count
+    return IndexedAnchor(read=read, piece=portion, row=row) if lane.inherited_pass else IndexedAnchor(read=read)
+
+
+def next_row(anchor: IndexedAnchor) -> tuple[int, int]:
+    """The number of the open portion, and of the next row in it."""
+    return anchor.get("piece", 0), anchor.get("row", anchor["read"])
+
+
+def unread_in(portions: list[Portion], anchor: IndexedAnchor) -> Iterator[tuple[int, Portion]]:
+    """The portions that have rows after `anchor`, with their numbers. The one that is open begins at the anchor."""
+    first, row = next_row(anchor)
+    for number, portion in enumerate(portions[first:], first):
+        portion = portion.but(at=max(row, portion.at)) if number == first else portion
+        if portion.start < portion.hi:
+            yield number, portion
+
+
+def _indices(portion: Portion, rows: Indices) -> list[int]:
+    for start, stride, key, size in portion.order:
+        rows = start + stride * (rows if key is None else permute(key, rows, size))
+    indices: list[int] = rows.tolist()
+    return indices

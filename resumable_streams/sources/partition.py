@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
-from ..core.randomness import GOLDEN, key_of
+from ..core.randomness import key_of
 from ..formats.base import Piece
 from ..storage.settings import Shard
 
@@ -17,7 +17,7 @@ class Partition:
     """Cuts `pieces` into `count` disjoint shares.
 
     A shard that does not split goes whole to one share. In an `even` partition a large one is shared instead: each
-    share that it reaches into reads all of it and keeps its part of the rows (`keeps`). With
+    share that it reaches into reads all of it and keeps its part of the rows (`Share`). With
     `share_few`, that also happens when there are fewer such shards than shares.
 
     A piece of 0 bytes is a damaged file that one share must report. It follows the end of the piece before it, and
@@ -85,8 +85,7 @@ class Partition:
             parts = min(readers[number], sizes[number])  # a part of 0 bytes would be taken for a damaged file
             edges = [sizes[number] * part // parts for part in range(parts + 1)]
             shares += [
-                [(number, piece._replace(lo=edges[part], hi=edges[part + 1], every=(part, parts)))]
-                for part in range(parts)
+                [(number, piece._replace(lo=edges[part], hi=edges[part + 1], turns=parts))] for part in range(parts)
             ]
         return shares + [[] for _ in range(self._count - len(shares))]
 
@@ -100,14 +99,6 @@ class Partition:
             shares[(first + index) % self._count].append((number, piece))
             heapq.heapreplace(loads, (load + piece.hi - piece.lo, index))
         return shares
-
-
-def keeps(piece: Piece, row: int) -> bool:
-    """Whether a piece of a shared shard owns the shard's row number `row`."""
-    if piece.every:
-        return row % piece.every[1] == piece.every[0]
-    # Steps of the golden ratio send the rows to each range of bytes at an even rate, whatever its size.
-    return piece.lo <= (row * GOLDEN & (1 << 64) - 1) * piece.shard.size >> 64 < piece.hi
 
 
 def basename(shard: Shard) -> str:

@@ -1,13 +1,13 @@
-"""Reading a span: a list of pieces, one after another, with the next one opened before it is needed."""
+"""Reading a span: a list of portions, one after another, with the next one opened before it is needed."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple, TypedDict, cast
 
 from ..core.block import Block, Row, resume
 from ..core.lane import Lane
-from ..core.origins import OriginsInFile, Place
+from ..core.origins import OriginsInPlace, Place, Stretch
+from ..core.portion import Portion, Unread
 from ..core.position import Position, at
 from ..core.skips import SkipCounter
 from ..errors import BadDataError, LimitError, logger
@@ -15,14 +15,13 @@ from ..formats.base import Anchor, Piece, Reader, Records
 from ..storage.background import Task
 from ..storage.file import ReadAhead
 from ..storage.settings import protocol_of, redact
-from .partition import keeps
 
-GONE = "gone"  # the recipe of a shard that has been removed or changed since it was given to a lane
+GONE = "gone"  # the recipe of a shard that a version-1 state lists, and that has been removed or changed
 
 
 class _BetweenFiles(TypedDict):
     piece: int
-    """The number of the piece that is open, or comes next."""
+    """The number of the portion that is open, or comes next."""
     read: int
     """The span's bytes before this anchor."""
     bad_rows: int
@@ -38,23 +37,35 @@ class SpanAnchor(_BetweenFiles, total=False):
     into: int
     """The bytes of `read` that are in this file."""
     row: int
-    """How many rows the reader has given for this piece."""
+    """How many records of this portion come before `place`. Rules 1 leave out the bad ones."""
 
 
-class _Kept(NamedTuple):
-    """The rows of one block of a reader that belong to this lane."""
+class Assigned(NamedTuple):
+    """A portion of a file, with the reader and the piece that give its records."""
 
-    rows: list[Row]
-    offsets: Callable[[], Sequence[int]]
-    records: Records
-    rows_read: int
+    portion: Portion
+    piece: Piece
+    reader: Reader
+
+
+class Span(NamedTuple):
+    number: int
+    parts: Sequence[Assigned]
+
+
+def unread_in(span: Span, anchor: SpanAnchor | None) -> Iterator[tuple[int, Portion]]:
+    """The portions that have rows after `anchor`, with their numbers. The one that is open begins at the anchor."""
+    for number in range(anchor["piece"] if anchor else 0, len(span.parts)):
+        portion = span.parts[number].portion
+        if anchor and number == anchor["piece"] and "place" in anchor:
+            byte = portion.start + (portion.hi - portion.start) * anchor["into"] // max(1, portion.size)
+            portion = portion.but(place=anchor["place"], row=anchor["row"], at=byte, reach=max(byte, portion.reach))
+        yield number, portion
 
 
 class SpanReader:
-    def __init__(
-        self, reader: Reader, root: str, pieces: Sequence[Piece], lane: Lane, read_ahead: ReadAhead, skips: SkipCounter
-    ) -> None:
-        self._reader, self._root, self._pieces, self._lane = reader, root, pieces, lane
+    def __init__(self, span: Span, root: str, lane: Lane, read_ahead: ReadAhead, skips: SkipCounter) -> None:
+        self._number, self._parts, self._root, self._lane = span.number, span.parts, root, lane
         self._read_ahead, self._skips = read_ahead, skips
         self._early: dict[int, Task[Iterator[Records]]] = {}
 
@@ -64,43 +75,36 @@ class SpanReader:
         return resume(self._blocks(anchor), position, self._lane, one_file=True)
 
     def _open_early(self, number: int, place: Anchor | None) -> None:
-        if number in self._early or number >= len(self._pieces) or not self._reader.seeks:
+        if number in self._early or number >= len(self._parts):
             return
-        piece = self._pieces[number]
-        if piece.shard.recipe != GONE and protocol_of(piece.shard.url) != "file":
-            self._early[number] = Task(lambda: _primed(self._read(piece, place)), decodes=True)
+        _, piece, reader = part = self._parts[number]
+        if reader.seeks and piece.shard.recipe != GONE and protocol_of(piece.shard.url) != "file":
+            self._early[number] = Task(lambda: _primed(self._read(part, place)), decodes=True)
 
-    def _read(self, piece: Piece, place: Anchor | None) -> Iterator[Records]:
-        whole = piece._replace(lo=0, hi=piece.shard.size)
-        return self._reader.read(piece if self._reader.splits(piece.shard) else whole, place, self._read_ahead)
-
-    def _is_shared(self, piece: Piece) -> bool:
-        """Whether other lanes read the same bytes, and keep other rows of them."""
-        return not self._reader.splits(piece.shard) and piece.hi - piece.lo < piece.shard.size
+    def _read(self, part: Assigned, place: Anchor | None) -> Iterator[Records]:
+        return part.reader.read(part.piece, place or part.portion.place, self._read_ahead)
 
     def _blocks(self, anchor: SpanAnchor) -> Iterator[Block]:
-        for number in range(anchor["piece"], len(self._pieces)):
-            piece = self._pieces[number]
-            place = Place(redact(piece.shard.url) or piece.shard.name, self._reader, self._skips)
-            counts_damage = not self._is_shared(piece) or piece.lo == 0  # of the lanes that share a file, one does
+        for number in range(anchor["piece"], len(self._parts)):
+            portion, _, reader = self._parts[number]
+            counts_damage = not portion.share or portion.share.lo == 0  # of the lanes that share a file, one does
             damaged = False
             try:
-                for kept in self._kept(number, anchor):
-                    bad = kept.records.bad if counts_damage else 0
-                    after = self._after(anchor, kept.records.anchor, kept.records.consumed, kept.rows_read)
+                for rows, origins, records, row in self._unread(number, anchor):
+                    bad = len(records.bad) if counts_damage else 0
+                    after = self._after(anchor, records.anchor, records.consumed, row)
                     after["bad_rows"] += bad
-                    self._skips.read(len(kept.records.rows) + bad, after["read"] - anchor["read"])
+                    self._skips.read(len(records.rows) + bad, after["read"] - anchor["read"])
                     if bad:
                         self._skips.skipped_rows(bad)
-                    origins = OriginsInFile(place, kept.offsets, range(len(kept.rows)))
-                    yield Block(kept.rows, origins, at(anchor), at(after))
+                    yield Block(rows, origins, at(anchor), at(after))
                     anchor = after
-                    self._read_ahead.blocks += bool(kept.rows)
-                    left = piece.hi - piece.lo - anchor["into"] if "into" in anchor else 0
-                    if kept.rows and left <= self._read_ahead.ahead:
+                    self._read_ahead.blocks += bool(rows)
+                    left = portion.size - anchor["into"] if "into" in anchor else 0
+                    if rows and left <= self._read_ahead.ahead:
                         self._open_early(number + 1, None)
             except BadDataError as error:
-                if isinstance(error, LimitError) or not self._reader.skip_bad:
+                if isinstance(error, LimitError) or not reader.skip_bad:
                     raise
                 logger.warning("Skipping the rest of a damaged file: %s", error)
                 damaged = counts_damage
@@ -112,52 +116,62 @@ class SpanReader:
                 yield Block([], [], at(anchor), at(after))
                 anchor = after
 
-    def _after(self, anchor: SpanAnchor, place: Anchor | None, consumed: int, rows_read: int) -> SpanAnchor:
-        """The anchor at a later `place` in the same piece. Without a place, the anchor after that piece."""
-        piece, before = self._pieces[anchor["piece"]], anchor["read"] - anchor.get("into", 0)
-        size, bad_rows, bad_files = piece.hi - piece.lo, anchor["bad_rows"], anchor["bad_files"]
+    def _after(self, anchor: SpanAnchor, place: Anchor | None, consumed: int, row: int) -> SpanAnchor:
+        """The anchor at a later `place` in the same portion. Without a place, the anchor after that portion."""
+        portion, piece, _ = self._parts[anchor["piece"]]
+        before, bad_rows, bad_files = anchor["read"] - anchor.get("into", 0), anchor["bad_rows"], anchor["bad_files"]
+        size, start = portion.size, portion.start
         if place is None:
             return SpanAnchor(piece=anchor["piece"] + 1, read=before + size, bad_rows=bad_rows, bad_files=bad_files)
-        if self._reader.splits(piece.shard):
-            into = min(piece.hi, max(piece.lo, consumed)) - piece.lo
-        else:
-            into = size * min(consumed, piece.shard.size) // piece.shard.size
+        into = size * (min(portion.hi, max(start, consumed)) - start) // max(1, portion.hi - start)
         return SpanAnchor(
             piece=anchor["piece"],
             read=before + into,
             bad_rows=bad_rows,
             bad_files=bad_files,
             into=into,
-            row=rows_read,
+            row=row,
             file=self._root + piece.shard.name,
             size=piece.shard.size,
             place=place,
         )
 
-    def _kept(self, number: int, anchor: SpanAnchor) -> Iterator[_Kept]:
-        piece, row = self._pieces[number], anchor.get("row", 0)
+    def _unread(self, number: int, anchor: SpanAnchor) -> Iterator[tuple[list[Row], OriginsInPlace, Records, int]]:
+        """For each block of the reader: this lane's rows, their origins, the block, and the next row's number."""
+        portion, piece, reader = part = self._parts[number]
         if piece.shard.recipe == GONE:
             self._lane.rebuilding.disturbances += 1
             return
-        shared, early = self._is_shared(piece), self._early.pop(number, None)
-        for records in early.result() if early else self._read(piece, anchor.get("place")):
-            rows, first_row, row = records.rows, row, row + len(records.rows)
-            find_offsets: Callable[[], Sequence[int]] = cache(records.offsets)
-            if rows and (shared or piece.first or piece.stop is not None):
-                offsets = find_offsets()
-                chosen = [
-                    i
-                    for i, offset in enumerate(offsets)
-                    if piece.first <= offset
-                    and (piece.stop is None or offset < piece.stop)
-                    and (not shared or keeps(piece, first_row + i))
-                ]
-                if piece.stop is not None and offsets[-1] + 1 >= piece.stop:
+        stretch, label = Stretch(self._lane.route, self._number, number), redact(piece.shard.url) or piece.shard.name
+        row, unread, early = anchor.get("row", portion.row), Unread(portion), self._early.pop(number, None)
+        for records in early.result() if early else self._read(part, anchor.get("place")):
+            # Bad records have numbers too, so that a change in which columns are checked renumbers nothing.
+            bad = records.bad if reader.rules > 1 else ()
+            offsets = sorted([*records.offsets(), *bad]) if bad else records.offsets
+            place = Place(stretch, row, records.consumed, offsets, label, reader, self._skips)
+            rows, count = records.rows, len(records.rows) + len(bad)
+            chosen = unread.among(row, count)
+            if rows and (piece.first or piece.stop is not None):
+                chosen = _selected(chosen, place.offsets(), piece)
+                if piece.stop is not None and place.offsets()[-1] + 1 >= piece.stop:
                     records = records._replace(anchor=None)
-                rows, find_offsets = [rows[i] for i in chosen], [offsets[i] for i in chosen].copy
-            yield _Kept(rows, find_offsets, records, row)
+            if bad:
+                by_offset = dict(zip(records.offsets(), rows))
+                chosen = [index for index in chosen if place.offsets()[index] in by_offset]
+                rows = [by_offset[place.offsets()[index]] for index in chosen]
+            elif len(chosen) < count:
+                rows = [rows[index] for index in chosen]
+            row += count
+            yield rows, OriginsInPlace(place, chosen), records, row
             if records.anchor is None:
                 return
+
+
+def _selected(indices: Sequence[int], offsets: Sequence[int], piece: Piece) -> Sequence[int]:
+    """Those that `take` and `skip` select."""
+    if piece.first <= offsets[0] and (piece.stop is None or offsets[-1] < piece.stop):
+        return indices
+    return [i for i in indices if piece.first <= offsets[i] and (piece.stop is None or offsets[i] < piece.stop)]
 
 
 def _primed(records: Iterator[Records]) -> Iterator[Records]:

@@ -9,7 +9,7 @@ from ..core.block import Block, Row
 from ..core.description import Description, Settings
 from ..core.lane import Lane
 from ..core.node import Node, Stage
-from ..core.origins import Origin, error_at, joined
+from ..core.origins import Origin, error_at, source_rows
 from ..core.position import Position
 from ..errors import logger
 from ..formats.values import MisfitError
@@ -36,9 +36,9 @@ class Convert(Stage):
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         inner = position.copy()
         bad = inner.pop("bad", 0)
-        return self._converted(self.parent.open(lane, inner), bad)
+        return self._converted(self.parent.open(lane, inner), lane, bad)
 
-    def _converted(self, blocks: Iterator[Block], bad: int) -> Iterator[Block]:
+    def _converted(self, blocks: Iterator[Block], lane: Lane, bad: int) -> Iterator[Block]:
         for part in (part for block in blocks for part in block.slices(self.size)):
             try:
                 rows = self.transform(part.rows) if part.rows else []
@@ -53,6 +53,7 @@ class Convert(Stage):
                     rows = self.transform(one.rows)
                 except MisfitError as misfit:
                     self._refuse(one.origins[0], misfit)
+                    lane.tally.dropped(one.origins)
                     rows, bad = [], bad + 1
                 yield Block(rows, one.origins[: len(rows)], start, _counting(one.end, bad))
 
@@ -61,7 +62,7 @@ class Convert(Stage):
             problem = f'{misfit.problem}. Repair it, or pass on_bad_row="skip".'
             raise error_at(origin, problem, misfit.column) from misfit.__cause__
         logger.warning("Skipping a bad row: %s", error_at(origin, misfit.problem, misfit.column))
-        place, _ = joined([origin])[0]
+        place, _ = source_rows(origin)[0]
         if place.skips:
             place.skips.skipped_rows(1)
 

@@ -8,7 +8,6 @@ from ..core.block import Block, resume
 from ..core.description import Settings
 from ..core.lane import Lane
 from ..core.node import Stage
-from ..core.origins import joined
 from ..core.position import START, Position, StageAnchor, at
 from .map import batch_of
 
@@ -31,7 +30,7 @@ class Group(Stage):
                 more = parent.take(1)
                 rows += more.rows
                 origins += more.origins
-            origin = origins[0] if len(rows) == 1 else joined(origins)
+            origin = origins[0] if len(rows) == 1 else origins
             yield Block([batch_of(rows)], [origin], start, at(StageAnchor(parent=parent.position())))
 
     def arguments(self) -> Settings:

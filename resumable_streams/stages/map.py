@@ -13,15 +13,16 @@ from itertools import compress
 from typing import Any, ClassVar
 
 from ..core.block import Row, Taken
-from ..core.blockwise import Blockwise, counting_anchor
+from ..core.blockwise import Blockwise, Built, counting_anchor
 from ..core.description import Settings
 from ..core.lane import Lane
 from ..core.node import Node
-from ..core.origins import error_at, joined
+from ..core.origins import error_at
 from ..core.position import START, CountingAnchor, Position
 from ..core.randomness import seeded
 from ..errors import BadDataError, ResumableError
 from ..formats.values import MisfitError
+from .alignment import has_moved_values
 from .shard_by_row import ShardByRow
 
 # Seeding the global generators costs as much as mapping a dozen small rows, so plain maps share a seeding too.
@@ -58,19 +59,20 @@ class Map(Blockwise):
     fn_kwargs: Mapping[str, Any] = field(default_factory=dict)
     to_batch: Callable[[list[Row]], Any] = batch_of
 
-    def build(self, inputs: Taken, lane: Lane, first_row: int) -> Taken:
+    def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         if self.batched and self.drop_last_batch and len(inputs.rows) < self.size < sys.maxsize:
-            return Taken([], [])
+            return Built([], None)
+        first_index = first_row + (lane.inherited.indices.get(lane.route.name, 0) if self.with_indices else 0)
         try:
-            with seeded(self.key(lane, lane.index, first_row) ^ lane.branch, lane.rules.numpy_as_usual):
-                return self.transform(inputs, first_row)
+            with seeded(self.key(lane, lane.identity, first_row) ^ lane.branch, lane.rules.numpy_as_usual):
+                return self.transform(inputs, lane, first_index)
         except MisfitError as misfit:
-            raise error_at(joined(inputs.origins), f"{misfit.problem}.", misfit.column) from misfit.__cause__
+            raise error_at(inputs.origins, f"{misfit.problem}.", misfit.column) from misfit.__cause__
 
-    def transform(self, inputs: Taken, first_row: int) -> Taken:
-        """When the row count changes, each output gets the origins of all the inputs."""
+    def transform(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         rows = self._mapped(inputs.rows, first_row)
-        return Taken(rows, inputs.origins if len(rows) == len(inputs.rows) else [joined(inputs.origins)] * len(rows))
+        is_aligned = len(rows) == len(inputs.rows) and not (self.batched and has_moved_values(inputs.rows, rows))
+        return Built(rows, inputs.origins if is_aligned else None)
 
     def _mapped(self, rows: list[Row], first_row: int) -> list[Row]:
         inputs = [self.to_batch(rows)] if self.batched else rows
@@ -153,8 +155,9 @@ class Map(Blockwise):
         if not self.with_indices:
             return self
         # A filter by index is a hold-out split, which must choose the same rows in every epoch.
-        passes_shuffle = not (indices_choose_rows or isinstance(self, Filter))
-        return ShardByRow(parents=(self,), reason=f"{self.kind} with indices", passes_shuffle=passes_shuffle)
+        is_free = not (indices_choose_rows or isinstance(self, Filter))
+        reason = f"{self.kind} with indices"
+        return ShardByRow(parents=(self,), reason=reason, passes_shuffle=is_free, keeps_numbers=not is_free)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -165,12 +168,13 @@ class Filter(Map):
     def one_to_one(self) -> bool:
         return False
 
-    def transform(self, inputs: Taken, first_row: int) -> Taken:
+    def transform(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         rows, origins = inputs
         mask = self.mask(rows, first_row)
         if len(mask) != len(rows):
             raise ResumableError(f"{name_of(self.function)} gave {len(mask)} answers for a batch of {len(rows)} rows.")
-        return Taken(list(compress(rows, mask)), list(compress(origins, mask)))
+        lane.tally.dropped(origin for origin, keeps in zip(origins, mask) if type(origin) is not tuple and not keeps)
+        return Built(list(compress(rows, mask)), list(compress(origins, mask)))
 
     def mask(self, rows: list[Row], first_row: int) -> Any:
         given = [self.to_batch(rows)] if self.batched else [dict(row) if type(row) is dict else row for row in rows]

@@ -14,6 +14,7 @@ from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, Position, at
 from ..core.randomness import uniform
+from ..core.route import route_named
 from ..errors import warn
 
 
@@ -60,9 +61,16 @@ class Mix(Branches):
         return list((self.found.get("rows") if self.by_size else self.probabilities) or [1.0] * len(self.parents))
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        first = MixAnchor(draw=0, last=None, sources=[UNREAD] * len(self.parents))
-        lane = replace(lane, even=lane.even or not self.by_size or lane.rules.draws_by_rows_left)
-        return resume(self.mixer(lane, cast(MixAnchor | None, position["at"]) or first).blocks(), position, lane)
+        lane = self.lane_below(lane)
+        anchor = cast(MixAnchor | None, position["at"]) or self.first_anchor(lane)
+        return resume(self.mixer(lane, anchor).blocks(), position, lane)
+
+    def lane_below(self, lane: Lane) -> Lane:
+        return replace(lane, even=lane.even or not self.by_size or lane.rules.draws_by_rows_left)
+
+    def first_anchor(self, lane: Lane) -> MixAnchor:
+        laps = [self.lane_for(index, lane).inherited_laps.start for index in range(len(self.parents))]
+        return MixAnchor(draw=0, last=None, sources=[{**UNREAD, "lap": lap, "spent": lap > 0} for lap in laps])
 
     def mixer(self, lane: Lane, anchor: MixAnchor) -> "Mixer":
         return Mixer(self, lane, anchor)
@@ -94,28 +102,36 @@ def size_of(source: Node) -> float:
     return float(max(1, round(source.estimate_length())))
 
 
+def share_left(lane: Lane) -> float:
+    """How much of one source of a mix was unread at the last change. Never 0, which would leave the source unread."""
+    branches, laps = lane.route
+    passes = [
+        each
+        for name, each in lane.inherited.passes.items()
+        if (route := route_named(name)).branches[: len(branches)] == branches and route.laps[: len(laps)] == laps
+    ]
+    return max(1e-9, sum(each.left for each in passes) / len(passes)) if passes else 1.0
+
+
 class Mixer:
     """One lane of a mix. Each row is a block, so a position never has to be rebuilt from the sources."""
 
     def __init__(self, mix: Mix, lane: Lane, anchor: MixAnchor) -> None:
         self.mix, self.lane, self.first_anchor = mix, lane, anchor
         self.draw, self.last, self.sources = anchor["draw"], anchor["last"], list(anchor["sources"])
-        self.key = mix.key(lane, lane.index)
+        self.key = mix.key(lane, lane.identity)
+        self.lanes = [mix.lane_for(index, lane) for index in range(len(mix.parents))]
         self.cursors: dict[int, Cursor] = {}
         self.empty_laps = [0] * len(self.sources)
         self.use_weights(mix.weights)
+        if mix.by_size and lane.inherited.passes:
+            self.use_weights([size * share_left(each) for size, each in zip(mix.weights, self.lanes)])
 
     def anchor(self) -> MixAnchor:
         return MixAnchor(draw=self.draw, last=self.last, sources=self.sources.copy())
 
     def blocks(self) -> Iterator[Block]:
-        for choice in self.choices:
-            self._cursor(choice)  # starts their downloads together
-        if not self.draw and self.lane.count > 1 and self.lane.rules.rotates_shares:
-            # Found now, an empty share ends the lane before the other sources have given rows out of proportion.
-            for choice in self.choices if self.mix.strategy == "first_exhausted" else ():
-                if not self._cursor(choice).ready():
-                    self._ran_out(choice)
+        self._open()
         position = at(self.first_anchor)
         while (index := self.next_source()) is not None:
             cursor, source = self.cursors[index], self.sources[index]
@@ -124,6 +140,19 @@ class Mixer:
             self.draw, self.last = self.draw + 1, index
             start, position = position, at(self.anchor())
             yield Block(rows, origins, start, position)
+
+    def _open(self) -> None:
+        lane = self.lane
+        for index in self.choices:
+            self._cursor(index)  # starts their downloads together
+        for index, source in enumerate(self.sources if lane.tally.recovering else ()):
+            if source["position"] != START and not source["closed"]:
+                self._cursor(index).ready()  # the ledger needs the blocks in hand of every source
+        # Found now, an empty share ends the lane before the other sources have given rows out of proportion.
+        is_at_risk = lane.count > 1 and lane.rules.rotates_shares and self.mix.strategy == "first_exhausted"
+        for index in self.choices if not self.draw and (is_at_risk or lane.inherited.changes) else ():
+            while not self.sources[index]["closed"] and not self._cursor(index).ready():
+                self._ran_out(index)
 
     def next_source(self) -> int | None:
         # As in `datasets`, a source counts as exhausted the moment its last row is out.
@@ -148,19 +177,19 @@ class Mixer:
     def _cursor(self, index: int) -> Cursor:
         if index not in self.cursors:
             source = self.sources[index]
-            lane = self.mix.lane_for(index, self.lane).on_lap(source["lap"])
+            lane = self.lanes[index].on_lap(source["lap"])
             self.cursors[index] = self.mix.parents[index].cursor(lane, source["position"])
         return self.cursors[index]
 
     def _ran_out(self, index: int) -> None:
-        source, position, lane = self.sources[index], self.cursors.pop(index).position(), self.lane
+        source, position, lane = self.sources[index], self.cursors.pop(index).position(), self.lanes[index]
         self.empty_laps[index] = 0 if source["rows"] else self.empty_laps[index] + 1
         if self.mix.strategy == "all_exhausted" and not lane.is_source_empty(source["lap"], self.empty_laps[index]):
             self.sources[index] = {**UNREAD, "lap": source["lap"] + 1, "spent": True}
         else:
             spent = source["spent"] or bool(source["rows"]) or lane.count == 1 or lane.rules.rotates_shares
             self.sources[index] = {**source, "position": position, "spent": spent, "closed": True}
-            if not source["rows"] and lane.count > 1 and not self.mix.by_size:
+            if not source["rows"] and lane.count > 1 and not self.mix.by_size and not lane.inherited_laps:
                 self._warn_of_empty_share(index)
         self.use_weights(self.weights)
 

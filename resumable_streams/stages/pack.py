@@ -11,11 +11,25 @@ from ..core.cursor import Cursor
 from ..core.description import Settings
 from ..core.lane import Lane
 from ..core.node import Stage
-from ..core.origins import Origin, joined
+from ..core.origins import Divided, Origin, Part
 from ..core.position import START, Position, StageAnchor, at
 from ..errors import ResumableError
 
 IGNORED_LABEL = -100
+
+
+class _Tokens:
+    """The origins of a block of tokens. A slice of it gives one origin for all of its tokens."""
+
+    def __init__(self, document: Divided, tokens: range) -> None:
+        self._document, self._tokens = document, tokens
+
+    def __getitem__(self, part: slice) -> "_Tokens":
+        return _Tokens(self._document, self._tokens[part])
+
+    def __iter__(self) -> Iterator[Origin]:
+        if self._tokens:
+            yield Part(self._document, len(self._tokens))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,16 +47,17 @@ class Pack(Stage):
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = cast(StageAnchor | None, position["at"])
         parent = self.parent.cursor(lane, anchor["parent"] if anchor else START)
-        origin: list[Origin] = []  # of the document in hand
-        tokens = Cursor(resume(self._documents(parent, origin), position, lane), position)
-        return self._rows(tokens, origin)
+        return self._rows(Cursor(resume(self._documents(parent, lane), position, lane), position))
 
-    def _documents(self, parent: Cursor, origin: list[Origin]) -> Iterator[Block]:
+    def _documents(self, parent: Cursor, lane: Lane) -> Iterator[Block]:
         while parent.ready():
             start = StageAnchor(parent=parent.position())
-            (row,), origin[:] = parent.take(1)
+            (row,), (origin,) = parent.take(1)
             tokens, end = self._tokens(row), StageAnchor(parent=parent.position())
-            yield Block(tokens, [], {"at": start, "of": [1, len(tokens)]}, at(end))
+            if not len(tokens):
+                lane.tally.dropped([origin])
+            origins = _Tokens(Divided(origin, len(tokens)), range(len(tokens)))
+            yield Block(tokens, origins, {"at": start, "of": [1, len(tokens)]}, at(end))
 
     def _tokens(self, row: Row) -> Any:
         if self.column not in row:
@@ -55,18 +70,19 @@ class Pack(Stage):
         tokens = tokens.astype(np.int64, copy=False)
         return tokens if self.eos_token_id is None else np.append(tokens, self.eos_token_id)
 
-    def _rows(self, tokens: Cursor, origin: list[Origin]) -> Iterator[Block]:
+    def _rows(self, tokens: Cursor) -> Iterator[Block]:
         while True:
-            start, parts, origins, missing = tokens.position(), [], [], self.size
+            start, parts, missing = tokens.position(), [], self.size
+            origins: list[Origin] = []
             while missing and tokens.ready():
                 parts.append(part := tokens.look(missing))
-                origins.append(origin[0])
+                origins += tokens.look_at_origins(len(part))
                 tokens.advance(len(part))
                 missing -= len(part)
             if missing:
                 yield Block([], [], start, tokens.position())
                 return
-            yield Block([self._row(parts)], [joined(origins)], start, tokens.position())
+            yield Block([self._row(parts)], [origins], start, tokens.position())
 
     def _row(self, parts: list[Any]) -> Row:
         row = {self.column: np.concatenate(parts)}

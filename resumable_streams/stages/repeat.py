@@ -22,13 +22,15 @@ class Repeat(Stage):
     times: int | None
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
+        return resume(self._blocks(self.lane_below(lane), cast(RepeatAnchor | None, position["at"])), position, lane)
+
+    def lane_below(self, lane: Lane) -> Lane:
         # Without an end, a lane with a small share would come round to its rows more often than the others.
-        lane = replace(lane, even=lane.even or self.times is None)
-        return resume(self._blocks(lane, cast(RepeatAnchor | None, position["at"])), position, lane)
+        return replace(lane, even=lane.even or self.times is None)
 
     def _blocks(self, lane: Lane, anchor: RepeatAnchor | None) -> Iterator[Block]:
-        lap, position = (anchor["lap"], anchor["parent"]) if anchor else (0, START)
-        last_with_rows = lap if anchor else -1
+        lap, position = (anchor["lap"], anchor["parent"]) if anchor else (lane.inherited_laps.start, START)
+        last_with_rows = lap if anchor else lap - 1
         while self.times is None or lap < self.times:
             for rows, origins, start, end in self.parent.open(lane.on_lap(lap), position):
                 if rows:

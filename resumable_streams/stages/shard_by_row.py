@@ -8,14 +8,25 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
 from ..core.block import Block, resume
+from ..core.inheritance import NOTHING
 from ..core.lane import Lane
+from ..core.ledger import Tally
 from ..core.node import Node, Stage
+from ..core.origins import Numbered, Origin, Place, SourceRow, Stretch
+from ..core.portion import Portion, Share, Unread
 from ..core.position import START, CountingAnchor, Position, at
 from ..errors import warn
 
+NOMINAL_SIZE = 1 << 30
 
-class ShardByRowAnchor(CountingAnchor):
+
+class _Strided(CountingAnchor):
     stride: int
+
+
+class ShardByRowAnchor(_Strided, total=False):
+    piece: int
+    """After a change: the number of the open portion."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,20 +36,46 @@ class ShardByRow(Stage):
     reason: str
     passes_shuffle: bool = False
     """Whether a shuffle above may reorder the shards below. It may not if the numbers choose or pair rows."""
+    keeps_numbers: bool = True
+    """Whether each row must keep its number through a change. Then all that is below counts as one source, like a
+    file that cannot be split, and must stay as it is."""
     unshuffled: Node | None = None
     """The parent as it was before any shuffle above, once there is one."""
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return resume(self._blocks(lane, cast(ShardByRowAnchor | None, position["at"])), position, lane)
 
+    def portions(self, lane: Lane) -> list[Portion]:
+        if inherited := lane.inherited_pass:
+            return [each if isinstance(each, Portion) else Portion(hi=0) for each in inherited.spans[0]]
+        lo, hi = (NOMINAL_SIZE * edge // lane.count for edge in (lane.share, lane.share + 1))
+        share = Share(lo, hi, NOMINAL_SIZE, lane.count) if lane.count > 1 else None
+        return [Portion(hi=NOMINAL_SIZE, share=share, keys=(lane.lap, lane.cycle, lane.branch, int(lane.even)))]
+
+    def lane_below(self, lane: Lane, portion: Portion) -> Lane:
+        # The rows that the stages below pass over include those of the other lanes, which these may not have handed on.
+        tally = lane.tally if lane.count == 1 and not self.keeps_numbers else Tally()
+        below = replace(lane, index=0, count=1, route=lane.route.into(0), tally=tally)
+        if not self.keeps_numbers:
+            return below
+        lap, cycle, branch, even = (key or 0 for key in portion.keys)
+        return replace(below, lap=lap, cycle=cycle, branch=branch, even=bool(even), inherited=NOTHING)
+
     def _blocks(self, lane: Lane, anchor: ShardByRowAnchor | None) -> Iterator[Block]:
-        row, position = (anchor["row"], anchor["parent"]) if anchor else (0, START)
-        for rows, origins, start, end in self.parent.open(replace(lane, index=0, count=1), position):
-            own = slice((lane.share - row) % lane.count, None, lane.count)
-            before = ShardByRowAnchor(row=row, stride=lane.count, parent=start)
-            row += len(rows)
-            after = ShardByRowAnchor(row=row, stride=lane.count, parent=end)
-            yield Block(rows[own], origins[own], at(before), at(after))
+        for number, portion in unread_in(self.portions(lane), anchor):
+            row, unread, stretch = portion.row, Unread(portion), Stretch(lane.route, 0, number)
+            fixed = {"stride": lane.count, "piece": number} if number else {"stride": lane.count}
+            for rows, origins, start, end in self.parent.open(self.lane_below(lane, portion), portion.place or START):
+                place, own = Place(stretch, row), unread.among(row, len(rows))
+                before = {**fixed, "row": row, "parent": start}
+                row += len(rows)
+                after = {**fixed, "row": row, "parent": end}
+                numbered = [self._numbered(lane, (place, index), origins[index]) for index in own]
+                yield Block([rows[index] for index in own], numbered, at(before), at(after))
+
+    def _numbered(self, lane: Lane, row: SourceRow, origin: Origin) -> Numbered:
+        # A source row with outputs in several lanes is not done when one lane's have gone.
+        return Numbered(row, origin, not self.keeps_numbers and (lane.count == 1 or type(origin) is tuple))
 
     @property
     def length(self) -> int | None:
@@ -63,3 +100,10 @@ class ShardByRow(Stage):
         if lanes == 1:
             return None
         return f"{self.reason} numbers the rows of the whole dataset, so each of the {lanes} lanes reads ALL below it"
+
+
+def unread_in(portions: list[Portion], anchor: ShardByRowAnchor | None) -> Iterator[tuple[int, Portion]]:
+    """The portions that may have rows after `anchor`, with their numbers. The open one begins at the anchor."""
+    first = anchor.get("piece", 0) if anchor else 0
+    for number, portion in enumerate(portions[first:], first):
+        yield number, portion.but(place=anchor["parent"], row=anchor["row"]) if anchor and number == first else portion

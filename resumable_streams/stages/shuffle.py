@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..core.block import Block, Taken
-from ..core.blockwise import Blockwise
+from ..core.blockwise import Blockwise, Built
 from ..core.cursor import Cursor
 from ..core.description import Settings
 from ..core.lane import Lane
@@ -52,13 +52,13 @@ class Shuffle(Blockwise):
     seed: int | None
     streams: int
 
-    def build(self, inputs: Taken, lane: Lane, first_row: int) -> Taken:
+    def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         rows, origins = inputs
         # The open files take turns, so with 10 of them every 10th row is from the same one. The permutation keeps
         # one row of each file in every run of 10, so that each batch has its share of all.
         strata = self.streams if len(rows) >= 10 * self.streams else 1
-        order = stratified_permutation(self.key(lane, lane.index, first_row), len(rows), strata).tolist()
-        return Taken([rows[i] for i in order], [origins[i] for i in order])
+        order = stratified_permutation(self.key(lane, lane.identity, first_row), len(rows), strata).tolist()
+        return Built([rows[i] for i in order], [origins[i] for i in order])
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return self._reading_ahead(*self.open_with_parent(lane, position))

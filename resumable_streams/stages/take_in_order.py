@@ -9,8 +9,11 @@ import numpy as np
 
 from ..core.block import Block, resume
 from ..core.description import Settings
+from ..core.inheritance import NOTHING
 from ..core.lane import Lane
+from ..core.ledger import Tally
 from ..core.node import Node, Stage, is_random
+from ..core.origins import Numbered, Place, Stretch
 from ..core.position import START, CountingAnchor, Position, at
 from ..core.rebuilding import Rebuilding
 from ..core.round_robin import ENDLESS, shares_of
@@ -43,16 +46,23 @@ class TakeInOrder(Stage):
     count: int
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        # Every lap takes the rows of the first.
-        even = lane.even or not self.can_count(lane.count)
-        lane = replace(lane, index=lane.share, rotation=0, lap=0, cycle=0, even=even)
         return resume(self._blocks(lane, cast(TakeAnchor | None, position["at"])), position, lane)
 
+    def lane_below(self, lane: Lane) -> Lane:
+        """Every lap takes the rows of the first."""
+        even = lane.even or not self.can_count(lane.count)
+        return replace(lane, index=lane.share, rotation=0, lap=0, cycle=0, even=even, route=lane.route.into(0))
+
     def _blocks(self, lane: Lane, anchor: TakeAnchor | None) -> Iterator[Block]:
-        share = anchor["share"] if anchor else _shares(self, replace(lane, index=0))[lane.index]
-        for rows, origins, start, end in counted(self.parent, lane, anchor, 0, share):
+        below, stretch = self.lane_below(lane), Stretch(lane.route, 0, 0)
+        share = anchor["share"] if anchor else lane.inherited.takes.get(lane.route.name)
+        if share is None:
+            share = _shares(self, replace(below, index=0))[below.index]
+        for rows, origins, start, end in counted(self.parent, below, anchor, 0, share):
             before, after = (TakeAnchor(**cast(CountingAnchor, each["at"]), share=share) for each in (start, end))
-            yield Block(rows, origins, at(before), at(after))
+            place = Place(stretch, before["row"])
+            numbered = [Numbered((place, index), origin, True) for index, origin in enumerate(origins)]
+            yield Block(rows, numbered, at(before), at(after))
 
     def can_count(self, lanes: int) -> bool:
         """Whether it is affordable to find out beforehand which lanes end early."""
@@ -96,7 +106,7 @@ def _shares(node: TakeInOrder, first: Lane) -> list[int]:
         if shares == passed or lanes == 1 or not node.can_count(lanes):
             return shares
         for index in (index for index in range(lanes) if shares[index] > passed[index]):
-            lane = replace(first, index=index, rebuilding=Rebuilding())
+            lane = replace(first, index=index, rebuilding=Rebuilding(), tally=Tally(), inherited=NOTHING)
             positions[index], count = node.parent.advance(lane, positions[index], shares[index] - passed[index])
             passed[index] += count
             if passed[index] < shares[index]:

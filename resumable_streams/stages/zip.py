@@ -7,7 +7,6 @@ from typing import ClassVar, cast
 from ..core.block import Block, Row, resume
 from ..core.branches import Branches
 from ..core.lane import Lane
-from ..core.origins import joined
 from ..core.position import START, Position, at
 
 ZipAnchor = list[Position]
@@ -28,7 +27,7 @@ class Zip(Branches):
             count = min(cursor.ready() for cursor in live)
             rows, origins = zip(*(cursor.take(count) for cursor in live))
             end = at([cursor.position() for cursor in cursors])
-            yield Block(list(map(_merged, zip(*rows))), list(map(joined, zip(*origins))), start, end)
+            yield Block(list(map(_merged, zip(*rows))), list(map(list, zip(*origins))), start, end)
 
     def estimate_length(self) -> float:
         return max((parent.estimate_length() for parent in self.parents), default=0)

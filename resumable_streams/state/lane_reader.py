@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..core.block import Block, Row
 from ..core.cursor import Cursor
 from ..core.round_robin import RoundRobin
-from .snapshot import LaneSnapshot, Snapshot
+from .snapshot import Snapshot
 
 _NO_ROWS: Iterator[Row] = iter(())
 
@@ -42,8 +42,8 @@ class _Round(NamedTuple):
             return self.start
         (taken, turn), lanes = self.taken(), {}
         for lane, (block, used) in self.in_hand.items():
-            rows = self.start.lanes[lane].rows + self.given[lane] + taken.get(lane, 0)
-            lanes[lane] = LaneSnapshot(rows, block.position(used + taken.get(lane, 0)))
+            more = taken.get(lane, 0)
+            lanes[lane] = self.start.lanes[lane].after(self.given[lane] + more, block, used + more)
         rows = sum(lane.rows for lane in lanes.values())
         return replace(self.start, lanes=lanes, turn=turn, rows=rows, batches=None, finished=not self.size)
 
@@ -81,7 +81,7 @@ class LaneReader:
     def _open(self) -> RoundRobin:
         self.close()
         start = self._round.start
-        self._cursors = {lane: start.plan.open(lane, start.epoch, at.position) for lane, at in start.lanes.items()}
+        self._cursors = {lane: start.open(lane, start.trailing(lane)) for lane in start.lanes}
         return RoundRobin(self._cursors, start.turn)
 
     def __iter__(self) -> Iterator[Row]:

@@ -33,7 +33,7 @@ class Counts(NamedTuple):
 
 def counts_in(plan: Description, positions: Iterable[Position]) -> Counts:
     read = bad_rows = bad_files = 0.0
-    for kind, position, part in (visit for each in positions for visit in walk_position(plan, each)):
+    for kind, position, part, *_ in (visit for each in positions for visit in walk_position(plan, each)):
         bad_rows += part * position.get("bad", 0)
         if kind == Indexed.kind and position["at"]:
             read += part * cast(IndexedAnchor, position["at"])["read"]

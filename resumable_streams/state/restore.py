@@ -8,9 +8,10 @@ from ..errors import StateMismatchError
 from . import version1
 from .changes.context import RestoreContext, another_pipeline
 from .changes.fit import fit
+from .lane_snapshot import LaneSnapshot
 from .merging import as_one
 from .positions import mark_blocks_in_hand, open_files
-from .snapshot import LaneSnapshot, Snapshot
+from .snapshot import Snapshot
 
 _CHANGES = frozenset({"files", "weights"})
 
@@ -42,6 +43,6 @@ def restore(
         position = move(lane["position"])
         if changed:
             mark_blocks_in_hand(plan.description, position)
-        snapshots[int(number)] = LaneSnapshot(lane["rows"], position)
+        snapshots[int(number)] = LaneSnapshot.of({**lane, "position": position})
     order = (state["turn"], state["rows"], state["batches"], state["finished"])
     return Snapshot(plan, state["world_size"], state["epoch"], snapshots, *order)

@@ -14,9 +14,16 @@ FORMAT = "resumable_streams"
 VERSION = 2
 
 
-class LaneState(TypedDict):
+class _LaneSinceVersion1(TypedDict):
     rows: int
     position: Position
+
+
+class LaneState(_LaneSinceVersion1, total=False):
+    ledger: dict[str, dict[str, str]]
+    """See `SavedLedger`."""
+    inherited: Mapping[str, object]
+    """An `Inheritance`."""
 
 
 class _SinceVersion1(TypedDict):

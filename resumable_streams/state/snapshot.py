@@ -1,18 +1,16 @@
 """A snapshot: a resolved plan with the position of each lane. A state is its saved form."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
+from ..core.block import Block
+from ..core.cursor import Cursor
+from ..core.lane import Lane
 from ..core.plan import Plan
-from ..core.position import START, Position
 from ..errors import StateMismatchError
+from .lane_snapshot import LaneSnapshot
 from .schema import State, sealed
-
-
-class LaneSnapshot(NamedTuple):
-    rows: int
-    position: Position
+from .trail import Trail, Trailing
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,22 @@ class Snapshot:
 
     @classmethod
     def start(cls, plan: Plan, world_size: int, epoch: int, lanes: Iterable[int]) -> "Snapshot":
-        return cls(plan, world_size, epoch, dict.fromkeys(lanes, LaneSnapshot(0, START)))
+        return cls(plan, world_size, epoch, dict.fromkeys(lanes, LaneSnapshot()))
+
+    def lane(self, number: int) -> Lane:
+        at = self.lanes[number]
+        return self.plan.lane(number, self.epoch, at.inherited, recovering=at.trail is None)
+
+    def open(self, number: int, top: Callable[[Block], Block] | None = None) -> Cursor:
+        """A lane at its position. Each of its blocks goes through `top`."""
+        lane, position = self.lane(number), self.lanes[number].position
+        blocks = self.plan.open(lane, position)
+        return Cursor(map(top, blocks) if top else blocks, position, lane.close)
+
+    def trailing(self, number: int) -> Trailing:
+        # A trail drops the rows before a later position for good, so the reader must not have this snapshot's own.
+        trail = self.lanes[number].trail
+        return Trailing(self.plan.description, trail and Trail(trail))
 
     def only(self, lanes: Iterable[int], remedy: str) -> "Snapshot":
         lanes = list(lanes)
@@ -56,6 +69,6 @@ class Snapshot:
                 "rules": plan.rules.version,
                 "features": plan.features,
                 "plan": plan.description,
-                "lanes": {str(number): lane._asdict() for number, lane in self.lanes.items()},
+                "lanes": {str(number): lane.state(plan.description) for number, lane in self.lanes.items()},
             }
         )

@@ -88,12 +88,12 @@ def test_any_cuts_and_any_anchor_give_each_record_once(tmp_path, small_reads, da
         for piece in (Piece(shard, lo, hi) for lo, hi in pairwise(cuts)):
             blocks = list(reader.read(piece, None, ReadAhead()))
             rows += [row for block in blocks for row in block.rows]
-            bad += sum(block.bad for block in blocks)
+            bad += sum(len(block.bad) for block in blocks)
             for number, block in enumerate(blocks):
                 if block.anchor:
                     rest = [row for each in reader.read(piece, block.anchor, ReadAhead()) for row in each.rows]
                     assert rest == [row for each in blocks[number + 1 :] for row in each.rows], seed
-        assert (rows, bad) == (expected, sum(block.bad for block in whole)), seed
+        assert (rows, bad) == (expected, sum(len(block.bad) for block in whole)), seed
 
 
 @pytest.mark.filterwarnings("ignore:.*more than 1%")

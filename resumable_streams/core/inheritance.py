@@ -1,0 +1,79 @@
+"""What a lane was dealt when the run changed. Until the epoch ends, it reads this in place of its usual shares.
+
+States hold these classes, so their field names are fixed.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from .bits import Bits
+from .portion import Portion
+from .randomness import key_of
+
+WholeFiles = tuple[int, int]
+"""A range of a pass's `files`, in their order."""
+
+
+class Pass(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """A lane's part of what is unread of one pass over one source."""
+
+    spans: list[list[Portion | WholeFiles | None]]
+    """None stands for a portion that has been read since."""
+    files: str = ""
+    """As `Bits`, the numbers of the files that nobody has begun."""
+    order: int | None = None
+    """The key that shuffles those files."""
+    number: int = 0
+    """How many passes over the source come before this one in the epoch."""
+    read: int = 0
+    """This lane's part of the bytes that were read before the change."""
+    left: float = 1.0
+    """The share of the source's bytes that was unread."""
+
+
+class Absent(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """A source that has left the plan, or files that have left their source. Each lane keeps a part of the rest."""
+
+    source: dict[str, Any]
+    """Its `Description`."""
+    passes: list[Pass]
+    copy: int = 0
+    """Tells apart sources with the same description."""
+
+
+class Inheritance(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Its mappings are by the name of a route."""
+
+    changes: int = 0
+    """How many changes the lane has been through in this epoch."""
+    passes: dict[str, Pass] = {}
+    laps: dict[str, tuple[int, int]] = {}
+    """For a repeat, or a source of a mix: the first and the last lap that were under way."""
+    takes: dict[str, int] = {}
+    """How many more rows a `take` after a shuffle gives in this lane."""
+    indices: dict[str, int] = {}
+    """The index at which a map with indices goes on."""
+    absent: list[Absent] = []
+    bad_rows: int = 0
+    bad_files: int = 0
+
+
+NOTHING = Inheritance()
+
+
+def in_order(files: Iterable[int], order: int | None) -> list[int]:
+    return sorted(files) if order is None else sorted(files, key=lambda file: key_of(order, file))
+
+
+def unpacked(inherited: Pass, whole_file: Callable[[int], Portion]) -> list[list[Portion | None]]:
+    """The pass's spans, with a portion for each whole file."""
+    files = in_order(Bits.parse(inherited.files).numbers().tolist(), inherited.order)
+    spans: list[list[Portion | None]] = []
+    for items in inherited.spans:
+        span: list[Portion | None] = []
+        for item in items:
+            span += map(whole_file, files[slice(*item)]) if isinstance(item, tuple) else [item]
+        spans.append(span)
+    return spans

@@ -1,0 +1,143 @@
+"""The ledger: which source rows the model has had, beyond those that lie before a lane's position in each source."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from .bits import NO_BITS, Bits
+from .origins import Divided, Numbered, Origin, OriginsInPlace, Part, Place, SourceRow, Stretch
+
+
+class Entry(NamedTuple):
+    done: Bits = NO_BITS
+    begun: Bits = NO_BITS
+    """Rows with several outputs, of which at least one has gone."""
+    reach: int = 0
+    """As in `Portion`."""
+
+    def union(self, other: "Entry") -> "Entry":
+        return Entry(self.done.union(other.done), self.begun.union(other.begun), max(self.reach, other.reach))
+
+
+Ledger = dict[Stretch, Entry]
+NO_ENTRY = Entry()
+Receipt = SourceRow | Ledger
+"""What handing on one row adds to the ledger. Usually that is the one source row which it was made from."""
+
+
+def enter(ledger: Ledger, receipts: Sequence[Receipt]) -> None:
+    bits: dict[Place, int] = {}
+    if isinstance(receipts, OriginsInPlace) and isinstance(rows := receipts.rows, range) and rows.step == 1:
+        bits[receipts.place] = (1 << len(rows)) - 1 << rows.start
+    else:
+        for receipt in receipts:
+            if isinstance(receipt, dict):
+                merge(ledger, receipt)
+            else:
+                place, row = receipt
+                bits[place] = bits.get(place, 0) | 1 << row
+    for place, value in bits.items():
+        done, begun, reach = ledger.get(place.stretch, NO_ENTRY)
+        ledger[place.stretch] = Entry(done.union(Bits(place.first, value)), begun, max(reach, place.reach))
+
+
+def merge(ledger: Ledger, other: Ledger) -> None:
+    for stretch, entry in other.items():
+        ledger[stretch] = entry.union(ledger[stretch]) if stretch in ledger else entry
+
+
+def _ledger_of(done: list[SourceRow], begun: list[SourceRow]) -> Ledger:
+    ledger: Ledger = {}
+    if begun:
+        enter(ledger, begun)
+        ledger = {stretch: Entry(begun=entry.done) for stretch, entry in ledger.items()}
+    enter(ledger, done)
+    return ledger
+
+
+class Tally:
+    """Turns origins into receipts. One lane has one, and its stages tell it of rows that will never reach the top.
+
+    A row with several outputs is done when the last of them has gone, in whichever order they go.
+    """
+
+    def __init__(self, *, recovering: bool = False) -> None:
+        self.recovering = recovering
+        """Whether the lane was opened without a ledger, and gets it from the blocks that are built again."""
+        self.pending: Ledger = {}
+        """It goes out with the next row's receipt."""
+
+    def receipts(self, origins: Sequence[Origin]) -> Sequence[Receipt]:
+        """For the rows that have reached the top of the lane."""
+        receipts: Sequence[Any] = origins
+        if not _are_plain(origins):
+            receipts = [origin if type(origin) is tuple else _ledger_of(*_gone([origin])) for origin in origins]
+        if self.pending and receipts:
+            enter(self.pending, receipts[:1])
+            receipts, self.pending = [self.pending, *receipts[1:]], {}
+        return receipts
+
+    def passed(self, origins: Sequence[Origin]) -> None:
+        """These rows count as handed on."""
+        merge(self.pending, _ledger_of(*_gone(origins)))
+
+    def rebuilt(self, origins: Sequence[Origin]) -> None:
+        """These rows were handed on before the state was saved."""
+        if self.recovering:
+            self.passed(origins)
+        elif not _are_plain(origins):
+            _gone(origins)
+
+    def dropped(self, origins: Iterable[Origin]) -> None:
+        """These rows will never be handed on, so no other output of the same source rows has to wait for them."""
+        for origin in origins:
+            if isinstance(origin, list):
+                self.dropped(origin)
+            elif isinstance(origin, Numbered) and origin.counts_inner:
+                self.dropped([origin.inner])
+            elif isinstance(origin, Part):
+                whole = origin.whole
+                whole.left -= origin.size
+                if not whole.left:
+                    (self.passed if whole.is_begun else self.dropped)([whole.origin])
+
+    def divide(self, origins: Sequence[Origin], outputs: int) -> list[Origin]:
+        """The origins of `outputs` rows, each of which may be made from all of these."""
+        if not outputs:
+            self.dropped(origins)
+        return [Part(Divided(list(origins), outputs))] * outputs
+
+
+def _are_plain(origins: Sequence[Origin]) -> bool:
+    return isinstance(origins, OriginsInPlace) or set(map(type, origins)) <= {tuple}
+
+
+def _gone(origins: Iterable[Origin]) -> tuple[list[SourceRow], list[SourceRow]]:
+    """Count these outputs as gone. Returns the source rows that this finishes, and those that it begins."""
+    done: list[SourceRow] = []
+    begun: list[SourceRow] = []
+    todo = list(origins)
+    while todo:
+        origin = todo.pop()
+        if isinstance(origin, list):
+            todo += origin
+        elif isinstance(origin, Numbered):
+            todo += [origin.row, origin.inner] if origin.counts_inner else [origin.row]
+        elif isinstance(origin, Part):
+            whole = origin.whole
+            whole.left -= origin.size
+            if not whole.left:
+                todo.append(whole.origin)
+            elif not whole.is_begun:
+                begun += _recorded_rows(whole.origin)
+            whole.is_begun = True
+        else:
+            done.append(origin)
+    return done, begun
+
+
+def _recorded_rows(origin: Origin) -> list[SourceRow]:
+    if isinstance(origin, list):
+        return [row for each in origin for row in _recorded_rows(each)]
+    if isinstance(origin, Numbered):
+        return [origin.row, *(_recorded_rows(origin.inner) if origin.counts_inner else [])]
+    return _recorded_rows(origin.whole.origin) if isinstance(origin, Part) else [origin]

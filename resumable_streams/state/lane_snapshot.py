@@ -1,0 +1,68 @@
+"""Where one lane stands, and its saved form."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from ..core.block import Block
+from ..core.description import Description
+from ..core.inheritance import NOTHING, Inheritance, Pass, WholeFiles
+from ..core.portion import Portion
+from ..core.position import START, Position
+from ..core.route import Route, route_named
+from .positions import LowWater
+from .schema import LaneState
+from .trail import Trail, from_saved, to_saved
+
+
+class LaneSnapshot(NamedTuple):
+    rows: int = 0
+    position: Position = START
+    trail: Trail | None = Trail({})
+    """None if the ledger is unknown: in a version-1 state, and after one until the lane has given a row."""
+    inherited: Inheritance = NOTHING
+
+    def after(self, rows: int, block: Block, used: int) -> "LaneSnapshot":
+        """`rows` rows on, the last of which is number `used` of `block`. The block has been through `Trailing`."""
+        trail = block.origins.after(used) if rows else self.trail and Trail(self.trail)
+        return LaneSnapshot(self.rows + rows, block.position(used), trail, self.inherited)
+
+    def state(self, plan: Description) -> LaneState:
+        state = LaneState(rows=self.rows, position=self.position)
+        if self.trail:
+            state["ledger"] = to_saved(self.trail.ledger(plan, self.position))
+        if self.inherited is not NOTHING:
+            state["inherited"] = msgspec.to_builtins(_still_needed(self.inherited, LowWater(plan, self.position)))
+        return state
+
+    @classmethod
+    def of(cls, state: LaneState) -> "LaneSnapshot":
+        is_known = "ledger" in state or state["position"] == START
+        trail = Trail(from_saved(state.get("ledger", {}))) if is_known else None
+        inherited = msgspec.convert(state["inherited"], Inheritance) if "inherited" in state else NOTHING
+        return cls(state["rows"], state["position"], trail, inherited)
+
+
+def _still_needed(inherited: Inheritance, low_water: LowWater) -> Inheritance:
+    """Without the portions that have been read since. Each can hold a bitmap and a window of gzip data."""
+    passes = {}
+    for name, each in inherited.passes.items():
+        if not low_water.is_past(route := route_named(name)):
+            passes[name] = _unread(each, route, low_water)
+    return msgspec.structs.replace(inherited, passes=passes)
+
+
+def _unread(inherited: Pass, route: Route, low_water: LowWater) -> Pass:
+    spans: list[list[Portion | WholeFiles | None]] = []
+    for span, items in enumerate(inherited.spans):
+        (first, row), number = low_water.mark(route, span), 0
+        spans.append(kept := items.copy())
+        for index, item in enumerate(items):
+            if number > first:
+                break
+            if isinstance(item, Portion) and number < first:
+                kept[index] = None
+            elif isinstance(item, Portion) and row and item.place is not None:  # the position has a later place
+                kept[index] = item.but(place=None)
+            number += item[1] - item[0] if isinstance(item, tuple) else 1
+    return msgspec.structs.replace(inherited, spans=spans)
