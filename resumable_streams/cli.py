@@ -12,6 +12,7 @@ from .errors import DataChangedError, ResumableError
 from .sources.file_list import change_of, short_tag, unpack
 from .sources.span_reader import SpanAnchor
 from .state import checkpoint
+from .state.lane_snapshot import LaneSnapshot
 from .state.merging import merge_states
 from .state.positions import open_files
 from .state.progress import counts_in, progress_of
@@ -56,7 +57,7 @@ def _read(path: Path) -> tuple[State, dict[str, str], dict[str, Any]]:
 def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
     lanes = state["lanes"]
     progress = progress_of(
-        state["plan"], state["rows"], [counts_in(state["plan"], (lane["position"] for lane in lanes.values()))]
+        state["plan"], state["rows"], [counts_in(state["plan"], map(LaneSnapshot.of, lanes.values()))]
     )
     sources = [
         {

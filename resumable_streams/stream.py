@@ -10,14 +10,13 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .core.block import Row
-from .core.node import Node, walk
+from .core.node import Node
 from .core.plan import Plan
 from .core.process_group import in_process_group
 from .errors import ResumableError, StateMismatchError, warn
 from .hf.known_columns import features_summary
 from .hf.sources import Reading
 from .hf.translate import translate
-from .sources.files import Files
 from .stages.map import Filter, Map, block_size
 from .stages.pack import Pack
 from .stages.repeat import Repeat
@@ -30,7 +29,10 @@ from .state.run import Layout, Run
 from .state.shared import Epoch
 from .storage.settings import Limits, Retry
 
-_OTHER_LAYOUT = "To change the number of ranks or workers, load every rank's state into rs.ResumableLoader."
+_OTHER_LAYOUT = (
+    "To change the number of ranks or workers, load a list of every rank's state: into rs.ResumableLoader, or into "
+    'the stream with allow={"lanes"}.'
+)
 
 
 def resumable(
@@ -111,11 +113,12 @@ class ResumableStream(IterableDataset[Row]):
         """Go on from `state` at the next iteration. A refusal leaves the stream as it was.
 
         Args:
-            allow: Changes made on purpose: "files", "weights".
+            allow: Changes made on purpose: any of "pipeline", "lanes", "files" and "weights". See docs/changes.md.
             manifest: What `manifest()` gave when the state was saved. It tells which of many files have changed.
         """
-        snapshot, layout = self.run.restore(state, allow, manifest), self._layout()
-        if snapshot.world_size != layout.world_size:
+        layout = self._layout()
+        snapshot = self.run.restore(state, allow, manifest, layout)
+        if snapshot.world_size != layout.world_size and "lanes" not in allow:
             raise StateMismatchError(
                 f"This state was saved on {snapshot.world_size} ranks, not {layout.world_size}. {_OTHER_LAYOUT}"
             )
@@ -132,13 +135,13 @@ class ResumableStream(IterableDataset[Row]):
 
     def manifest(self) -> dict[str, str]:
         """The file lists, as JSON. A state holds only a short one, so keep this beside it for allow={"files"}."""
-        return {node.files.digest: node.files.packed for node in walk(self.run.plan.root) if isinstance(node, Files)}
+        return self.run.manifest()
 
     def progress(self) -> Progress:
         """Rows handed out and bytes read by this process's lanes."""
         snapshot = self.run.snapshot(self._layout())
         plan = snapshot.plan.description
-        return progress_of(plan, snapshot.rows, [counts_in(plan, (lane.position for lane in snapshot.lanes.values()))])
+        return progress_of(plan, snapshot.rows, [counts_in(plan, snapshot.lanes.values())])
 
     def explain(self) -> str:
         """How each source and stage resumes, and what that costs."""
@@ -251,14 +254,18 @@ class ResumableStream(IterableDataset[Row]):
 def _own_lanes(rank: int, world_size: int, worker: int, workers: int, lanes: int) -> range:
     if lanes < world_size:
         raise ResumableError(
-            f"{lanes} lanes cannot feed {world_size} ranks here. Use rs.ResumableLoader, or more lanes."
+            f"{lanes} lanes cannot feed {world_size} ranks here. Use rs.ResumableLoader, or pass more lanes= to "
+            'rs.resumable, and on a resume also allow={"lanes"}.'
         )
     return range(rank, lanes, world_size)[worker::workers]
 
 
 def warn_of_idle(plan: Plan, layout: Layout) -> None:
-    if plan.lanes < (readers := layout.world_size * max(1, layout.workers)):
-        warn(f"There are {plan.lanes} lanes for {readers} ranks and workers, so some sit idle.")
+    if plan.lanes < layout.readers:
+        warn(
+            f"There are {plan.lanes} lanes for {layout.readers} ranks and workers, so some sit idle. Pass "
+            f'lanes={layout.readers} to rs.resumable, and on a resume also allow={{"lanes"}}.'
+        )
 
 
 def _names(columns: str | Sequence[str] | None) -> Sequence[str] | None:

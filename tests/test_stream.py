@@ -207,8 +207,8 @@ def pipeline(files, seed=0, buffer_size=4, batch_size=3):
     [
         (lambda files: pipeline(files, seed=1), "seed of shuffle was 0 and is 1 now"),
         (lambda files: pipeline(files, buffer_size=5), "buffer_size of shuffle was 4 and is 5 now"),
-        (lambda files: pipeline(files, batch_size=2), "batch_size of map was 3 and is 2 now"),
-        (lambda files: load(files), r"has map\(shuffle\(files\)\) where this stream has files"),
+        (lambda files: pipeline(files, batch_size=2), r"batch_size of map\(dict\) was 3 and is 2 now"),
+        (lambda files: load(files), r"shuffle\(seed=0, buffer_size=4\) was removed; map\(dict\) was removed"),
         (lambda files: pipeline(files[:2]), "part-002.jsonl was there when this state was saved and is gone"),
     ],
 )
@@ -222,9 +222,9 @@ def test_other_lanes_features_and_options_are_named(tmp_path):
     files = write_shards(tmp_path, "parquet", [9])
     state = state_after(rs.resumable(load(files)), 3)
     for stream, message in [
-        (rs.resumable(load(files), lanes=2), "has 1 lanes and the stream has lanes=2"),
+        (rs.resumable(load(files), lanes=2), 'lanes was 1 and is 2 now.*allow={"lanes"}'),
         (rs.resumable(load(files, columns=["id"])), "features were id: int64, text: string and are id: int64 now"),
-        (rs.resumable(load(files, filters=[("id", ">", 1)])), "filters of files was 'unset'"),
+        (rs.resumable(load(files, filters=[("id", ">", 1)])), "filters of load_dataset was not set"),
     ]:
         with pytest.raises(rs.StateMismatchError, match=message):
             stream.load_state_dict(state)

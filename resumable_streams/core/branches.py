@@ -9,7 +9,7 @@ from .node import Node
 
 class BranchesResolved(TypedDict, total=False):
     branches: list[int]
-    """A number for each source, once sources have left or joined. Until then it is the source's index."""
+    """In version-1 states: a number for each source, once sources have left or joined. Else it is the index."""
     rows: list[float]
     """For a mix by size: the estimated rows of each source."""
 

@@ -4,11 +4,12 @@ States hold these classes, so their field names are fixed.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from .bits import Bits
+from .description import Description
 from .portion import Portion
 from .randomness import key_of
 
@@ -37,10 +38,14 @@ class Absent(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A source that has left the plan, or files that have left their source. Each lane keeps a part of the rest."""
 
     source: dict[str, Any]
-    """Its `Description`."""
-    passes: list[Pass]
+    passes: list[list[Pass]]
+    """One list, or two for a `skip` that reads the head of its source apart from the rest."""
     copy: int = 0
     """Tells apart sources with the same description."""
+
+    @property
+    def description(self) -> Description:
+        return cast(Description, self.source)
 
 
 class Inheritance(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -65,6 +70,24 @@ NOTHING = Inheritance()
 
 def in_order(files: Iterable[int], order: int | None) -> list[int]:
     return sorted(files) if order is None else sorted(files, key=lambda file: key_of(order, file))
+
+
+def packed(spans: list[list[Portion]], order: int | None, is_whole: Callable[[Portion], bool]) -> Pass:
+    """A pass in which the whole files take a bit each."""
+    files = {portion.file for span in spans for portion in span if is_whole(portion)}
+    places = {file: place for place, file in enumerate(in_order(files, order))}
+    packed_spans: list[list[Portion | WholeFiles | None]] = []
+    for span in spans:
+        items: list[Portion | WholeFiles | None] = []
+        for portion in span:
+            if not is_whole(portion):
+                items.append(portion)
+            elif items and isinstance(run := items[-1], tuple) and run[1] == places[portion.file]:
+                items[-1] = (run[0], run[1] + 1)
+            else:
+                items.append((places[portion.file], places[portion.file] + 1))
+        packed_spans.append(items)
+    return Pass(spans=packed_spans, files=Bits.of(list(files)).text(), order=order if files else None)
 
 
 def unpacked(inherited: Pass, whole_file: Callable[[int], Portion]) -> list[list[Portion | None]]:

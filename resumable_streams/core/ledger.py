@@ -60,9 +60,11 @@ class Tally:
     A row with several outputs is done when the last of them has gone, in whichever order they go.
     """
 
-    def __init__(self, *, recovering: bool = False) -> None:
+    def __init__(self, *, recovering: bool = False, for_all_lanes: bool = False) -> None:
         self.recovering = recovering
         """Whether the lane was opened without a ledger, and gets it from the blocks that are built again."""
+        self.for_all_lanes = for_all_lanes
+        """Whether to count the rows of other lanes too, where all lanes read the same ones."""
         self.pending: Ledger = {}
         """It goes out with the next row's receipt."""
 

@@ -1,7 +1,7 @@
 """A plan: the immutable description of a stream, from which any lane can be opened at any position."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 
@@ -36,6 +36,8 @@ class Plan:
     """For stages that were given none."""
     seed_is_shared: bool = False
     rules: Rules = field(default_factory=Rules)
+    absent_files: Mapping[str, str] = field(default_factory=dict)
+    """For the manifest: the lists of the sources that have left in this epoch."""
 
     @property
     def unseeded(self) -> bool:

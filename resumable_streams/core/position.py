@@ -17,7 +17,7 @@ class Position(_AtAnchor, total=False):
     bad: int
     """How many rows have been skipped because a cast or a decoder failed."""
     changed: bool
-    """Whether files have changed since the block at the anchor was built."""
+    """In version-1 states: whether files have changed since the block at the anchor was built."""
 
 
 START: Position = {"at": None}

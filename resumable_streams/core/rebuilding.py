@@ -1,4 +1,4 @@
-"""Support for `state/changes`: noticing that a block which is built again on a resume holds changed data."""
+"""For version-1 states: noticing that a block which is built again on a resume holds changed data."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

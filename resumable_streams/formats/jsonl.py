@@ -29,7 +29,8 @@ _HEAD = 10 << 20  # what `datasets` infers types from
 _ARRAY = re.compile(rb"\s*\[")
 _ARRAY_OR_INDENTED_OBJECT = re.compile(rb"\s*(\[|\{([^\r\n]*[,{\[])?[ \t]*[\r\n]+[ \t\"])")
 _RULES_1 = (
-    "; this run began under state format 1 and keeps its stricter rules, which a run without that state does not have"
+    "; this run began under state format 1 and keeps its stricter rules, until you resume it with a change (any "
+    'will do, such as a select_columns) and allow={"pipeline"}'
 )
 
 

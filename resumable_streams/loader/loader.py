@@ -194,7 +194,7 @@ class ResumableLoader:
         self, state: object, allow: Collection[str] = (), manifest: Mapping[str, str] | None = None
     ) -> None:
         """Takes this rank's state, the whole job's, a list of every rank's, or those of a StatefulDataLoader."""
-        snapshot = self._run.restore(state, allow, manifest)
+        snapshot = self._run.restore(state, allow, manifest, self._layout)
         snapshot.only(self._own_lanes(snapshot.plan.lanes), _MERGE)
         self._stop()
         self._run.load(snapshot)
@@ -264,7 +264,7 @@ class ResumableLoader:
         """The whole job's. The other ranks' bytes are those of the last agreement, a few steps ago."""
         snapshot = self.snapshot()
         others = self._running.others_counts() if self._running else self._others_counts
-        own = counts_in(snapshot.plan.description, (lane.position for lane in snapshot.lanes.values()))
+        own = counts_in(snapshot.plan.description, snapshot.lanes.values())
         return progress_of(snapshot.plan.description, snapshot.rows, [own, *others])
 
     def close(self) -> None:

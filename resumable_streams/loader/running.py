@@ -86,7 +86,7 @@ class Running:
         """A loader is the only reader of its own run, so there is nothing to hold back."""
 
     def own_counts(self) -> Counts:
-        return counts_in(self._start.plan.description, (lane.position for lane in self.snapshot().lanes.values()))
+        return counts_in(self._start.plan.description, self.snapshot().lanes.values())
 
     def others_counts(self) -> list[Counts]:
         return [counts for rank, (_, counts) in enumerate(self._steps.heard) if rank != self._peers.rank]

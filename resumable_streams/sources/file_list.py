@@ -20,6 +20,12 @@ _LONGEST_INLINE = 600  # characters of a file list that a state carries itself
 class FileList:
     root: str
     shards: Sequence[Shard]
+    as_listed: Sequence[Shard] = ()
+    """Their order before a shuffle sorted them."""
+
+    @cached_property
+    def by_name(self) -> list[Shard]:
+        return sorted(self.shards, key=lambda shard: shard.name)
 
     @cached_property
     def digest(self) -> str:
@@ -54,11 +60,7 @@ class FileList:
 
     def earlier(self, saved: FileSummary, manifest: Mapping[str, str]) -> list[Shard] | None:
         """The saved list, named from this root, if the state, the manifest or this list tells it."""
-        if packed := saved.get("list") or manifest.get(saved["digest"]):
-            shards = unpack(packed)
-        elif len(self.shards) > saved["count"] and _digest(self.shards[: saved["count"]]) == saved["digest"]:
-            shards = [shard._replace(tag="") for shard in self.shards[: saved["count"]]]
-        else:
+        if (shards := listed_in(saved, manifest)) is None and (shards := self._among_own(saved)) is None:
             return None
         old, new = saved["root"], self.summary["root"]
         if not (old.startswith(new) or new.startswith(old)):
@@ -67,6 +69,13 @@ class FileList:
         # Data moved into a folder of its old place keeps its names; a folder that joined or left shifts them.
         names = {shard.name for shard in self.shards}
         return max(renamed, shards, key=lambda each: sum(shard.name in names for shard in each))
+
+    def _among_own(self, saved: FileSummary) -> list[Shard] | None:
+        """The saved list, if files have only been appended to it, or a shuffle has been added or removed."""
+        for order in (self.shards, self.by_name, self.as_listed):
+            if len(order) >= saved["count"] and (head := FileList(self.root, order[: saved["count"]])).same_as(saved):
+                return [shard._replace(tag="") for shard in head.shards]
+        return None
 
     def places(self, earlier: Sequence[Shard]) -> list[int | None]:
         """Where each earlier file is in this list; None if it is gone or has changed."""
@@ -87,9 +96,7 @@ class FileList:
         found += [
             f"{shard.name} was added after this state was saved" for shard in self.shards if shard.name not in names
         ]
-        return found or [
-            "The files are listed in another order, or another number of times, than when this state was saved"
-        ]
+        return found
 
 
 def change_of(name: str, size: int, present: int | None) -> str:
@@ -102,6 +109,11 @@ def change_of(name: str, size: int, present: int | None) -> str:
 
 def short_tag(tag: str) -> str:
     return tag and xxhash.xxh32_hexdigest(tag.encode())
+
+
+def listed_in(saved: FileSummary, manifest: Mapping[str, str]) -> list[Shard] | None:
+    packed = saved.get("list") or manifest.get(saved["digest"])
+    return unpack(packed) if packed else None
 
 
 def unpack(packed: str) -> list[Shard]:

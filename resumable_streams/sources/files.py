@@ -1,7 +1,7 @@
 """A list of shards as a source."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import ClassVar, TypedDict, cast
@@ -38,7 +38,7 @@ class FilesAnchor(TypedDict, total=False):
     """How many rows come before this anchor in the lane."""
     generation: int
     past: list[Position]
-    """These two are for `state/changes`: which list of files is being read, and the ends of the earlier lists."""
+    """These two are for `state/version1`: which list of files is being read, and the ends of the earlier lists."""
 
 
 class FilesResolved(TypedDict, total=False):
@@ -102,6 +102,15 @@ class Files(Node):
             Span(span_number(generation, number), list(map(self._as_portion, partition.share(number))))
             for number in range(count)
         ]
+
+    def generations(self, lane: Lane) -> int:
+        """How many lists of files the lane reads, one after another. Only a version-1 state can have several."""
+        return 1
+
+    def portions_for(self, lane: int, lanes: int, files: Iterable[int]) -> list[Portion]:
+        """One lane's part of these files."""
+        partition = Partition([self.selection[file] for file in files], lanes, self.splits, share_few=True)
+        return [self._as_portion(piece).portion.but(keys=()) for piece in partition.share(lane)]
 
     def splits(self, shard: Shard) -> bool:
         return self._reader.splits(shard)
@@ -184,7 +193,7 @@ class Files(Node):
         return Partition(pieces, count, self._reader.splits, even, rules.shares_few_files)
 
     def pieces(self, epoch: int, generation: int) -> list[Piece]:
-        """What is to be read. The arguments matter only after a change of files."""
+        """What is to be read. The arguments matter only for a version-1 state."""
         return self.selected(self.files.shards)
 
     def selected(self, shards: Sequence[Shard], *, whole: bool = False) -> list[Piece]:
@@ -197,18 +206,25 @@ class Files(Node):
         shards = self.files.shards
         first = next((shard for shard in shards if shard.size), None)
         found = FilesResolved(format=self.reader.learn(first) if first else {}, rules=RULES)
-        reader = self.reader.knowing(found["format"])
-        start, stop = self.rows
-        if stop is not None and lanes == 1 and not self.shuffle:
-            found["limit"], stop = stop - start, None
-        if start or stop is not None:
-            logger.info("Finding row %s of %s for take or skip; the state keeps it.", stop or start, self.files.root)
-            found["cuts"] = (locate(reader, shards, start), None if stop is None else locate(reader, shards, stop))
+        reader, node = self.reader.knowing(found["format"]), replace(self, resolved=found)
+        node = node.with_cuts(counts_rows=lanes == 1 and not self.shuffle)
         if 0 < len(shards) < lanes and not any(map(reader.splits, shards)):
             warn(
                 f"{len(shards)} files that cannot be split feed {lanes} lanes, so the lanes share each file by row, "
                 f"and reading costs {lanes / len(shards):.1f} times as much. More files or fewer lanes avoid that."
             )
+        return node
+
+    def with_cuts(self, *, counts_rows: bool) -> "Files":
+        """With the places of `take` and `skip`. A lane that reads all rows in order can count to the end instead."""
+        found, (start, stop), shards = self.found.copy(), self.rows, self.files.shards
+        found.pop("limit", None)
+        if stop is not None and counts_rows:
+            found["limit"], stop = stop - start, None
+        if start or stop is not None:
+            logger.info("Finding row %s of %s for take or skip; the state keeps it.", stop or start, self.files.root)
+            first = found["cuts"][0] if "cuts" in found else locate(self._reader, shards, start)
+            found["cuts"] = (first, None if stop is None else locate(self._reader, shards, stop))
         return replace(self, resolved=found)
 
     def estimate_length(self) -> float:
@@ -218,7 +234,7 @@ class Files(Node):
     def shuffled(self, seed: int | None, streams: int) -> Node:
         files = self.files
         if self.rows == (0, None):  # `datasets` has put them in an order that depends on its version
-            files = FileList(files.root, sorted(files.shards, key=lambda shard: shard.name))
+            files = FileList(files.root, files.by_name, as_listed=files.as_listed or files.shards)
         return replace(self, files=files, shuffle=True, seed=seed, streams=streams, resolved=None)
 
     def narrowed(self, start: int, stop: int | None) -> Node | None:
@@ -230,7 +246,9 @@ class Files(Node):
         return {"format": self.reader.name, **self.reader.options(), **order, **rows}
 
     def metadata(self) -> Settings:
-        return {"files": self.files.summary, "features": self.features}
+        # Rules 1 give bad records no numbers, so a ledger made under them needs them wherever some may be skipped.
+        skips = {"skips": True} if self.reader.skip_bad and self.found.get("rules", 1) == 1 and self.resolved else {}
+        return {"files": self.files.summary, "features": self.features, **skips}
 
     def explain(self, lanes: int) -> str | None:
         reader, summary = self._reader, self.files.summary

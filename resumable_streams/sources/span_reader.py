@@ -59,7 +59,7 @@ def unread_in(span: Span, anchor: SpanAnchor | None) -> Iterator[tuple[int, Port
         portion = span.parts[number].portion
         if anchor and number == anchor["piece"] and "place" in anchor:
             byte = portion.start + (portion.hi - portion.start) * anchor["into"] // max(1, portion.size)
-            portion = portion.but(place=anchor["place"], row=anchor["row"], at=byte, reach=max(byte, portion.reach))
+            portion = portion.but(place=anchor["place"], row=anchor["row"], at=byte, reach=max(byte + 1, portion.reach))
         yield number, portion
 
 

@@ -14,7 +14,7 @@ from .mix import Mix
 
 class ConcatAnchor(TypedDict):
     todo: list[int | None]
-    """The sources still to read, the open one first. `state/changes` puts None where a source has left or joined."""
+    """The sources still to read, the open one first. Version-1 states have None where one left or joined."""
     sources: list[Position]
     """Finished sources keep their position, so that files added to them later are found."""
 

@@ -68,6 +68,10 @@ class Mix(Branches):
     def lane_below(self, lane: Lane) -> Lane:
         return replace(lane, even=lane.even or not self.by_size or lane.rules.draws_by_rows_left)
 
+    def most_laps(self, index: int) -> int | None:
+        """How often a source can be read."""
+        return None if self.strategy == "all_exhausted" else 1
+
     def first_anchor(self, lane: Lane) -> MixAnchor:
         laps = [self.lane_for(index, lane).inherited_laps.start for index in range(len(self.parents))]
         return MixAnchor(draw=0, last=None, sources=[{**UNREAD, "lap": lap, "spent": lap > 0} for lap in laps])

@@ -79,10 +79,11 @@ class Select(_Counted):
     under_shuffle: bool = False
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        return self._plan.open(lane, position)
+        return self.expansion.open(lane, position)
 
     @cached_property
-    def _plan(self) -> Node:
+    def expansion(self) -> Node:
+        """The nodes that it runs."""
         found = cast(SelectResolved, self.resolved or {})
         head = self._part(0, found["rows"], found["head"]) if "rows" in found else self.parent
         plan = ShardByRow(parents=(_Counted(parents=(head,), start=self.start, stop=self.stop),), reason="take or skip")
@@ -144,7 +145,8 @@ class Select(_Counted):
     def explain(self, lanes: int) -> str | None:
         if lanes == 1:
             return None
-        reach = f"the first {self.stop or self.start:,} rows" if self.stop is not None or self._splits else "ALL rows"
+        is_bounded = self.stop is not None or (self._splits and self.resolved != {})
+        reach = f"the first {self.stop or self.start:,} rows" if is_bounded else "ALL rows"
         return f"take or skip counts along the whole dataset, so each of the {lanes} lanes reads {reach} below it"
 
 

@@ -54,7 +54,8 @@ class ShardByRow(Stage):
 
     def lane_below(self, lane: Lane, portion: Portion) -> Lane:
         # The rows that the stages below pass over include those of the other lanes, which these may not have handed on.
-        tally = lane.tally if lane.count == 1 and not self.keeps_numbers else Tally()
+        is_own = (lane.count == 1 or lane.tally.for_all_lanes) and not self.keeps_numbers
+        tally = lane.tally if is_own else Tally()
         below = replace(lane, index=0, count=1, route=lane.route.into(0), tally=tally)
         if not self.keeps_numbers:
             return below

@@ -103,10 +103,3 @@ class LowWater:
 def open_files(plan: Description, position: Position) -> list[SpanAnchor]:
     spans = [visit.position["at"] for visit in walk_position(plan, position) if visit.kind == SPAN]
     return [anchor for anchor in cast(list[SpanAnchor | None], spans) if anchor and "place" in anchor]
-
-
-def mark_blocks_in_hand(plan: Description, position: Position) -> None:
-    """Note, in a position that nothing else holds yet, that its blocks may not come out the same again."""
-    for visit in walk_position(plan, position):
-        if visit.position.get("skip") or "of" in visit.position:
-            visit.position["changed"] = True

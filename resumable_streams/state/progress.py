@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 from ..core.description import Description, sources_of
-from ..core.position import Position
+from ..core.route import route_named
 from ..sources.indexed import Indexed, IndexedAnchor
 from ..sources.span_reader import SpanAnchor
-from .positions import SPAN, walk_position
+from .lane_snapshot import LaneSnapshot
+from .positions import SPAN, LowWater, walk_position
 
 
 class Progress(NamedTuple):
@@ -31,18 +32,31 @@ class Counts(NamedTuple):
     bad_files: int
 
 
-def counts_in(plan: Description, positions: Iterable[Position]) -> Counts:
+def counts_in(plan: Description, lanes: Iterable[LaneSnapshot]) -> Counts:
     read = bad_rows = bad_files = 0.0
-    for kind, position, part, *_ in (visit for each in positions for visit in walk_position(plan, each)):
-        bad_rows += part * position.get("bad", 0)
-        if kind == Indexed.kind and position["at"]:
-            read += part * cast(IndexedAnchor, position["at"])["read"]
-        elif kind == SPAN and position["at"]:
-            span = cast(SpanAnchor, position["at"])
-            read += part * span["read"]
-            bad_rows += part * span["bad_rows"]
-            bad_files += part * span["bad_files"]
+    for lane in lanes:
+        bad_rows, bad_files = bad_rows + lane.inherited.bad_rows, bad_files + lane.inherited.bad_files
+        read += _read_before_change(plan, lane)
+        for kind, position, part, *_ in walk_position(plan, lane.position):
+            bad_rows += part * position.get("bad", 0)
+            if kind == Indexed.kind and position["at"]:
+                read += part * cast(IndexedAnchor, position["at"])["read"]
+            elif kind == SPAN and position["at"]:
+                span = cast(SpanAnchor, position["at"])
+                read += part * span["read"]
+                bad_rows += part * span["bad_rows"]
+                bad_files += part * span["bad_files"]
     return Counts(round(read), round(bad_rows), round(bad_files))
+
+
+def _read_before_change(plan: Description, lane: LaneSnapshot) -> int:
+    """Of the pass that the lane is on, in each source."""
+    read: dict[tuple[int, ...], int] = {}
+    low_water = LowWater(plan, lane.position) if lane.inherited.passes else None
+    for route, each in sorted((route_named(name), each.read) for name, each in lane.inherited.passes.items()):
+        if low_water and not low_water.is_past(route):
+            read.setdefault(route.branches, each)
+    return sum(read.values())
 
 
 def progress_of(plan: Description, rows: int, counts: Iterable[Counts]) -> Progress:

@@ -1,48 +1,202 @@
 """Turning a saved state back into a snapshot of the present plan."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
+from ..core.description import sources_of
+from ..core.node import Node, walk
 from ..core.plan import Plan
-from ..errors import StateMismatchError
-from . import version1
-from .changes.context import RestoreContext, another_pipeline
-from .changes.fit import fit
+from ..errors import StateMismatchError, logger, warn
+from ..formats.base import RULES
+from ..sources.files import Files
+from ..stages.mix import Mix
+from ..stages.select import Select
+from ..stages.shard_by_row import ShardByRow
+from .changes.differences import CHANGES, Difference, differences_in, in_features, refuse_unless_allowed
+from .changes.hold_outs import refuse_renumbering
+from .changes.matching import claim_files, mark_rewritten, match_sources
+from .changes.saved_plan import SavedPlan, with_saved_facts
+from .changes.sources import Path, counts_rows, described, under
+from .changes.takeover import Takeover
+from .changes.tree import leaves_of
+from .changes.verification import depends_on_functions, still_fits
+from .changes.wording import some
 from .lane_snapshot import LaneSnapshot
-from .merging import as_one
-from .positions import mark_blocks_in_hand, open_files
+from .merging import as_one, missing_lanes
+from .positions import open_files
 from .snapshot import Snapshot
+from .version1.order import as_released
 
-_CHANGES = frozenset({"files", "weights"})
+
+class Wanted(NamedTuple):
+    """The lanes that the loading side asks for."""
+
+    lanes: int | None
+    default_lanes: int = 1
+    own_lanes: Callable[[int], Iterable[int]] = range
+    """Those of this process, given how many there are."""
 
 
 def restore(
-    plan: Plan, lanes: int | None, saved: object, allow: Collection[str], manifest: Mapping[str, str] | None
+    plan: Plan, wanted: Wanted, saved: object, allow: Collection[str], manifest: Mapping[str, str] | None
 ) -> Snapshot:
     """The snapshot that `saved` stands for in `plan`, or a refusal that names the difference."""
     allow = frozenset([allow] if isinstance(allow, str) else allow)
-    if allow - _CHANGES:
-        raise ValueError(f"allow may hold {sorted(_CHANGES)}, and holds {sorted(allow - _CHANGES)}.")
-    state = as_one(saved)
-    count = state["lane_count"]
-    if lanes not in (None, count):
-        raise StateMismatchError(f"This state has {count} lanes and the stream has lanes={lanes}. Leave lanes= out.")
-    if state.get("rules", 1) == 1:
-        plan = version1.as_released(plan)
-    opened = [anchor for lane in state["lanes"].values() for anchor in open_files(state["plan"], lane["position"])]
-    context = RestoreContext(
-        allow, count, state["epoch"], plan.rules, manifest or {}, opened, len(state["lanes"]) == count
+    if unknown := allow.difference(CHANGES):
+        raise ValueError(f"allow may hold {sorted(CHANGES)}, and holds {sorted(unknown)}.")
+    return _Restoring(plan, wanted, saved, allow, manifest or {}).snapshot()
+
+
+class _Restoring:
+    def __init__(
+        self, plan: Plan, wanted: Wanted, saved: object, allow: frozenset[str], manifest: Mapping[str, str]
+    ) -> None:
+        state = self._state = as_one(saved)
+        self._wanted, self._allow, self._manifest = wanted, allow, manifest
+        self._count = wanted.lanes or (wanted.default_lanes if "lanes" in allow else state["lane_count"])
+        self._lanes = {int(number): LaneSnapshot.of(lane) for number, lane in state["lanes"].items()}
+        self._is_whole = len(self._lanes) == state["lane_count"]
+        plan = as_released(plan) if state.get("rules", 1) == 1 else plan
+        self._plan = replace(plan, seed=state["seed"], seed_is_shared=True, lanes=state["lane_count"])
+        self._matching = match_sources(plan.root, state["plan"], self._lanes, manifest)
+
+    def snapshot(self) -> Snapshot:
+        differences = self._differences()
+        refuse_unless_allowed(differences, self._allow)
+        if "pipeline" not in self._allow:
+            for each in (each for each in differences if each.only_warns):
+                warn(f'{each.text}. If it gives other rows than it did, pass allow={{"pipeline"}}.')
+            differences = [each for each in differences if not each.only_warns]
+        if differences:
+            return self._taken_over(differences)
+        state, plan = self._state, self._plan
+        root = with_saved_facts(plan.root, state["plan"], plan.rules, state["epoch"]).resolve(plan.lanes)
+        snapshot = self._snapshot(replace(plan, root=root), self._lanes, {})
+        return self._verified(snapshot) if "pipeline" in self._allow and depends_on_functions(root) else snapshot
+
+    def _differences(self) -> list[Difference]:
+        state, matching = self._state, self._matching
+        if "files" in self._allow and self._is_whole:
+            mark_rewritten(matching, state["plan"], self._lanes)
+        claim_files(matching, self._manifest)
+        refuse_renumbering(matching, self._manifest)
+        opened = [anchor for lane in self._lanes.values() for anchor in open_files(state["plan"], lane.position)]
+        found = differences_in(matching, opened)
+        features = self._plan.features
+        if all(each.only_warns or each.allowed_by == ("weights",) for each in found):
+            found += (
+                [in_features(state["features"], features)]
+                if features and state["features"] not in (None, features)
+                else []
+            )
+        if self._count != state["lane_count"]:
+            hint = "" if "lanes" in self._allow else "Without lanes=, the stream takes the state's. "
+            found.append(Difference(f"lanes was {state['lane_count']} and is {self._count} now", ("lanes",), hint=hint))
+        return found
+
+    def _snapshot(self, plan: Plan, lanes: Mapping[int, LaneSnapshot], new_lists: Mapping[str, str]) -> Snapshot:
+        state, known = self._state, {**self._manifest, **new_lists}
+        entries = [entry for lane in lanes.values() for entry in lane.inherited.absent]
+        absent = [source for entry in entries for source in sources_of(entry.description)]
+        digests = [each["files"]["digest"] for each in absent if "files" in each]
+        plan = replace(plan, absent_files={digest: known[digest] for digest in digests if digest in known})
+        turn = state["turn"] if plan.lanes == state["lane_count"] else state["rows"] % plan.lanes
+        order = (turn, state["rows"], state["batches"], state["finished"])
+        return Snapshot(plan, state["world_size"], state["epoch"], lanes, *order)
+
+    def _verified(self, snapshot: Snapshot) -> Snapshot:
+        """Each process checks its own lanes, and a lane that does not fit starts on its own remainder."""
+        plan = snapshot.plan
+        together = plan.lanes == 1 or any(leaf.is_read_by_all for leaf in leaves_of(plan.root))
+        own = [
+            number
+            for number in (self._lanes if together else self._wanted.own_lanes(plan.lanes))
+            if number in self._lanes
+        ]
+        if not (misfits := [number for number in own if not still_fits(snapshot, number)]):
+            return snapshot
+        differences = [Difference("a function gives other rows than it did, or cannot be shown to give the same")]
+        if together:
+            return self._taken_over(differences)
+        takeover = self._takeover(plan)
+        lanes = {**self._lanes, **{number: takeover.lanes([number], [number])[number] for number in misfits}}
+        _report(differences, takeover)
+        return self._snapshot(plan, lanes, takeover.absent_files)
+
+    def _takeover(self, plan: Plan) -> Takeover:
+        state, old = self._state, self._plan
+        same_functions = "pipeline" not in self._allow
+        saved = SavedPlan(
+            state["plan"], old.root, self._matching, old.rules, state["epoch"], same_functions=same_functions
+        )
+        snapshot = Snapshot(replace(old, root=saved.root), state["world_size"], state["epoch"], self._lanes)
+        return Takeover(snapshot, state["plan"], saved, plan, self._matching)
+
+    def _taken_over(self, differences: list[Difference]) -> Snapshot:
+        state, count = self._state, self._count
+        keeps_sizes = all(each.allowed_by in (("lanes",), ("weights",)) for each in differences)
+        root = self._with_sources_facts(self._plan.root, (), keeps_sizes).resolve(count)
+        plan = replace(self._plan, root=root, lanes=count)
+        takeover = self._takeover(plan)
+        if self._is_whole:
+            lanes = takeover.lanes(list(self._lanes), range(count))
+        else:
+            lanes = self._lane_by_lane(takeover, plan)
+        for node in walk(root) if count > state["lane_count"] else ():
+            if isinstance(node, (ShardByRow, Select)) and (cost := node.explain(count)):
+                warn(f"{cost}.")
+        _report(differences, takeover)
+        return self._snapshot(plan, lanes, takeover.absent_files)
+
+    def _lane_by_lane(self, takeover: Takeover, plan: Plan) -> dict[int, LaneSnapshot]:
+        """For one rank's state, which tells nothing of the other ranks' lanes."""
+        state = self._state
+        remedy = "Load the whole job's state: that of save() or gather_state(), or a list of every rank's."
+        if plan.lanes != state["lane_count"] or any(leaf.is_read_by_all for leaf in takeover.leaves):
+            missing = missing_lanes(state, range(state["lane_count"]))
+            raise StateMismatchError(f"This change needs every lane, and this state lacks {missing}. {remedy}")
+        if takeover.has_laps:
+            warn(
+                "This is one rank's state. If another rank is on a later lap of a source that repeats, and the "
+                "source's files or order have changed, some of its rows come twice on that lap and others not at all. "
+                + remedy
+            )
+        return {number: takeover.lanes([number], [number])[number] for number in self._lanes}
+
+    def _with_sources_facts(self, node: Node, path: Path, keeps_sizes: bool) -> Node:
+        """The present plan, knowing what the saved one had found out about the same sources."""
+        node, conversions = described(node)
+        match = next((each for each in self._matching.matches if each.source.path == path), None)
+        if match is None:
+            parents = (self._with_sources_facts(each, (*path, i), keeps_sizes) for i, each in enumerate(node.parents))
+            node = replace(node, parents=tuple(parents))
+            if keeps_sizes and isinstance(node, Mix) and node.by_size:
+                saved = self._state["plan"]
+                for index in path:
+                    saved = saved["from"][index]
+                node = replace(node, resolved={"rows": saved["weights"]})
+        elif match.saved and counts_rows(match.saved.description):
+            node = with_saved_facts(node, match.saved.description, self._plan.rules, self._state["epoch"])
+        elif isinstance(node, Files) and (
+            saved_source := match.saved
+            or next((each.saved for each in match.claims if not each.saved.description.get("is_part")), None)
+        ):
+            facts = {name: value for name, value in saved_source.description["facts"].items() if name != "history"}
+            node = replace(node, resolved={**facts, "rules": RULES} if "pipeline" in self._allow else facts)
+            node = node.with_cuts(counts_rows=False) if "limit" in facts else node
+        return under(conversions, node)
+
+
+def _report(differences: list[Difference], takeover: Takeover) -> None:
+    logger.warning(
+        "The run has changed: %s. It goes on with the rows that are unread, and %d partly used rows are read again.",
+        some([each.text for each in differences], 10),
+        takeover.partly_used,
     )
-    root, move = fit(plan.root, state["plan"], context)
-    changed = bool(context.additions or context.removals)
-    if not changed and plan.features and state["features"] not in (None, plan.features):
-        raise another_pipeline(f"the features were {state['features']} and are {plan.features} now")
-    plan = replace(plan, root=root.resolve(count), lanes=count, seed=state["seed"], seed_is_shared=True)
-    snapshots = {}
-    for number, lane in state["lanes"].items():
-        position = move(lane["position"])
-        if changed:
-            mark_blocks_in_hand(plan.description, position)
-        snapshots[int(number)] = LaneSnapshot.of({**lane, "position": position})
-    order = (state["turn"], state["rows"], state["batches"], state["finished"])
-    return Snapshot(plan, state["world_size"], state["epoch"], snapshots, *order)
+    if repeats := takeover.recovery.repeats:
+        warn(
+            f"Nothing is lost, but up to {repeats:,} rows may repeat: this state does not record which rows of its "
+            "blocks in hand were handed on, and the change prevents building them again. If it has format version 1, "
+            "you can avoid that: resume it unchanged, save after a few steps, and make the change then."
+        )

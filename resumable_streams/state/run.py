@@ -10,12 +10,14 @@ from typing import NamedTuple, Protocol
 
 from torch.utils.data import get_worker_info
 
+from ..core.node import walk
 from ..core.plan import Plan
 from ..errors import ResumableError, logger, warn
-from . import version1
-from .restore import restore
+from ..sources.files import Files
+from .restore import Wanted, restore
 from .shared import Epoch, LoadedIn, SharedStatus
 from .snapshot import Snapshot
+from .version1 import order as version1
 
 
 class Layout(NamedTuple):
@@ -27,6 +29,10 @@ class Layout(NamedTuple):
     """The lanes of this process, given how many there are."""
     remedy: str
     """What to do about a state that lacks them."""
+
+    @property
+    def readers(self) -> int:
+        return self.world_size * max(1, self.workers)
 
 
 class Reading(Protocol):
@@ -75,7 +81,7 @@ class Run:
         plan = replace(self.plan, seed=seed, seed_is_shared=True)
         run = Run(plan, lanes or self.lanes, Epoch(self.epoch.get(), self.epoch.of_dataset))
         if self.loaded:
-            run.load(run.restore(self.loaded.state(), (), None))
+            run.load(restore(run.plan, Wanted(run.lanes), self.loaded.state(), (), self.loaded.plan.absent_files))
             run.epoch.request(self.epoch.get())
         return run
 
@@ -83,16 +89,23 @@ class Run:
         """The plan of the last state that was loaded, or else one for a first start on `layout`."""
         if self._stream_run:
             return self._stream_run.plan_for(layout)
-        lanes = self.lanes or layout.world_size * max(1, layout.workers)
+        lanes = self.lanes or layout.readers
         key = (lanes, self._status.is_version_1)
         if not self._restored and key not in self._resolved:
             plan = version1.as_released(self.plan) if self._status.is_version_1 else self.plan
             self._resolved[key] = plan.resolve(lanes, layout.world_size)
         return self._restored or self._resolved[key]
 
-    def restore(self, state: object, allow: Collection[str], manifest: Mapping[str, str] | None) -> Snapshot:
+    def restore(
+        self, state: object, allow: Collection[str], manifest: Mapping[str, str] | None, layout: Layout
+    ) -> Snapshot:
         """Check a state against the plan. This changes nothing, so a refusal leaves the run as it was."""
-        return restore(self.plan, self.lanes, state, allow, manifest)
+        return restore(self.plan, Wanted(self.lanes, layout.readers, layout.own_lanes), state, allow, manifest)
+
+    def manifest(self) -> dict[str, str]:
+        """The lists of all files, those of sources that have left included."""
+        lists = {node.files.digest: node.files.packed for node in walk(self.plan.root) if isinstance(node, Files)}
+        return {**(self._restored.absent_files if self._restored else {}), **lists}
 
     def load(self, snapshot: Snapshot) -> None:
         self._hold(snapshot)

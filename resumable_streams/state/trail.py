@@ -29,11 +29,11 @@ class Trail:
 
     def ledger(self, plan: Description, position: Position) -> Ledger:
         """Without the rows that lie before `position`, which must be the lane's at this trail's end."""
-        ledger = _beyond(self._sum(), LowWater(plan, position))
+        ledger = _beyond(self.whole(), LowWater(plan, position))
         self._link = (ledger, ())
         return ledger
 
-    def _sum(self) -> Ledger:
+    def whole(self) -> Ledger:
         parts = []
         before: Trail | Ledger = self
         while isinstance(before, Trail):
@@ -48,7 +48,7 @@ class Trail:
         return ledger
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Trail, (self._sum(),)
+        return Trail, (self.whole(),)
 
 
 class BlockTrail:

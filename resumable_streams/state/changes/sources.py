@@ -1,108 +1,113 @@
-"""Finding each saved source of a mix or a concatenation among the present ones."""
+"""The sources of a plan, as a change sees them."""
 
-import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import count
-from typing import TypeVar, cast
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from ...core.branches import BranchesResolved
-from ...core.description import Description, sources_of
-from ...core.node import Node, walk
-from ...errors import DataChangedError, StateMismatchError
-from ...sources.files import Files
-from .context import Fitted, Move, RestoreContext, unmoved
-from .files import shared_files
+from ...core.description import Description, FileSummary, sources_of
+from ...core.inheritance import Absent
+from ...core.node import Node
+from ...stages.concat import Concat
+from ...stages.convert import Convert
+from ...stages.group import Group
+from ...stages.map import Map
+from ...stages.mix import Mix
+from ...stages.select import Select
+from ...stages.shard_by_row import ShardByRow
+from ...stages.take_in_order import TakeInOrder
+from ...storage.settings import Shard
 
-T = TypeVar("T")
-Fit = Callable[[Node, Description, RestoreContext], Fitted]
+Path = tuple[int, ...]
+"""The parent that is taken at each node of a description, from the top."""
 
 
-@dataclass
-class Matching:
-    parents: tuple[Node, ...]
-    saved_index: list[int | None]
-    """For each present source, which saved one it is. None for one that was added."""
-    moves: list[Move]
-    changed: list[bool]
-    lost: list[int]
-    """The saved sources that are gone."""
-    saved_branches: list[int]
+@dataclass(eq=False)
+class Source:
+    """Files, map-style data, or a stage that counts rows together with all that is below it."""
 
-    @property
-    def same_sources(self) -> bool:
-        return not self.lost and self.saved_index == list(range(len(self.parents)))
+    description: Description
+    above: tuple[Description, ...] = ()
+    """The stages that its rows go through, in that order."""
+    path: Path = ()
+    branches: tuple[int, ...] = ()
+    """As in `Route`."""
 
     @property
-    def reordered(self) -> bool:
-        kept = [old for old in self.saved_index if old is not None]
-        return bool(self.lost) or kept != sorted(kept)
+    def kind(self) -> str:
+        return self.description["kind"]
 
     @property
-    def resolved(self) -> BranchesResolved:
-        """Each source keeps its branch number, and so its random numbers."""
-        unused = count(max(self.saved_branches, default=-1) + 1)
-        branches = [next(unused) if old is None else self.saved_branches[old] for old in self.saved_index]
-        return {} if branches == list(range(len(branches))) else {"branches": branches}
-
-    def in_new_order(self, values: Sequence[T], for_added: T) -> list[T]:
-        return [for_added if old is None else values[old] for old in self.saved_index]
+    def title(self) -> str:
+        """For messages."""
+        return title_of(self.description)
 
 
-def match_sources(node: Node, description: Description, context: RestoreContext, fit: Fit) -> Matching:
-    saved = description.get("from", [])
-    if "files" in context.allow:
-        indices = _pair(node, saved, context, fit)
-    elif len(saved) == len(node.parents):
-        indices = list(range(len(saved)))
-    else:
-        raise DataChangedError(
-            f"This state was saved with {len(saved)} sources in its {node.kind}, and there are {len(node.parents)} "
-            'now. Restore them, or pass allow={"files"} to load_state_dict to go on with these.'
-        )
-    parents, moves, changed = [], [], []
-    for parent, index in zip(node.parents, indices):
-        before = (context.additions, context.removals)
-        parent, move = (parent, unmoved) if index is None else fit(parent, saved[index], context)
-        parents.append(parent)
-        moves.append(move)
-        changed.append((context.additions, context.removals) != before)
-    lost = [index for index in range(len(saved)) if index not in indices]
-    context.additions += indices.count(None)
-    context.removals += len(lost)
-    branches = cast(BranchesResolved, description.get("facts", {})).get("branches", list(range(len(saved))))
-    return Matching(tuple(parents), indices, moves, changed, lost, branches)
+@dataclass(eq=False)
+class SavedSource(Source):
+    absent: dict[int, Absent] = field(default_factory=dict)
+    """By lane, if it had left the plan before the state was saved."""
+    shards: list[Shard] | None = None
+    """Its files, if they are known. For a `skip` that reads the rest of its source as usual, those of that source."""
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether all that is needed to work out its remainder is known."""
+        return self.shards is not None or not self.divided_files
+
+    @property
+    def divided_files(self) -> FileSummary | None:
+        """The files that its lanes divide among them."""
+        is_split = self.kind == Select.kind and "rows" in self.description.get("facts", {})
+        return (sources_of(self.description)[0] if is_split else self.description).get("files")
 
 
-def _pair(node: Node, saved: list[Description], context: RestoreContext, fit: Fit) -> list[int | None]:
-    """Identical data pairs first, then data that shares files."""
-    scored = sorted(
-        (-score, abs(new - old), new, old)
-        for new, parent in enumerate(node.parents)
-        for old, description in enumerate(saved)
-        if (score := _likeness(parent, description, context, fit))
-    )
-    indices: list[int | None] = [None] * len(node.parents)
-    for *_, new, old in scored:
-        if indices[new] is None and old not in indices:
-            indices[new] = old
-    return indices
+def title_of(description: Description) -> str:
+    if "files" in description:
+        return description["files"]["root"] or "a generator"
+    if "items" in description:
+        return f"map-style data of {description['items']:,} items"
+    return " and ".join(map(title_of, description.get("from", [])))
 
 
-def _likeness(node: Node, saved: Description, context: RestoreContext, fit: Fit) -> float:
-    sources = [each for each in walk(node) if not each.parents]
-    score = sum(_shared_data(source, old, context) for source in sources for old in sources_of(saved))
-    if score:  # the same files may feed two pipelines of one mix, so one that fits wins
-        try:
-            fit(node, saved, copy.copy(context))
-        except StateMismatchError:
-            return score / 1e6
-    return score
+def counts_rows(description: Description) -> bool:
+    """Whether the node chooses or pairs rows by their numbers. See `ShardByRow.keeps_numbers`."""
+    if description["kind"] != ShardByRow.kind:
+        return description["kind"] == Select.kind
+    (parent,) = description["from"]
+    return parent["kind"] not in (Map.kind, Group.kind) or parent.get("function") == "add_column_fn"
 
 
-def _shared_data(source: Node, saved: Description, context: RestoreContext) -> float:
-    if saved["kind"] != source.kind:
-        return 0
-    if isinstance(source, Files):
-        return shared_files(source.files, saved["files"], context)
-    return float(all(saved.get(name) == value for name, value in source.arguments().items()))
+def sources_in(plan: Description) -> list[Source]:
+    return list(_sources(Source(plan)))
+
+
+def _sources(node: Source) -> Iterator[Source]:
+    description = node.description
+    if counts_rows(description) or "files" in description or "items" in description:
+        yield node
+        return
+    branches = node.kind in (Mix.kind, Concat.kind, ShardByRow.kind, TakeInOrder.kind)
+    for index, parent in enumerate(description.get("from", [])):
+        below = (*node.branches, index) if branches else node.branches
+        yield from _sources(Source(parent, (description, *node.above), (*node.path, index), below))
+
+
+def described(node: Node) -> tuple[Node, list[Convert]]:
+    """The first node from `node` down that a description has, and the conversions above it, lowest first."""
+    hidden: list[Convert] = []
+    while isinstance(node, Convert) and not node.columns:
+        hidden.insert(0, node)
+        node = node.parent
+    return node, hidden
+
+
+def node_at(root: Node, path: Path) -> tuple[Node, list[Convert]]:
+    """Like `described`, for the node at `path`."""
+    for index in path:
+        root = described(root)[0].parents[index]
+    return described(root)
+
+
+def under(conversions: list[Convert], node: Node) -> Node:
+    for each in conversions:
+        node = each.on(node)
+    return node

@@ -1,0 +1,154 @@
+"""What differs between a saved run and the present one, and which `allow=` lets it go on."""
+
+from collections.abc import Collection, Iterator, Sequence
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+from ...core.description import Description
+from ...errors import DataChangedError, StateMismatchError
+from ...sources.file_list import change_of
+from ...sources.files import Files
+from ...sources.span_reader import SpanAnchor
+from ...stages.mix import Mix
+from ...stages.shard_by_row import ShardByRow
+from .matching import Match, Matching
+from .sources import SavedSource, Source
+from .wording import arguments_of, call_of, changed_arguments, mixes_by_size, name_of, some
+
+CHANGES = ("pipeline", "lanes", "files", "weights")
+
+
+class Difference(NamedTuple):
+    text: str
+    allowed_by: tuple[str, ...] = ("pipeline",)
+    """Any one of these allows it."""
+    only_warns: bool = False
+    """Whether the run goes on at the saved position if it is not allowed."""
+    hint: str = ""
+
+
+def differences_in(matching: Matching, open_files: Sequence[SpanAnchor]) -> list[Difference]:
+    kept = [(match, match.saved) for match in matching.matches if match.saved and not match.saved.absent]
+    found = [each for match, saved in kept for each in _in_stages(saved, match.source)]
+    for match, saved in kept:
+        found += _in_source(match, saved, open_files, stages_differ=bool(found))
+    joined = [each for match in matching.matches for each in _joined(match, open_files)]
+    left = [f"{saved.title} is no longer a source" for saved in matching.in_plan if not matching.match_of(saved)]
+    found += [*joined, *(Difference(text, ("files", "pipeline")) for text in left)]
+    if not joined and not left:
+        found += [each for match, saved in kept for each in _in_weights(saved, match.source)]
+        if all(each.only_warns for each in found) and any(saved.path != match.source.path for match, saved in kept):
+            found.append(Difference("the sources are in another order", ("files", "pipeline")))
+    return list(dict.fromkeys(found))
+
+
+def _in_stages(saved: Source, present: Source) -> Iterator[Difference]:
+    old, new = ([each for each in source.above if each["kind"] != ShardByRow.kind] for source in (saved, present))
+    old_keys, new_keys = (
+        [str((each["kind"], arguments_of(each), each.get("function"))) for each in x] for x in (old, new)
+    )
+    for action, a, b, c, d in SequenceMatcher(None, old_keys, new_keys, autojunk=False).get_opcodes():
+        removed, added = (old[a:b], new[c:d]) if action != "equal" else ([], [])
+        for stage in removed:
+            # Among stages of one kind, one with the same function is the likeliest to have been edited.
+            alike = [each for each in added if each["kind"] == stage["kind"]]
+            alike = [each for each in alike if len(removed) == len(new[c:d]) or name_of(each) == name_of(stage)]
+            if alike:
+                added.remove(alike[0])
+                yield from _in_stage(stage, alike[0])
+            else:
+                yield Difference(f"{call_of(stage)} was removed")
+        yield from (Difference(f"{call_of(stage)} was added") for stage in added)
+    kinds = [[each["kind"] for each in stages] for stages in (old, new)]
+    if kinds[0] != kinds[1] and sorted(kinds[0]) == sorted(kinds[1]):
+        yield Difference("the stages are in another order")
+
+
+def _in_stage(old: Description, new: Description) -> Iterator[Difference]:
+    if "change" in old:
+        yield Difference(f"{name_of(old)} is {name_of(new)} now")
+        return
+    yield from map(Difference, changed_arguments(name_of(new), arguments_of(old), arguments_of(new)))
+    if name_of(old) != name_of(new) and "function" in old:
+        yield Difference(f"{name_of(old)} is {name_of(new)} now", only_warns=True)
+
+
+def _in_weights(saved: Source, present: Source) -> Iterator[Difference]:
+    mixes = [[each for each in source.above if each["kind"] == Mix.kind] for source in (saved, present)]
+    for old, new in zip(*mixes):
+        if not mixes_by_size(old) and old["weights"] != new["weights"] and saved.branches == present.branches:
+            yield Difference(f"the mixture's weights were {old['weights']} and are {new['weights']} now", ("weights",))
+
+
+def _joined(match: Match, open_files: Sequence[SpanAnchor]) -> Iterator[Difference]:
+    if match.saved is None:
+        yield Difference(f"{match.source.title} is a new source", ("files", "pipeline"))
+    elif match.saved.absent:
+        yield Difference(f"{match.source.title} is a source again", ("files", "pipeline"))
+        yield from (each for each in _in_files(match, match.saved, open_files) if not each.allowed_by)
+
+
+def _in_source(
+    match: Match, saved: SavedSource, open_files: Sequence[SpanAnchor], *, stages_differ: bool
+) -> Iterator[Difference]:
+    old, new = saved.description, match.source.description
+    old_order, new_order = ({k: v for k, v in arguments_of(x).items() if k in ("seed", "streams")} for x in (old, new))
+    if old_order != new_order and not stages_differ:
+        texts = [f"shuffle was {'added' if new_order else 'removed'}"]
+        yield from map(
+            Difference, changed_arguments("shuffle", old_order, new_order) if old_order and new_order else texts
+        )
+    yield from (in_files := list(_in_files(match, saved, open_files)))
+    if not in_files and new.get("features") and old.get("features") not in (None, new["features"]):
+        yield in_features(old["features"], new["features"])
+
+
+def in_features(old: str | None, new: str | None) -> Difference:
+    return Difference(f"the features were {old} and are {new} now")
+
+
+def _in_files(match: Match, saved: SavedSource, open_files: Sequence[SpanAnchor]) -> Iterator[Difference]:
+    if not isinstance(match.node, Files):
+        yield from (Difference(text, ("files",)) for text in match.appended)
+        return
+    files, old = match.node.files, saved.description["files"]
+    hint = ""
+    if old.get("revision") and old["revision"] != files.summary.get("revision"):
+        hint = (
+            f'The Hub dataset has moved on: to keep the old files, pass revision="{old["revision"]}" to load_dataset. '
+        )
+    if match.earlier is None:
+        sizes, now, root = {shard.name: shard.size for shard in files.shards}, files.summary, old["root"]
+        opened = {each["file"][len(root) :]: each["size"] for each in open_files if each["file"].startswith(root)}
+        found = [change_of(name, size, sizes.get(name)) for name, size in opened.items() if sizes.get(name) != size]
+        found.append(
+            f"{root} had {old['count']:,} files of {old['bytes']:,} bytes when this state was saved, and "
+            f"the present {now['count']:,} files of {now['bytes']:,} bytes differ from them"
+        )
+        hint += (
+            'Restore the files, or pass allow={"files"} and manifest= what stream.manifest() gave for the old files '
+            "(loader.save and load do that)."
+        )
+        yield Difference(some(found), (), hint=hint)
+    elif found := files.differences(match.earlier):
+        yield Difference(some(found), ("files",), hint=hint)
+    elif files.places(match.earlier) != list(range(len(files.shards))):
+        is_sorted = ("seed" in saved.description) != ("seed" in match.source.description)  # a shuffle sorts them
+        text = f"the files of {saved.title} are listed in another order, or another number of times"
+        yield from [] if is_sorted else [Difference(text, ("files",), hint=hint)]
+
+
+def refuse_unless_allowed(differences: list[Difference], allow: Collection[str]) -> None:
+    refused = [each for each in differences if not each.only_warns and not set(each.allowed_by) & set(allow)]
+    if not refused:
+        return
+    needed = {*allow, *(each.allowed_by[0] for each in refused if len(each.allowed_by) == 1)}
+    needed |= {each.allowed_by[0] for each in refused if each.allowed_by and not needed & set(each.allowed_by)}
+    names = ", ".join(f'"{name}"' for name in CHANGES if name in needed)
+    remedy = f"Build the stream as it was, or pass allow={{{names}}} to go on with the rows that are unread."
+    hints = "".join(dict.fromkeys(each.hint for each in refused))
+    is_data = any(each.allowed_by[:1] in ((), ("files",)) for each in refused)
+    raise (DataChangedError if is_data else StateMismatchError)(
+        f"This state is for another run: {some([each.text for each in refused], 6)}. "
+        + (hints + remedy if all(each.allowed_by for each in refused) else hints)
+    )

@@ -1,0 +1,126 @@
+"""The changes that no `allow=` permits, because they would renumber rows that have been chosen by their numbers."""
+
+from collections.abc import Mapping
+
+from ...core.description import Description
+from ...core.node import Node, is_random, walk
+from ...errors import DataChangedError, StateMismatchError
+from ...sources.files import Files, FilesResolved
+from ...stages.repeat import Repeat
+from ...stages.select import Select
+from ...stages.shard_by_row import ShardByRow
+from ...stages.zip import Zip
+from .matching import Match, Matching, shared_data
+from .sources import Source, counts_rows, described
+from .wording import arguments_of, call_of, changed_arguments, some
+
+_LEAK = "That would leak a hold-out set, so no allow= permits it."
+_SAME_FOLDER = 0.1  # what `shared_data` gives for that alone
+
+
+def refuse_renumbering(matching: Matching, manifest: Mapping[str, str]) -> None:
+    for match in matching.matches:
+        if match.saved:
+            _check_pair(match, match.saved, manifest)
+        for saved, _ in match.claims:
+            if saved is not match.saved:
+                _check_options(saved, match.source)
+                if _selects(saved) or (_selects(match.source) and not match.saved):
+                    raise _other_selection(saved)
+        for saved in matching.saved if match.saved is None else ():
+            if (counts_rows(saved.description) or counts_rows(match.source.description)) and shared_data(
+                match.node, saved.description, manifest
+            ) > _SAME_FOLDER:
+                raise _other_selection(saved)
+
+
+def _selects(source: Source) -> bool:
+    return counts_rows(source.description) or source.description.get("rows", [0, None]) != [0, None]
+
+
+def _other_selection(saved: Source) -> StateMismatchError:
+    return StateMismatchError(
+        f"take, skip or a stage that numbers rows selects other rows of {saved.title} than when this state was saved. "
+        f"{_LEAK} Keep those stages as they were, and put new ones after them."
+    )
+
+
+def _check_pair(match: Match, saved: Source, manifest: Mapping[str, str]) -> None:
+    old, new = saved.description, match.source.description
+    if counts_rows(old) and counts_rows(new):
+        _check_same_below(match, match.node, old, manifest)
+    elif counts_rows(old) or counts_rows(new) or old.get("rows", [0, None]) != new.get("rows", [0, None]):
+        raise _other_selection(saved)
+    else:
+        _check_options(saved, match.source)
+        if isinstance(match.node, Files) and match.earlier is not None:
+            _check_counted_files(match.node, match, old.get("facts", {}))  # type: ignore[arg-type]
+
+
+def _check_options(saved: Source, present: Source) -> None:
+    old, new = (
+        {
+            name: value
+            for name, value in arguments_of(each.description).items()
+            if name not in ("seed", "streams", "rows")
+        }
+        for each in (saved, present)
+    )
+    if "items" in old and old != new:
+        raise StateMismatchError(
+            f"The map-style data had {old['items']:,} items when this state was saved and has {new['items']:,} now, so "
+            "it is not known which were read, and no allow= permits that. Add new items as a source of their own."
+        )
+    if old != new:
+        raise StateMismatchError(
+            f"{some(changed_arguments('load_dataset', old, new))}. That decides which records of {saved.title} "
+            "are rows, so no allow= permits it. Restore the option. To drop rows, add ds.filter(...) and pass "
+            'allow={"pipeline"}.'
+        )
+
+
+def _check_counted_files(node: Files, match: Match, facts: FilesResolved) -> None:
+    earlier = match.earlier or []
+    counted = max([-1, *(cut[0] for cut in facts.get("cuts", ()) if cut and any(cut))]) + 1
+    counted = min(len(earlier), len(earlier) if "limit" in facts else counted)
+    if node.files.places(earlier)[:counted] != list(range(counted)):
+        change = next(iter(node.files.differences(earlier)), "The files are listed in another order")
+        raise DataChangedError(
+            f"{change}. take or skip counts the rows of these files, and would now select others. {_LEAK} Restore the "
+            "files, and list new ones after them."
+        )
+
+
+def _check_same_below(match: Match, node: Node, saved: Description, manifest: Mapping[str, str]) -> None:
+    node = described(node)[0]
+    present, parents = node.describe(), saved.get("from", [])
+    shapes = [
+        (each["kind"], arguments_of(each), each.get("function"), len(each.get("from", []))) for each in (saved, present)
+    ]
+    if shapes[0] != shapes[1] or (
+        saved.get("weights") != present.get("weights") and "rows" not in saved.get("facts", {})
+    ):
+        changes = changed_arguments(call_of(present), arguments_of(saved), arguments_of(present))
+        is_edited = changes and shapes[0][0] == shapes[1][0] and shapes[0][2] == shapes[1][2]
+        change = some(changes) if is_edited else f"{call_of(present)} stands where {call_of(saved)} stood"
+        raise StateMismatchError(f"{change}, at or before {_why(match.node)} Put new stages after it.")
+    if isinstance(node, Files) and not node.files.same_as(saved["files"]):
+        earlier = node.files.earlier(saved["files"], manifest)
+        changes = ["The files differ"] if earlier is None else node.files.differences(earlier)
+        is_appended = earlier is not None and node.files.places(earlier) == list(range(len(earlier)))
+        has_one_order = not any(len(each.parents) > 1 or isinstance(each, Repeat) for each in walk(match.node))
+        if not is_appended or is_random(match.node) or not has_one_order or isinstance(match.node, Select):
+            change = some(changes) or "The files are listed in another order"
+            raise DataChangedError(f"{change}, below {_why(match.node)} Restore the files.")
+        match.appended += changes
+    for parent, old in zip(node.parents, parents):
+        _check_same_below(match, parent, old, manifest)
+
+
+def _why(node: Node) -> str:
+    if isinstance(node, Select):
+        return f"a take or skip, which would now select other rows. {_LEAK}"
+    assert isinstance(node, ShardByRow)
+    if isinstance(node.parent, Zip):
+        return "concatenate_datasets(axis=1), whose rows would no longer line up. No allow= permits that."
+    return f"a {node.reason}, whose rows would get other indices. {_LEAK}"

@@ -1,0 +1,1 @@
+"""What only runs that began under state format 1 need."""

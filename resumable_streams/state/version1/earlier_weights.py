@@ -1,0 +1,60 @@
+"""Reading on from a state in which the first release had recorded a change of weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypedDict, cast
+
+from ...core.block import Block
+from ...core.lane import Lane
+from ...stages.mix import Mix, MixAnchor, Mixer
+
+
+class Era(TypedDict):
+    """Earlier weights. Blocks in hand above the mix were drawn with them, so they hold until those are rebuilt."""
+
+    weights: list[float]
+    until: int | None
+    """The draw at which they end; None until the rebuilding has reached it."""
+
+
+class ChangedMixAnchor(MixAnchor, total=False):
+    earlier: list[Era]
+    disturbed: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LoadedMix(Mix):
+    """A mix whose anchors may hold earlier weights."""
+
+    def mixer(self, lane: Lane, anchor: MixAnchor) -> Mixer:
+        changed = "earlier" in anchor or "disturbed" in anchor
+        return _ChangedMixer(self, lane, cast(ChangedMixAnchor, anchor)) if changed else Mixer(self, lane, anchor)
+
+
+class _ChangedMixer(Mixer):
+    def __init__(self, mix: Mix, lane: Lane, anchor: ChangedMixAnchor) -> None:
+        super().__init__(mix, lane, anchor)
+        # All positions share these records, so the draw at which they end shows in every later state.
+        self._eras, self._disturbed = anchor.get("earlier", []), anchor.get("disturbed", False)
+        self.use_weights(self._eras[0]["weights"] if self._eras else mix.weights)
+
+    def anchor(self) -> MixAnchor:
+        anchor = cast(ChangedMixAnchor, super().anchor())
+        if self._eras:
+            anchor["earlier"] = self._eras
+        return anchor
+
+    def blocks(self) -> Iterator[Block]:
+        self.lane.rebuilding.disturbances += self._disturbed
+        self.lane.rebuilding.when_done(self._end_eras)
+        yield from super().blocks()
+
+    def _end_eras(self) -> None:
+        for era in self._eras:
+            era["until"] = self.draw if era["until"] is None else era["until"]
+
+    def next_source(self) -> int | None:
+        if self._eras and self._eras[0]["until"] is not None and self._eras[0]["until"] <= self.draw:
+            self._eras = [era for era in self._eras if era["until"] is None or era["until"] > self.draw]
+            self.use_weights(self._eras[0]["weights"] if self._eras else self.mix.weights)
+        return super().next_source()
