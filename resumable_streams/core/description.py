@@ -33,6 +33,7 @@ Description = TypedDict(
         "items": int,
         "weights": list[float],
         "function": str,
+        "by_size": bool,
         "skips": bool,
         "rows": list[int | None],
         "is_part": bool,  # of an `Absent` entry that has some of a source's files

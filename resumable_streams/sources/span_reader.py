@@ -13,6 +13,7 @@ from ..core.skips import SkipCounter
 from ..errors import BadDataError, LimitError, logger
 from ..formats.base import Anchor, Piece, Reader, Records
 from ..storage.background import Task
+from ..storage.chunks import CHUNK
 from ..storage.file import ReadAhead
 from ..storage.settings import protocol_of, redact
 
@@ -58,8 +59,15 @@ def unread_in(span: Span, anchor: SpanAnchor | None) -> Iterator[tuple[int, Port
     for number in range(anchor["piece"] if anchor else 0, len(span.parts)):
         portion = span.parts[number].portion
         if anchor and number == anchor["piece"] and "place" in anchor:
+            place = anchor["place"]
             byte = portion.start + (portion.hi - portion.start) * anchor["into"] // max(1, portion.size)
-            portion = portion.but(place=anchor["place"], row=anchor["row"], at=byte, reach=max(byte + 1, portion.reach))
+            if "offset" in place and "codec" not in place:  # `into` includes the bytes that were only read ahead
+                byte = place["offset"]
+            elif "codec" in place:  # how far it has come in the last chunk that it read is not known
+                byte = max(portion.start, byte // 2, byte - CHUNK // 2)
+            elif not span.parts[number].reader.seeks:
+                byte = portion.hi // 2
+            portion = portion.but(place=place, row=anchor["row"], at=byte, reach=max(byte + 1, portion.reach))
         yield number, portion
 
 

@@ -93,7 +93,7 @@ class Mix(Branches):
         return {"stopping_strategy": self.strategy, **({} if self.in_turn else {"seed": self.seed})}
 
     def metadata(self) -> Settings:
-        return {"weights": self.weights}
+        return {"weights": self.weights, **({"by_size": True} if self.by_size else {})}
 
     def explain(self, lanes: int) -> str | None:
         if lanes == 1:

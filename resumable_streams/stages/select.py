@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, TypedDict, cast
@@ -10,14 +11,17 @@ from ..core.block import Block, Row, resume
 from ..core.description import Description, Settings
 from ..core.lane import Lane
 from ..core.node import Node, Stage, is_random, walk, within
+from ..core.origins import SourceRow, source_rows
 from ..core.position import START, CountingAnchor, Position, at
-from ..errors import ResumableError, warn
+from ..core.randomness import key_of
+from ..errors import BadDataError, ResumableError, warn
 from .concat import Concat
 from .convert import Convert
 from .map import Map
 from .shard_by_row import ShardByRow
 
 MOST_ROWS_COUNTED = 100_000
+_ROWS_HASHED = 10_000
 
 
 def skip(node: Node, count: int) -> Node:
@@ -44,10 +48,11 @@ def counted(parent: Node, lane: Lane, anchor: CountingAnchor | None, start: int,
 
 
 class SelectResolved(TypedDict, total=False):
-    """Empty unless the source is split in two: a head that holds the skipped rows, and the rest."""
-
+    chosen: str
+    """What `Select.chosen` gave, if functions decide which rows there are."""
     rows: int
-    """The source's rows in the head."""
+    """This and the next two are there if the source is split: into a head of this many rows, which holds the skipped
+    ones, and the rest."""
     head: Settings | None
     rest: Settings | None
 
@@ -104,7 +109,19 @@ class Select(_Counted):
 
     def resolve(self, lanes: int) -> Node:
         node = replace(self, parents=(self.parent.resolve(1),))
-        return node if node.resolved is not None else replace(node, resolved=node._find_head(lanes))
+        if node.resolved is not None:
+            return node
+        found = node._find_head(lanes)
+        if any(isinstance(each, Map) and not each.one_to_one for each in walk(self)):
+            found["chosen"] = node.chosen()
+        return replace(node, resolved=found)
+
+    def chosen(self) -> str:
+        """A hash of which rows the count starts with. It shows whether a filter below has been edited."""
+        rows: list[SourceRow] = []
+        with closing(Lane()) as lane, suppress(BadDataError):  # reading will reach the damage and report it
+            rows = source_rows(self.parent.cursor(lane).take(min(self.start or self.stop or 0, _ROWS_HASHED)).origins)
+        return f"{key_of(*(place.offsets()[row] for place, row in dict.fromkeys(rows))):016x}"
 
     def estimate_length(self) -> float:
         start, stop = within((0, round(self.parent.estimate_length())), self.start, self.stop)
@@ -145,7 +162,7 @@ class Select(_Counted):
     def explain(self, lanes: int) -> str | None:
         if lanes == 1:
             return None
-        is_bounded = self.stop is not None or (self._splits and self.resolved != {})
+        is_bounded = self.stop is not None or (self._splits and (self.resolved is None or "rows" in self.resolved))
         reach = f"the first {self.stop or self.start:,} rows" if is_bounded else "ALL rows"
         return f"take or skip counts along the whole dataset, so each of the {lanes} lanes reads {reach} below it"
 

@@ -14,7 +14,7 @@ from ..stages.mix import Mix
 from ..stages.select import Select
 from ..stages.shard_by_row import ShardByRow
 from .changes.differences import CHANGES, Difference, differences_in, in_features, refuse_unless_allowed
-from .changes.hold_outs import refuse_renumbering
+from .changes.hold_outs import refuse_edited_filters, refuse_renumbering
 from .changes.matching import claim_files, mark_rewritten, match_sources
 from .changes.saved_plan import SavedPlan, with_saved_facts
 from .changes.sources import Path, counts_rows, described, under
@@ -81,6 +81,8 @@ class _Restoring:
             mark_rewritten(matching, state["plan"], self._lanes)
         claim_files(matching, self._manifest)
         refuse_renumbering(matching, self._manifest)
+        if "pipeline" in self._allow:
+            refuse_edited_filters(matching, self._plan.rules, state["epoch"])
         opened = [anchor for lane in self._lanes.values() for anchor in open_files(state["plan"], lane.position)]
         found = differences_in(matching, opened)
         features = self._plan.features

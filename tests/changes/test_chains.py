@@ -38,7 +38,7 @@ def test_a_chain_of_changes(tmp_path, seed, small_reads):
     rng = random.Random(seed)
     small_reads(rng.choice([60, 300, 1 << 16]))
     corpus, recipes = Corpus(tmp_path, rng), [random_recipe(rng)]
-    stream, counts, since_change = recipes[0].stream(corpus), Counter(), []
+    stream, counts, since_change, read_again = recipes[0].stream(corpus), Counter(), [], 0
     for _ in range(rng.randint(1, 5)):
         count, state = rng.choice([0, 1, 5, 20, 60]), through_json(stream.state_dict())
         unbroken = outputs(stream, count)
@@ -61,12 +61,14 @@ def test_a_chain_of_changes(tmp_path, seed, small_reads):
         stream = recipes[-1].stream(corpus)
         with reports() as reported:
             stream.load_state_dict(state, allow=EVERYTHING)
-        if reported:
+        read_again += sum(reported)
+        # After a change that only a function's results show, some lanes may go on in the middle of a row.
+        if reported and stream.state_dict()["plan"] != state["plan"]:
             whole, partly = used_up(since_change)
-            assert reported == [partly]
-            counts, since_change = counts + whole, []
+            assert partly == read_again
+            counts, since_change, read_again = counts + whole, [], 0
     else:
         since_change += outputs(stream)
     whole, partly = used_up(since_change)
-    assert partly == 0
+    assert partly == read_again
     assert_each_row_once_a_lap(counts + whole, recipes, corpus)

@@ -10,10 +10,8 @@ from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
-from tests.support.data import NEW_DATASETS, encode, ids, load, make_rows, through_json, write_shards
-
-pytestmark = pytest.mark.filterwarnings("error:.*may repeat")
-may_repeat = pytest.mark.filterwarnings("ignore:.*may repeat")
+from tests.support.data import NEW_DATASETS, encode, flat, ids, load, make_rows, through_json, write_shards
+from tests.support.marks import ranks_end_apart
 
 
 def stopped(dataset, count, lanes=1):
@@ -59,9 +57,8 @@ def test_added_files_under_shuffle_and_map(tmp_path, stop, buffer_size):
     assert sorted(seen + going_on(build(files), state)) == list(range(50))
 
 
-@may_repeat
 @pytest.mark.parametrize("seed", range(12))
-def test_a_removed_file_loses_nothing_and_any_repeat_is_announced(tmp_path, seed, recwarn):
+def test_a_file_that_is_removed_under_a_shuffle_repeats_nothing(tmp_path, seed):
     rng, files = random.Random(seed), write_shards(tmp_path, "jsonl", [12] * 5)
     gone, lanes = rng.randrange(5), rng.choice([1, 2])
 
@@ -70,8 +67,7 @@ def test_a_removed_file_loses_nothing_and_any_repeat_is_announced(tmp_path, seed
 
     seen, state = stopped(build(files), rng.randrange(60), lanes)
     counts = Counter(i for i in seen + going_on(build(files[:gone] + files[gone + 1 :]), state) if i // 12 != gone)
-    assert len(counts) == 48 and counts.total() - 48 <= lanes * 10
-    assert counts.total() == 48 or any("may repeat" in str(warning.message) for warning in recwarn)
+    assert len(counts) == counts.total() == 48
 
 
 def test_changes_twice_and_the_next_epoch_has_just_the_present_files(tmp_path):
@@ -129,7 +125,7 @@ def assert_each_source_goes_on(found):
 def test_new_weights(sources):
     seen, state = stopped(interleave_datasets(sources[:2], [0.9, 0.1], seed=0), 50)
     changed = interleave_datasets(sources[:2], [0.1, 0.9], seed=0)
-    with pytest.raises(rs.StateMismatchError, match=r"were \[0.9, 0.1\].*allow=."):
+    with pytest.raises(rs.StateMismatchError, match=r'were \[0.9, 0.1\].*allow={"weights"}'):
         rs.resumable(changed).load_state_dict(state)
     rest = going_on(changed, state, {"weights"}, limit=60)
     assert_each_source_goes_on(seen + rest)
@@ -165,3 +161,75 @@ def test_a_concatenation_finds_files_added_to_a_finished_source(tmp_path, stop):
     a, b, c = (write_shards(tmp_path / name, "jsonl", [10, 10], 20 * i) for i, name in enumerate("abc"))
     seen, state = stopped(concatenate_datasets([load(a[:1]), load(b)]), stop)
     assert sorted(seen + going_on(concatenate_datasets([load(c), load(a), load(b)]), state)) == list(range(60))
+
+
+def test_new_weights_take_effect_at_the_next_row_under_a_shuffle(sources):
+    def build(weights):
+        return interleave_datasets(sources[:2], weights, seed=0).shuffle(seed=0, buffer_size=100)
+
+    seen, state = stopped(build([1.0, 0.0]), 10)
+    rest = going_on(build([0.0, 1.0]), state, {"weights"}, limit=20)
+    assert max(seen) < 1000 <= min(rest)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv.gz"])
+@pytest.mark.parametrize("old", [4, 40])
+def test_added_files_are_mixed_in(tmp_path, kind, old):
+    files = write_shards(tmp_path, kind, [8000 // old] * 2 * old)
+    seen, state = stopped(load(files[:old]).shuffle(seed=0, buffer_size=50), 500)
+    stream = rs.resumable(load(files).shuffle(seed=0, buffer_size=50))
+    stream.load_state_dict(state, allow={"files"})
+    rest = ids(stream)
+    assert sorted(seen + rest) == list(range(16000))
+    assert 0.25 < sum(row >= 8000 for row in rest[:2000]) / 2000 < 0.75
+
+
+@pytest.mark.parametrize("files", [3, 70])
+@pytest.mark.parametrize("returns_with_more", [False, True])
+def test_a_source_that_returns_goes_on_where_it_was(tmp_path, files, returns_with_more):
+    rng = random.Random(0)
+    names = [f"{i:03d}{rng.getrandbits(64):x}" for i in range(files + 1)]
+    a = [write_shards(tmp_path / "a", "jsonl", [5], 5 * i, name)[0] for i, name in enumerate(names)]
+    b, found = load(write_shards(tmp_path / "b", "parquet", [300], 1000)), []
+    last = a if returns_with_more else a[1:]
+    for step, parts in enumerate([[load(a[1:]), b], [b], [b], [load(last)]]):
+        stream = rs.resumable(interleave_datasets(parts).shuffle(seed=0, buffer_size=4), lanes=1 + step)
+        with rs.ResumableLoader(stream, collate_fn=ids) as loader:
+            if step:
+                loader.load(tmp_path / "saved", allow={"pipeline", "lanes", "files"})
+            found += flat(islice(loader, 12 if step < 3 else None))
+            loader.save(tmp_path / "saved")
+    assert sorted(row for row in found if row < 1000) == list(range(0 if returns_with_more else 5, 5 * files + 5))
+
+
+def test_a_source_with_no_list_of_its_files_warns_that_it_cannot_return(tmp_path):
+    rng = random.Random(0)
+    a = [write_shards(tmp_path / "a", "jsonl", [1], i, f"{rng.getrandbits(64):x}")[0] for i in range(70)]
+    b = load(write_shards(tmp_path / "b", "jsonl", [9], 1000))
+    _, state = stopped(concatenate_datasets([load(a), b]), 5)
+    with pytest.warns(rs.ResumableWarning, match="start again if it returns.*manifest="):
+        assert going_on(b, state, {"pipeline"}) == list(range(1000, 1009))
+
+
+def test_a_file_that_returns_goes_on_where_it_was(tmp_path):
+    files = write_shards(tmp_path, "jsonl", [10] * 4)
+    seen, state = stopped(load(files), 14)
+    stream = rs.resumable(load(files[2:]))
+    stream.load_state_dict(state, allow={"files"})
+    seen += ids(islice(stream, 3))
+    assert sorted(seen + going_on(load(files), stream.state_dict())) == list(range(40))
+
+
+@ranks_end_apart
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "csv"])
+def test_each_rank_can_take_other_files_with_its_own_state(tmp_path, kind):
+    files, found = write_shards(tmp_path, kind, [20] * 7), []
+    for rank in range(2):
+        before, after = (
+            rs.resumable(load(present).shuffle(seed=0, buffer_size=6), lanes=4, rank=rank, world_size=2)
+            for present in (files[:5], files[1:])
+        )
+        found += ids(islice(before, 15))
+        after.load_state_dict(through_json(before.state_dict()), allow={"files"})
+        found += ids(after)
+    assert sorted(row for row in found if row >= 20) == list(range(20, 140))

@@ -9,7 +9,7 @@ from ...core.portion import Portion
 from .portions import cut, shared
 
 _SLACK = 16  # a hand may be off by a sixteenth, which saves cuts
-_SMALL = 4 << 20  # bytes
+_AFFORDABLE = 32 << 20  # bytes, read by all hands together
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Dealer:
 
     def deal(self, portions: list[Portion], count: int, fresh: int = 0) -> list[list[Portion]]:
         """The portions that are not begun keep their order, and `fresh` of the hands start with them."""
-        begun = [each for each in portions if each.is_begun]
-        pool = deque(each for each in portions if not each.is_begun)
+        begun = [each for each in portions if _leads(each)]
+        pool = deque(each for each in portions if not _leads(each))
         if count == 1:
             return [[*begun, *pool]]
         target = sum(each.size for each in portions) / count
-        hands = [*([] for _ in range(fresh)), *_spread(self._shared_if_unsure(begun, count), count - fresh)]
+        hands = [*([] for _ in range(fresh)), *_spread(begun, count - fresh)]
         for hand in hands:
             pool += self._trim(hand, target)
         rooms = [max(0.0, target - sum(each.size for each in hand)) for hand in hands]
@@ -39,15 +39,27 @@ class Dealer:
         min(hands, key=lambda hand: sum(each.size for each in hand)).extend(pool)
         return hands
 
-    def _shared_if_unsure(self, begun: list[Portion], count: int) -> list[Portion]:
-        """How much is left of a small compressed file or a replayed shard is hardly known. So parts are equal."""
-        is_unsure = [self.may_share and each.hi - each.lo < _SMALL and not self.splits(each) for each in begun]
-        parts = count // max(1, sum(is_unsure))
-        return [
-            part
-            for each, unsure in zip(begun, is_unsure)
-            for part in (shared(each, [1] * parts) if unsure and parts > 1 else [each])
-        ]
+    def deal_to_more(self, portions: list[Portion], count: int) -> list[list[Portion]]:
+        """Like `deal`, when there are more hands than there were.
+
+        How many rows a begun portion has left is known only roughly. With a few of them in small data, that upsets the
+        balance. There it costs little to give every hand an equal share of each.
+        """
+        begun: list[Portion] = []
+        others: list[Portion] = []
+        for portion in portions:
+            head, *rest = (portion.is_begun and self.splits(portion) and cut(portion, 0)) or (portion,)
+            (begun if portion.is_begun else others).append(head)
+            others += rest
+        size = sum(each.hi - each.start for each in begun)
+        upsets_balance = len(begun) < 2 * count and size * _SLACK >= sum(each.size for each in others)
+        if not upsets_balance or size * count > _AFFORDABLE:
+            return self.deal(portions, count)
+        hands = self.deal(others, count)
+        for portion in begun:
+            for hand, part in zip(hands, shared(portion, [1] * count)):
+                hand.insert(0, part)
+        return hands
 
     def _split(self, portion: Portion, size: float) -> list[Portion]:
         """Two parts, of which the first has at least about `size` bytes. Or one, if it cannot be split."""
@@ -85,6 +97,11 @@ class Dealer:
 
     def _divides(self, pool: deque[Portion]) -> bool:
         return self.may_share or self.splits(pool[-1])
+
+
+def _leads(portion: Portion) -> bool:
+    """Map-style data goes on where it was without an anchor, so each of its portions may be a begun one."""
+    return portion.is_begun or bool(portion.order)
 
 
 def _spread(portions: list[Portion], count: int) -> list[list[Portion]]:

@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from difflib import SequenceMatcher
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ...core.description import Description
 from ...errors import DataChangedError, StateMismatchError
 from ...sources.file_list import change_of
 from ...sources.files import Files
 from ...sources.span_reader import SpanAnchor
+from ...stages.concat import Concat
 from ...stages.mix import Mix
 from ...stages.shard_by_row import ShardByRow
+from ...stages.shuffle import Shuffle
 from .matching import Match, Matching
 from .sources import SavedSource, Source
 from .wording import arguments_of, call_of, changed_arguments, mixes_by_size, name_of, some
@@ -37,35 +39,61 @@ def differences_in(matching: Matching, open_files: Sequence[SpanAnchor]) -> list
     found += [*joined, *(Difference(text, ("files", "pipeline")) for text in left)]
     if not joined and not left:
         found += [each for match, saved in kept for each in _in_weights(saved, match.source)]
-        if all(each.only_warns for each in found) and any(saved.path != match.source.path for match, saved in kept):
+    if all(each.only_warns for each in found):
+        if any(saved.path != match.source.path for match, saved in kept):
             found.append(Difference("the sources are in another order", ("files", "pipeline")))
+        elif any(_shape(saved) != _shape(match.source) for match, saved in kept):
+            found.append(Difference("the shuffle of a mix or a concatenation has changed"))
     return list(dict.fromkeys(found))
 
 
 def _in_stages(saved: Source, present: Source) -> Iterator[Difference]:
-    old, new = ([each for each in source.above if each["kind"] != ShardByRow.kind] for source in (saved, present))
-    old_keys, new_keys = (
-        [str((each["kind"], arguments_of(each), each.get("function"))) for each in x] for x in (old, new)
-    )
-    for action, a, b, c, d in SequenceMatcher(None, old_keys, new_keys, autojunk=False).get_opcodes():
-        removed, added = (old[a:b], new[c:d]) if action != "equal" else ([], [])
-        for stage in removed:
-            # Among stages of one kind, one with the same function is the likeliest to have been edited.
-            alike = [each for each in added if each["kind"] == stage["kind"]]
-            alike = [each for each in alike if len(removed) == len(new[c:d]) or name_of(each) == name_of(stage)]
-            if alike:
-                added.remove(alike[0])
-                yield from _in_stage(stage, alike[0])
-            else:
-                yield Difference(f"{call_of(stage)} was removed")
-        yield from (Difference(f"{call_of(stage)} was added") for stage in added)
-    kinds = [[each["kind"] for each in stages] for stages in (old, new)]
-    if kinds[0] != kinds[1] and sorted(kinds[0]) == sorted(kinds[1]):
-        yield Difference("the stages are in another order")
+    old, new = _as_written(saved), _as_written(present)
+    removed: list[Description] = []
+    added: list[Description] = []
+    for action, a, b, c, d in SequenceMatcher(None, list(map(_key, old)), list(map(_key, new)), False).get_opcodes():
+        if action == "replace" and [each["kind"] for each in old[a:b]] == [each["kind"] for each in new[c:d]]:
+            yield from (each for pair in zip(old[a:b], new[c:d]) for each in _in_stage(*pair))
+        elif action != "equal":
+            removed += old[a:b]
+            added += new[c:d]
+    for stage in removed:
+        if twin := next((each for each in added if name_of(each) == name_of(stage)), None):
+            added.remove(twin)
+            yield from (
+                _in_stage(stage, twin) if _key(stage) != _key(twin) else [Difference(f"{call_of(stage)} was moved")]
+            )
+        else:
+            yield Difference(f"{call_of(stage)} was removed")
+    yield from (Difference(f"{call_of(stage)} was added") for stage in added)
+
+
+def _as_written(source: Source) -> list[Description]:
+    """The stages above a source, without what a later shuffle has done to them."""
+    stages: list[Description] = []
+    is_shuffled = False
+    for stage in reversed(source.above):
+        is_shuffled = is_shuffled or stage["kind"] == Shuffle.kind
+        if mixes_by_size(stage):
+            stage = {"kind": Concat.kind}
+        elif stage["kind"] == Mix.kind and is_shuffled and "seed" in stage:
+            stage = cast(Description, {**stage, "seed": "that of the shuffle"})
+        if stage["kind"] != ShardByRow.kind:
+            stages.insert(0, stage)
+    return stages
+
+
+def _shape(source: Source) -> list[object]:
+    """All that a position's meaning depends on, where `_as_written` leaves some out."""
+    return [(each["kind"], arguments_of(each), mixes_by_size(each)) for each in source.above]
+
+
+def _key(stage: Description) -> str:
+    return str((stage["kind"], arguments_of(stage), stage.get("function")))
 
 
 def _in_stage(old: Description, new: Description) -> Iterator[Difference]:
-    if "change" in old:
+    if "change" in old and _key(old) != _key(new):
         yield Difference(f"{name_of(old)} is {name_of(new)} now")
         return
     yield from map(Difference, changed_arguments(name_of(new), arguments_of(old), arguments_of(new)))

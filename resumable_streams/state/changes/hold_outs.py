@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from ...core.description import Description
 from ...core.node import Node, is_random, walk
+from ...core.rules import Rules
 from ...errors import DataChangedError, StateMismatchError
 from ...sources.files import Files, FilesResolved
 from ...stages.repeat import Repeat
@@ -11,6 +12,7 @@ from ...stages.select import Select
 from ...stages.shard_by_row import ShardByRow
 from ...stages.zip import Zip
 from .matching import Match, Matching, shared_data
+from .saved_plan import with_saved_facts
 from .sources import Source, counts_rows, described
 from .wording import arguments_of, call_of, changed_arguments, some
 
@@ -32,6 +34,19 @@ def refuse_renumbering(matching: Matching, manifest: Mapping[str, str]) -> None:
                 match.node, saved.description, manifest
             ) > _SAME_FOLDER:
                 raise _other_selection(saved)
+
+
+def refuse_edited_filters(matching: Matching, rules: Rules, epoch: int) -> None:
+    """A filter before a `take` or `skip` can be edited without any sign in a description."""
+    for match in matching.matches:
+        if match.saved and counts_rows(match.saved.description):
+            for node in walk(with_saved_facts(match.node, match.saved.description, rules, epoch)):
+                if (
+                    isinstance(node, Select)
+                    and (saved := (node.resolved or {}).get("chosen"))
+                    and saved != node.chosen()
+                ):
+                    raise _other_selection(match.saved)
 
 
 def _selects(source: Source) -> bool:

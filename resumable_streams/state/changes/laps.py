@@ -22,8 +22,10 @@ def pass_number(levels: Sequence[Level], laps: Laps) -> int:
     return number
 
 
-def _laps_of(levels: Sequence[Level], number: int) -> Laps:
-    outermost = next(depth for depth, level in enumerate(levels) if level.times != 1)
+def laps_of(levels: Sequence[Level], number: int) -> Laps:
+    outermost = next((depth for depth, level in enumerate(levels) if level.times != 1), None)
+    if outermost is None:
+        return (0,) * len(levels)
     laps = [0] * len(levels)
     for depth in range(len(levels) - 1, outermost, -1):
         number, laps[depth] = divmod(number, levels[depth].times or _ENDLESS)
@@ -38,17 +40,23 @@ class LapTable:
         self.laps: dict[str, tuple[int, int]] = {}
 
     def place(self, levels: Sequence[Level], numbers: Sequence[int]) -> list[Laps]:
-        """The laps for a source's passes with these numbers. The first source that is placed below a level decides."""
+        """The laps for a source's passes with these numbers. The first source that is placed below a level decides.
+
+        If there are more laps than numbers, the source is ahead of the others and has no rows on the first laps.
+        """
         if not times_of(levels):  # only the first is read
             return [(0,) * len(levels) + ((ahead,) if ahead else ()) for ahead in range(len(numbers))]
-        own = _laps_of(levels, numbers[0])
+        own = laps_of(levels, numbers[0])
         agreed: Laps = ()
         for depth, level in enumerate(levels):
             lap = own[depth] if own[:depth] == agreed else 0
             agreed += (self.laps.get(Route(level.branches, agreed).name, (lap, lap))[0],)
-        if agreed != own:
-            numbers = [pass_number(levels, agreed) + ahead for ahead in range(len(numbers))]
-        placed = [_laps_of(levels, number) for number in numbers]
+        start = pass_number(levels, agreed)
+        if agreed < own and None not in times_of(levels):
+            numbers = [*range(start, numbers[0]), *numbers]
+        elif agreed != own:
+            numbers = range(start, start + len(numbers))
+        placed = [laps_of(levels, number) for number in numbers]
         for laps in placed:
             for depth, level in enumerate(levels):
                 name, lap = Route(level.branches, laps[:depth]).name, laps[depth]

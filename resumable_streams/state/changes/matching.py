@@ -95,10 +95,15 @@ def _pair(matching: Matching, manifest: Mapping[str, str]) -> None:
             matching.matches[new].saved = matching.saved[old]
     if len(matching.matches) == len(matching.in_plan) == 1 and matching.matches[0].saved is None:
         (match,), (saved,) = matching.matches, matching.in_plan
-        if match.source.kind == saved.kind and match.source.description.get("format") == saved.description.get(
-            "format"
-        ):
+        if _may_be_the_same(match.source.description, saved):
             match.saved = saved
+
+
+def _may_be_the_same(present: Description, saved: SavedSource) -> bool:
+    """For the only source of both plans, when no data is known to be in both."""
+    if "files" in present and "files" in saved.description:
+        return saved.shards is None or present["files"]["root"] == saved.description["files"]["root"]
+    return "items" in present and "items" in saved.description
 
 
 def shared_data(node: Node, saved: Description, manifest: Mapping[str, str]) -> float:

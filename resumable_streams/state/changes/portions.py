@@ -109,4 +109,6 @@ def shared(portion: Portion, weights: list[float]) -> list[Portion]:
     )
     edges, done = sorted({share.lo + offset for offset in offsets}), Bits.parse(portion.done).numbers()
     parts = [share._replace(lo=lo, hi=hi) for lo, hi in pairwise(edges)]
-    return [portion.but(share=each, done=Bits.of(done[each.has(done)]).text(), reach=portion.hi) for each in parts]
+    # A part may keep the other parts' done rows too, and does if that is shorter, as a run of rows is.
+    texts = [min(portion.done, Bits.of(done[each.has(done)]).text(), key=len) for each in parts]
+    return [portion.but(share=each, done=text, reach=portion.hi) for each, text in zip(parts, texts)]

@@ -1,6 +1,5 @@
 """The remainders of the saved sources, as those of the present sources and of the ones that are absent."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from ...formats.base import RULES
 from ...sources.file_list import FileList
 from ...sources.files import Files
 from .laps import pass_number, times_of
-from .matching import Claim, Match, Matching
+from .matching import Claim, Matching
 from .portions import joined
 from .remainder import Remainder, Rest
 from .sources import SavedSource
@@ -75,25 +74,20 @@ def _numbers_by_rules_1(saved: SavedSource, node: Files) -> bool:
     return has_moved_on and (node.reader.skip_bad or saved.description.get("skips", False))
 
 
-def for_files(match: Match, node: Files, passes: Mapping[SavedSource, Passes], added: list[Portion]) -> list[Rest]:
-    """A file that has come from another source goes on there, pass by pass. `added` is read on every pass."""
-    claims = [claim for claim in match.claims if claim.saved in passes]
-    first = passes[claims[0].saved].rests
-    rests = []
-    for ahead in range(max(len(passes[claim.saved].rests) for claim in claims)):
+def for_files(node: Files, claims: list[tuple[Claim, Passes]], added: list[Portion]) -> Passes:
+    """A file that has come from another source goes on here, pass by pass. `added` is read on every pass."""
+    first, rests = claims[0][1], []
+    for ahead in range(max(len(passes.rests) for _, passes in claims)):
         portions = list(added)
-        for claim in claims:
-            if ahead < len(own := passes[claim.saved].rests):
-                portions += _renumbered(node, claim, own[ahead])
+        for claim, passes in claims:
+            if ahead < len(passes.rests):
+                portions += _renumbered(node, claim, passes.rests[ahead])
             else:
-                portions += [
-                    node.whole_file(file) for file in claim.places if file is not None and file in node.selection
-                ]
-        rest = (
-            first[ahead] if ahead < len(first) else replace(first[-1], number=first[-1].number + ahead + 1 - len(first))
-        )
-        rests.append(replace(rest, portions=portions))
-    return rests
+                portions += map(node.whole_file, sorted(node.selection.keys() & claim.places))
+        beyond = max(0, ahead + 1 - len(first.rests))
+        rest = first.rests[ahead - beyond]
+        rests.append(replace(rest, portions=portions, number=rest.number + beyond))
+    return first._replace(rests=rests)
 
 
 class Leaving(NamedTuple):

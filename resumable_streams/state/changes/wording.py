@@ -7,7 +7,7 @@ from ...stages.mix import Mix
 from ...stages.pack import Pack
 from ...stages.shuffle import Shuffle
 
-_NOT_ARGUMENTS = {"kind", "facts", "from", "files", "features", "weights", "function", "skips", "is_part"}
+_NOT_ARGUMENTS = {"kind", "facts", "from", "files", "features", "weights", "function", "by_size", "skips", "is_part"}
 _NAMES = {
     "interleave": "interleave_datasets",
     "concatenate": "concatenate_datasets",
@@ -33,7 +33,7 @@ def mixes_by_size(stage: Description) -> bool:
     """Whether it is a shuffled concatenation. Version 1 shows that only by weights that count bytes."""
     if stage["kind"] != Mix.kind or "seed" not in stage:
         return False
-    has_sizes = "rows" in stage.get("facts", {}) or sum(stage["weights"]) > len(stage["weights"])
+    has_sizes = stage.get("by_size") or sum(stage["weights"]) > len(stage["weights"])
     return has_sizes and arguments_of(stage)["stopping_strategy"] == "all_exhausted_without_replacement"
 
 
