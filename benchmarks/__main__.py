@@ -13,7 +13,19 @@ from tqdm import tqdm
 
 from . import harness
 
-NAMES = ["resume", "field", "network", "tokens", "shard_size", "topics", "loader", "planning", "trainer", "soak"]
+NAMES = [
+    "resume",
+    "field",
+    "network",
+    "tokens",
+    "shard_size",
+    "topics",
+    "loader",
+    "planning",
+    "changes",
+    "trainer",
+    "soak",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Run benchmarks and write their tables.")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(NAMES)}")
@@ -31,6 +43,6 @@ with tqdm(options.names or NAMES, unit="benchmark", disable=None) as bar:
         rows = []
         for row in importlib.import_module(f"benchmarks.{name}").run():
             rows.append(row)
+            (harness.folder / f"{name}.md").write_text(harness.tables(rows))
             bar.set_postfix_str(f"{len(rows)} results")
-        (harness.folder / f"{name}.md").write_text(text := harness.tables(rows))
-        bar.write(f"\n## {name}\n\n{text}")
+        bar.write(f"\n## {name}\n\n{harness.tables(rows)}")

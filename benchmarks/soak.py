@@ -1,4 +1,4 @@
-"""100 SIGKILLs at random moments, over a server on which every seventh request fails."""
+"""1,000 SIGKILLs at random moments, a change at every tenth, and a server on which every seventh request fails."""
 
 import logging
 import multiprocessing
@@ -7,62 +7,92 @@ import random
 import shutil
 import signal
 import time
+from collections import Counter
+
+from datasets import interleave_datasets
 
 import resumable_streams as rs
-from tests.support.data import load
+from tests.support.data import load, write_shards
 
 from . import harness
-from .harness import serving, shards
+from .harness import serving
 
-KILLS = 100
+KILLS = int(os.environ.get("KILLS", 1000))
+FILES, ROWS = 30, KILLS * 6  # of each of the three sources, and in each file
 _fork = multiprocessing.get_context("fork")
 
 
-def make_loader(dataset, workers):
-    stream = rs.resumable(dataset.shuffle(seed=0, buffer_size=200), lanes=3, retry=rs.Retry(60, 0.01, stall=0.2))
-    return rs.ResumableLoader(stream, 16, workers, lambda rows: [row["id"] for row in rows])
+def make_stream(sources, number):
+    """Recipe `number`. Files join as the run goes on, and in some recipes a source is away."""
+    rng, is_last = random.Random(number), number == KILLS // 10
+    parts = [each[FILES if is_last else FILES // 2 + number * 5 * FILES // KILLS] for each in sources]
+    parts = parts if is_last else rng.sample(parts, rng.choice([2, 3, 3]))
+    weights = [rng.randint(1, 4) for _ in parts]
+    weights = [weight / sum(weights) for weight in weights]
+    mix = interleave_datasets(parts, weights, 0, stopping_strategy="all_exhausted_without_replacement")
+    stream = rs.resumable(mix, lanes=rng.randint(1, 5), retry=rs.Retry(60, 0.01, stall=0.2))
+    stream = stream.filter(lambda row: row["id"] % 50) if rng.random() < 0.5 else stream
+    stream = stream.shuffle(number, buffer_size=rng.choice([50, 200, 1000]), max_buffer_input_shards=rng.randint(1, 3))
+    return stream.map(dict, batched=True, batch_size=rng.choice([7, 100])) if rng.random() < 0.5 else stream
 
 
-def job(dataset, folder, workers, started, saving):
+def job(stream, folder, workers, pause, started, saving):
     """Logs each batch as a model would absorb it. A resume takes the log back to the checkpoint."""
     os.setpgid(0, 0)
     logging.getLogger("resumable_streams").setLevel(logging.ERROR)
-    loader = make_loader(dataset, workers)
-    length = loader.load(folder)["log"] if (folder / "data_state.json").exists() else 0
+    loader, length = rs.ResumableLoader(stream(), 16, workers, lambda rows: [row["id"] for row in rows]), 0
+    if (folder / "data_state.json").exists():
+        length = loader.load(folder, allow={"pipeline", "lanes", "files", "weights"})["log"]
     with open(folder / "log", "a", buffering=1) as log:
         log.truncate(length)
+        log.seek(length)
         for step, batch in enumerate(loader, 1):
             print(*batch, file=log)
             started.value = True
-            if step % 3 == 0:
+            if pause and step % 3 == 0:
                 saving.value = True
                 loader.save(folder, extra={"log": log.tell()})
                 saving.value = False
-            time.sleep(0.002)
+            time.sleep(pause)
 
 
 def run():
     folder, rng = harness.folder / "soak", random.Random(0)
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    paths = [*shards("jsonl", 600, count=200, group=200)[:60], *shards("jsonl.gz", 13_000), *shards("jsonl", 10_000)]
+    kinds = ("jsonl", "jsonl.gz", "parquet")
+    paths = [
+        write_shards(folder / kind, kind, [ROWS] * FILES, n * ROWS * FILES, group=500) for n, kind in enumerate(kinds)
+    ]
     started, saving, during_a_save = _fork.RawValue("b"), _fork.RawValue("b"), 0
     with serving(latency=0.002) as server:
-        dataset = load(server.urls(paths))
+        sources = [{count: load(server.urls(each[:count])) for count in range(FILES // 2, FILES + 1)} for each in paths]
         server.fail_every(7)
         for kill in range(KILLS + 1):
             started.value = saving.value = False
-            process = _fork.Process(target=job, args=(dataset, folder, rng.randint(0, 3), started, saving))
+            arguments = (folder, rng.randint(0, 3), 0.002 * (kill < KILLS), started, saving)
+            process = _fork.Process(target=job, args=(lambda n=kill // 10: make_stream(sources, n), *arguments))
             process.start()
             if kill < KILLS:
-                while not started.value and process.is_alive() and kill % 10:  # every tenth dies while starting up
+                while not started.value and process.is_alive() and kill % 7:  # every seventh dies while starting up
                     time.sleep(0.005)
-                time.sleep(0.02 + rng.random() * 0.15)
+                time.sleep(0.02 + rng.random() * 0.1)
                 os.killpg(process.pid, signal.SIGKILL)
+                before_the_end = len((folder / "log").read_text().split()) if kill == KILLS - 1 else 0
             process.join()
             assert process.exitcode == (-signal.SIGKILL if kill < KILLS else 0)
             during_a_save += saving.value
-    found = list(map(int, (folder / "log").read_text().split()))
-    expected = [row for batch in make_loader(load(paths), 0) for row in batch]
-    assert found == expected
-    yield {"kills": KILLS, "during a save": during_a_save, "rows": len(found), "the same as an unbroken run": "yes"}
+    counts = Counter(map(int, (folder / "log").read_text().split()))
+    lost = sum(
+        row not in counts for row in range(len(kinds) * FILES * ROWS) if row % 50
+    )  # a filter may drop the others
+    repeated = counts.total() - len(counts)
+    yield {
+        "kills": KILLS,
+        "during a save": during_a_save,
+        "changes": KILLS // 10,
+        "rows": counts.total(),
+        "before the last kill": before_the_end,
+        "lost": lost,
+        "repeated": repeated,
+    }
+    assert not lost and not repeated

@@ -76,7 +76,7 @@ class Indexed(Node):
 
     def _unread(self, lane: Lane, anchor: IndexedAnchor) -> Iterator[tuple[Place, Sequence[int]]]:
         """The rows after `anchor`, in parts. Their offsets are their indices."""
-        for number, portion in unread_in(self.portions(lane), anchor):
+        for number, portion in unread_items(self.portions(lane), anchor):
             stretch, unread = Stretch(lane.route, 0, number), Unread(portion)
             for first in range(portion.start, portion.hi, _AT_ONCE):
                 rows = np.arange(first, min(portion.hi, first + _AT_ONCE))
@@ -140,7 +140,7 @@ def next_row(anchor: IndexedAnchor) -> tuple[int, int]:
     return anchor.get("piece", 0), anchor.get("row", anchor["read"])
 
 
-def unread_in(portions: list[Portion], anchor: IndexedAnchor) -> Iterator[tuple[int, Portion]]:
+def unread_items(portions: list[Portion], anchor: IndexedAnchor) -> Iterator[tuple[int, Portion]]:
     """The portions that have rows after `anchor`, with their numbers. The one that is open begins at the anchor."""
     first, row = next_row(anchor)
     for number, portion in enumerate(portions[first:], first):

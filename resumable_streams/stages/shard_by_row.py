@@ -63,7 +63,7 @@ class ShardByRow(Stage):
         return replace(below, lap=lap, cycle=cycle, branch=branch, even=bool(even), inherited=NOTHING)
 
     def _blocks(self, lane: Lane, anchor: ShardByRowAnchor | None) -> Iterator[Block]:
-        for number, portion in unread_in(self.portions(lane), anchor):
+        for number, portion in unread_numbers(self.portions(lane), anchor):
             row, unread, stretch = portion.row, Unread(portion), Stretch(lane.route, 0, number)
             fixed = {"stride": lane.count, "piece": number} if number else {"stride": lane.count}
             for rows, origins, start, end in self.parent.open(self.lane_below(lane, portion), portion.place or START):
@@ -103,7 +103,7 @@ class ShardByRow(Stage):
         return f"{self.reason} numbers the rows of the whole dataset, so each of the {lanes} lanes reads ALL below it"
 
 
-def unread_in(portions: list[Portion], anchor: ShardByRowAnchor | None) -> Iterator[tuple[int, Portion]]:
+def unread_numbers(portions: list[Portion], anchor: ShardByRowAnchor | None) -> Iterator[tuple[int, Portion]]:
     """The portions that may have rows after `anchor`, with their numbers. The open one begins at the anchor."""
     first = anchor.get("piece", 0) if anchor else 0
     for number, portion in enumerate(portions[first:], first):

@@ -1,6 +1,8 @@
 """Turning a saved state back into a snapshot of the present plan."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import gc
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -45,7 +47,20 @@ def restore(
     allow = frozenset([allow] if isinstance(allow, str) else allow)
     if unknown := allow.difference(CHANGES):
         raise ValueError(f"allow may hold {sorted(CHANGES)}, and holds {sorted(unknown)}.")
-    return _Restoring(plan, wanted, saved, allow, manifest or {}).snapshot()
+    with _without_garbage_collection():
+        return _Restoring(plan, wanted, saved, allow, manifest or {}).snapshot()
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A large job's state makes millions of small objects, and looking for cycles among them would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Restoring:

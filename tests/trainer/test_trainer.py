@@ -1,3 +1,5 @@
+import json
+
 import datasets
 import pytest
 
@@ -177,3 +179,18 @@ def test_two_ranks_with_default_arguments_each_read_their_share(server):
     )
     assert len(set(flat(rows_by_step(steps).values()))) == 12 * 16
     assert server.settle() < 1.05 * sum(path.stat().st_size for path in (server.root / "data").iterdir())
+
+
+def test_a_changed_pipeline_on_more_ranks_and_lanes_trains_on_each_row_once(tmp_path):
+    files = write_shards(tmp_path / "data", "jsonl", [30, 10, 20])
+    first, _ = finished(train(tmp_path / "run", shuffled(files[:2]), max_steps=4, per_device_train_batch_size=4))
+
+    def changed():
+        return load(files).filter(lambda row: row["id"] >= 0).shuffle(seed=5, buffer_size=4).map(tokenize)
+
+    _, (error,) = train(tmp_path / "run", changed, resume=True, per_device_train_batch_size=4)
+    assert isinstance(error, rs.StateMismatchError) and 'allow={"pipeline", "files"}' in str(error)
+    options = {"allow": {"pipeline", "files", "lanes"}}
+    second, _ = finished(train(tmp_path / "run", changed, ranks=2, resume=True, max_steps=15, options=options))
+    assert sorted(flat(rows_by_step(first | second).values())) == list(range(60))
+    assert json.loads((tmp_path / "run/checkpoint-14/data_state.json").read_text())["state"]["lane_count"] == 2

@@ -70,7 +70,9 @@ class Bequest:
             begun = sum(each.is_begun for each in hand)
             # Files that were added start at once in their share of the spans, unless many begun ones are waiting.
             fresh = min(round(source.spans * added_bytes / max(1, size)), 2 * source.spans - begun, source.spans - 1)
-            spans = [span for span in Dealer(source.splits).deal(hand, source.spans, max(0, fresh)) if span]
+            spans = [
+                span for span in Dealer(source.splits, slack=1 / 4).deal(hand, source.spans, max(0, fresh)) if span
+            ]
             read = len(range(index, total - size, len(self.lanes))) if source.total else 0
             own[Route(leaf.branches, laps).name] = msgspec.structs.replace(
                 packed(spans or [[]], source.order, source.is_whole),

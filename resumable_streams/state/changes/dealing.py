@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from ...core.portion import Portion
 from .portions import cut, shared
 
-_SLACK = 16  # a hand may be off by a sixteenth, which saves cuts
 _AFFORDABLE = 32 << 20  # bytes, read by all hands together
 
 
@@ -19,6 +18,8 @@ class Dealer:
     splits: Callable[[Portion], bool]
     may_share: bool = False
     """Whether a portion that cannot be cut may go to several hands, which then all read its bytes."""
+    slack: float = 1 / 16
+    """How far a hand may be off. That saves cuts, each of which makes the state longer."""
 
     def deal(self, portions: list[Portion], count: int, fresh: int = 0) -> list[list[Portion]]:
         """The portions that are not begun keep their order, and `fresh` of the hands start with them."""
@@ -35,7 +36,7 @@ class Dealer:
         room, empty = 0.0, sum(not hand for hand in hands)
         for hand, own in zip(hands, rooms):
             empty -= not hand
-            room = self._fill(hand, pool, room + own * scale, target / _SLACK, keep=empty)
+            room = self._fill(hand, pool, room + own * scale, target * self.slack, keep=empty)
         min(hands, key=lambda hand: sum(each.size for each in hand)).extend(pool)
         return hands
 
@@ -52,7 +53,7 @@ class Dealer:
             (begun if portion.is_begun else others).append(head)
             others += rest
         size = sum(each.hi - each.start for each in begun)
-        upsets_balance = len(begun) < 2 * count and size * _SLACK >= sum(each.size for each in others)
+        upsets_balance = len(begun) < 2 * count and size >= self.slack * sum(each.size for each in others)
         if not upsets_balance or size * count > _AFFORDABLE:
             return self.deal(portions, count)
         hands = self.deal(others, count)
@@ -73,9 +74,9 @@ class Dealer:
         for dealer in (Dealer(self.splits), self):
             for index, portion in enumerate(hand):
                 excess = sum(each.size for each in hand) - target
-                if excess <= target / _SLACK:
+                if excess <= target * self.slack:
                     return removed
-                hand[index], *rest = dealer._split(portion, max(portion.size - excess, portion.size / _SLACK))
+                hand[index], *rest = dealer._split(portion, max(portion.size - excess, portion.size * self.slack))
                 removed += rest
         return removed
 
@@ -105,11 +106,11 @@ def _leads(portion: Portion) -> bool:
 
 
 def _spread(portions: list[Portion], count: int) -> list[list[Portion]]:
-    """Equal numbers of them to each hand, the largest first and to the lightest."""
+    """Equal numbers of them to each hand. The smallest comes first there, so that it is soon off the state."""
     hands: list[list[Portion]] = [[] for _ in range(count)]
     loads = [(0, 0, index) for index in range(count)]
     for portion in sorted(portions, key=lambda each: -each.size):
         number, load, index = loads[0]
-        hands[index].append(portion)
+        hands[index].insert(0, portion)
         heapq.heapreplace(loads, (number + 1, load + portion.size, index))
     return hands

@@ -17,13 +17,11 @@ from ...core.origins import Stretch
 from ...core.portion import Portion
 from ...core.position import START, CountingAnchor, Position
 from ...errors import StateMismatchError
-from ...sources import indexed, span_reader
 from ...sources.files import Files, FilesAnchor
-from ...sources.indexed import Indexed, IndexedAnchor
+from ...sources.indexed import Indexed, IndexedAnchor, unread_items
 from ...sources.partition import basename
-from ...sources.span_reader import SpanAnchor
-from ...stages import shard_by_row
-from ...stages.shard_by_row import ShardByRow, ShardByRowAnchor
+from ...sources.span_reader import SpanAnchor, unread_in
+from ...stages.shard_by_row import ShardByRow, ShardByRowAnchor, unread_numbers
 from ...stages.take_in_order import TakeAnchor, TakeInOrder
 from .recovery import Recovery
 from .tree import Below, Branches, below, is_leaf, running
@@ -174,11 +172,11 @@ def _portions(node: Node, reading: Reading) -> Iterator[tuple[int, int, Portion]
         yield from _portions_of_files(node, lane, cast(FilesAnchor | None, anchor))
     elif isinstance(node, Indexed):
         start = cast(IndexedAnchor | None, anchor) or IndexedAnchor(read=0)
-        for number, portion in indexed.unread_in(node.portions(lane), start):
+        for number, portion in unread_items(node.portions(lane), start):
             yield 0, number, portion.but(row=portion.start)
     else:
         portions = cast(ShardByRow, node).portions(lane)
-        for number, portion in shard_by_row.unread_in(portions, cast(ShardByRowAnchor | None, anchor)):
+        for number, portion in unread_numbers(portions, cast(ShardByRowAnchor | None, anchor)):
             yield 0, number, portion
 
 
@@ -197,7 +195,7 @@ def _portions_of_files(node: Files, lane: Lane, anchor: FilesAnchor | None) -> I
                         f"{place['file']} is not where the saved run had it, so its source is read in another way now. "
                         "Load the state with that source as it was, and change it at a later checkpoint."
                     )
-            for number, portion in span_reader.unread_in(span, place):
+            for number, portion in unread_in(span, place):
                 if portion.file >= 0:
                     yield span.number, number, portion.but(reach=portion.hi) if is_inexact else portion
         positions = []
