@@ -4,6 +4,7 @@ import json
 import logging
 import multiprocessing
 import resource
+import time
 from functools import partial
 from itertools import islice
 from unittest import mock
@@ -13,22 +14,32 @@ from resumable_streams.state.trail import Trailing
 from tests.support.data import load
 
 from .harness import drain, serving, shards, side_by_side, states_at
+from .loader import as_bytes
 from .resume import measure
 
 FILES, ROWS, BUFFER = 12, 20_000, 10_000
 EVERYTHING = {"pipeline", "lanes", "files", "weights"}
+
+
+def is_not_a_hundredth(batch):
+    return [number % 100 > 0 for number in batch["id"]]
+
+
+def is_not_a_fiftieth(batch):
+    return [number % 50 > 0 for number in batch["id"]]
+
+
 CHANGES = {
     "nothing": {},
-    "a filter": {"keep": lambda row: row["id"] % 100},
+    "the filter": {"keep": is_not_a_fiftieth},
     "the seed": {"seed": 1},
     "a file": {"files": FILES + 1},
     "2 lanes to 1": {"lanes": 1},
 }
 
 
-def pipeline(datasets, files=FILES, seed=0, lanes=2, keep=None):
-    stream = rs.resumable(datasets[files], lanes=lanes)
-    return (stream.filter(keep) if keep else stream).shuffle(seed, buffer_size=BUFFER)
+def pipeline(datasets, files=FILES, seed=0, lanes=2, keep=is_not_a_hundredth):
+    return rs.resumable(datasets[files], lanes=lanes).filter(keep, batched=True).shuffle(seed, buffer_size=BUFFER)
 
 
 def first_batch(make, state, allow):
@@ -44,7 +55,9 @@ def cost_of_a_change():
             remote = {count: load(server.urls(paths[:count])) for count in (FILES, FILES + 1)}
             # At 8% each lane's first window is nearly used up, which is the worst place for a change.
             shares = (0.01, 0.08, 0.5, 0.99)
-            for share, state in zip(shares, states_at(pipeline(remote), [int(each * FILES * ROWS) for each in shares])):
+            for share, state in zip(
+                shares, states_at(pipeline(remote), [int(each * FILES * ROWS * 0.99) for each in shares])
+            ):
                 costs = {
                     name: measure(
                         server,
@@ -79,24 +92,21 @@ class _NoTrail:
         return None
 
 
-def stepping(stream, rows_a_step, count=60_000):
-    for number, _ in enumerate(islice(stream, count)):
-        if number % rows_a_step == 0:
-            stream.state_dict()
+def stepping(stream, steps, seconds):
+    with rs.ResumableLoader(stream, batch_size=8, num_workers=2) as loader:
+        for _ in islice(loader, steps):
+            loader.state_dict()
+            time.sleep(seconds)
 
 
 def cost_of_the_ledger():
-    def tokens(batch):
-        return {"input_ids": [list(text.encode()[::4]) for text in batch["text"]]}
-
     for name, rows, length in (("1.3 KB rows", ROWS, 1300), ("100 B rows", 60_000, 20)):
         stream = rs.resumable(load(shards("jsonl", rows, length, count=FILES + 1)[:10])).shuffle(0, buffer_size=BUFFER)
-        packed = stream.map(tokens, batched=True).pack(2048 if length > 1000 else 64)
+        packed = stream.map(as_bytes, batched=True).pack(2048 if length > 1000 else 128)
         calls = {
             "reading": lambda stream=stream: drain(islice(stream, 150_000)),
-            "a state every 256 rows": partial(stepping, stream, 256),
-            "a state every 8 rows": partial(stepping, stream, 8),
-            "packed, a state every 8 rows": partial(stepping, packed, 8, 4000),
+            "a state at every step of 20 ms": partial(stepping, packed, 100, 0.02),
+            "the same with no time for the step": partial(stepping, packed, 1000, 0),
         }
         result = {"data": name}
         for case, call in calls.items():

@@ -29,14 +29,18 @@ class Blockwise(Stage):
     def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         raise NotImplementedError
 
+    def first_size(self, lane: Lane) -> int:
+        return self.size
+
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return self.open_with_parent(lane, position)[0]
 
     def open_with_parent(self, lane: Lane, position: Position) -> tuple[Iterator[Block], Cursor]:
         anchor = counting_anchor(position)
         parent = self.parent.cursor(lane, anchor["parent"])
-        # The first block gets the size that it had, which is smaller if the data ended there before files were added.
-        size = position["of"][0] if "of" in position else self.size
+        size = self.size if anchor["row"] else self.first_size(lane)
+        if "of" in position:  # it was smaller if the data ended there before files were added
+            size = position["of"][0]
         return resume(self._blocks(lane, parent, anchor, size), position, lane), parent
 
     def _blocks(self, lane: Lane, parent: Cursor, anchor: BlockwiseAnchor, size: int) -> Iterator[Block]:

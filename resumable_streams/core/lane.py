@@ -8,7 +8,7 @@ from .inheritance import NOTHING, Inheritance, Pass
 from .ledger import Tally
 from .randomness import key_of
 from .rebuilding import Rebuilding
-from .route import Route
+from .route import Route, route_named
 from .rules import Rules
 
 _EMPTY_CYCLES = 20  # a filter that draws random numbers can empty a few cycles by chance
@@ -51,6 +51,13 @@ class Lane:
     @property
     def inherited_pass(self) -> Pass | None:
         return self.inherited.passes.get(self.route.name)
+
+    @property
+    def inherited_below(self) -> list[Pass]:
+        """The passes that it was dealt of all the sources below this place in the plan."""
+        branches, laps = self.route
+        routes = ((route_named(name), each) for name, each in self.inherited.passes.items())
+        return [each for (path, on), each in routes if path[: len(branches)] == branches and on[: len(laps)] == laps]
 
     @property
     def inherited_laps(self) -> range:

@@ -14,7 +14,6 @@ from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, Position, at
 from ..core.randomness import uniform
-from ..core.route import route_named
 from ..errors import warn
 
 
@@ -108,12 +107,7 @@ def size_of(source: Node) -> float:
 
 def share_left(lane: Lane) -> float:
     """How much of one source of a mix was unread at the last change. Never 0, which would leave the source unread."""
-    branches, laps = lane.route
-    passes = [
-        each
-        for name, each in lane.inherited.passes.items()
-        if (route := route_named(name)).branches[: len(branches)] == branches and route.laps[: len(laps)] == laps
-    ]
+    passes = lane.inherited_below
     return max(1e-9, sum(each.left for each in passes) / len(passes)) if passes else 1.0
 
 

@@ -60,6 +60,10 @@ class Shuffle(Blockwise):
         order = stratified_permutation(self.key(lane, lane.identity, first_row), len(rows), strata).tolist()
         return Built([rows[i] for i in order], [origins[i] for i in order])
 
+    def first_size(self, lane: Lane) -> int:
+        """After a change the lane must first read past up to a window of rows that are done, so it starts with less."""
+        return -(-self.size // 2) if lane.inherited_below else self.size
+
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return self._reading_ahead(*self.open_with_parent(lane, position))
 

@@ -100,13 +100,11 @@ class _Restoring:
             refuse_edited_filters(matching, self._plan.rules, state["epoch"])
         opened = [anchor for lane in self._lanes.values() for anchor in open_files(state["plan"], lane.position)]
         found = differences_in(matching, opened)
-        features = self._plan.features
-        if all(each.only_warns or each.allowed_by == ("weights",) for each in found):
-            found += (
-                [in_features(state["features"], features)]
-                if features and state["features"] not in (None, features)
-                else []
-            )
+        old, new = state["features"], self._plan.features
+        # Other stages or files explain other features, and are the better thing to name.
+        is_unexplained = all(each.only_warns or each.allowed_by == ("weights",) for each in found)
+        if is_unexplained and old and new and old != new:
+            found.append(in_features(old, new))
         if self._count != state["lane_count"]:
             hint = "" if "lanes" in self._allow else "Without lanes=, the stream takes the state's. "
             found.append(Difference(f"lanes was {state['lane_count']} and is {self._count} now", ("lanes",), hint=hint))
@@ -126,11 +124,8 @@ class _Restoring:
         """Each process checks its own lanes, and a lane that does not fit starts on its own remainder."""
         plan = snapshot.plan
         together = plan.lanes == 1 or any(leaf.is_read_by_all for leaf in leaves_of(plan.root))
-        own = [
-            number
-            for number in (self._lanes if together else self._wanted.own_lanes(plan.lanes))
-            if number in self._lanes
-        ]
+        numbers = self._lanes if together else self._wanted.own_lanes(plan.lanes)
+        own = [number for number in numbers if number in self._lanes]
         if not (misfits := [number for number in own if not still_fits(snapshot, number)]):
             return snapshot
         differences = [Difference("a function gives other rows than it did, or cannot be shown to give the same")]
@@ -195,10 +190,7 @@ class _Restoring:
                 node = replace(node, resolved={"rows": saved["weights"]})
         elif match.saved and counts_rows(match.saved.description):
             node = with_saved_facts(node, match.saved.description, self._plan.rules, self._state["epoch"])
-        elif isinstance(node, Files) and (
-            saved_source := match.saved
-            or next((each.saved for each in match.claims if not each.saved.description.get("is_part")), None)
-        ):
+        elif isinstance(node, Files) and (saved_source := match.predecessor):
             facts = {name: value for name, value in saved_source.description["facts"].items() if name != "history"}
             node = replace(node, resolved={**facts, "rules": RULES} if "pipeline" in self._allow else facts)
             node = node.with_cuts(counts_rows=False) if "limit" in facts else node

@@ -29,6 +29,9 @@ class Trail:
 
     def ledger(self, plan: Description, position: Position) -> Ledger:
         """Without the rows that lie before `position`, which must be the lane's at this trail's end."""
+        before, _ = self._link
+        if isinstance(before, Trail):  # later trails begin with that one, and need not add it up again
+            before._link = (before.whole(), ())
         ledger = _beyond(self.whole(), LowWater(plan, position))
         self._link = (ledger, ())
         return ledger

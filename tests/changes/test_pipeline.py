@@ -10,6 +10,7 @@ import pytest
 from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
+from resumable_streams.core.ledger import enter
 from resumable_streams.testing import assert_resumes
 from tests.support.data import NEW_DATASETS, encode, flat, ids, load, make_rows, through_json, write_shards
 from tests.support.marks import leaves_shards_in_order, numbers_all_rows, shares_files, skips_over_1_percent
@@ -328,3 +329,20 @@ def test_map_style_data_is_shuffled_from_the_change_on():
     assert sorted(ids(seen) + rest) == list(range(500)) and max(rest[:40]) > 400
     with pytest.raises(rs.StateMismatchError, match="had 500 items when this state was saved and has 499 now"):
         loaded(rs.resumable(rows[1:]), state)
+
+
+@pytest.mark.parametrize("reader", [iter, rs.ResumableLoader])
+def test_a_state_at_every_step_adds_up_each_row_only_a_few_times(tmp_path, monkeypatch, reader):
+    entered = []
+
+    def counting(ledger, receipts):
+        entered.append(len(receipts))
+        enter(ledger, receipts)
+
+    monkeypatch.setattr("resumable_streams.state.trail.enter", counting)
+    stream = rs.resumable(load(write_shards(tmp_path, "jsonl", [300, 300]))).shuffle(seed=0, buffer_size=100)
+    stream = stream.map(lambda row: {"input_ids": [row["id"]] * 3}).pack(3)
+    rows = reader(stream)
+    for _ in rows:
+        (stream if reader is iter else rows).state_dict()
+    assert 600 <= sum(entered) <= 3 * 600

@@ -41,6 +41,12 @@ class Match:
     claims: list[Claim] = field(default_factory=list)
     """The first is from `saved`. Files that have moved here from other sources give the others."""
 
+    @property
+    def predecessor(self) -> SavedSource | None:
+        """The saved source that this one is, or else one that it has files from."""
+        others = (each.saved for each in self.claims if not each.saved.description.get("is_part"))
+        return self.saved or next(others, None)
+
 
 @dataclass
 class Matching:

@@ -92,10 +92,8 @@ class SavedPlan:
         self._twins: dict[Path, Path] = {}
         for source in matching.in_plan:
             if same_functions and (match := matching.match_of(source)):
-                for height in range(len(source.path) + 1):
-                    self._twins[source.path[: len(source.path) - height]] = match.source.path[
-                        : len(source.path) - height
-                    ]
+                for depth in range(len(source.path) + 1):
+                    self._twins[source.path[:depth]] = match.source.path[:depth]
         self.root = self._node(plan, (), None)
 
     def can_run(self, node: Node) -> bool:
@@ -105,12 +103,8 @@ class SavedPlan:
             return False
         # A description does not have the casts and decoders, which can skip rows too.
         skips = any(isinstance(each, Files) and each.reader.skip_bad for each in below)
-        return (
-            self._same_functions
-            or not skips
-            or not node.parents
-            or (isinstance(node, ShardByRow) and node.keeps_numbers)
-        )
+        is_source = not node.parents or (isinstance(node, ShardByRow) and node.keeps_numbers)
+        return self._same_functions or is_source or not skips
 
     def _node(self, saved: Description, path: Path, inside: SavedSource | None) -> Node:
         """`inside` is the stage that counts rows, if the node is at or below one that has left."""
