@@ -110,7 +110,7 @@ def cost_of_the_ledger():
         }
         result = {"data": name}
         for case, call in calls.items():
-            times = side_by_side({"with": call, "without": partial(without_ledger, call)})
+            times = side_by_side({"with": call, "without": partial(without_ledger, call)}, 11)
             result[case] = f"{times['with'] / times['without'] - 1:+.1%}"
         states = states_at(stream, list(range(0, 30_000, 499)))
         yield result | {"most bytes in a state": max(len(json.dumps(each["lanes"]["0"]["ledger"])) for each in states)}

@@ -1,7 +1,8 @@
 """The ledger: which source rows the model has had, beyond those that lie before a lane's position in each source."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .bits import NO_BITS, Bits
 from .origins import Divided, Numbered, Origin, OriginsInPlace, Part, Place, SourceRow, Stretch
@@ -25,16 +26,15 @@ Receipt = SourceRow | Ledger
 
 
 def enter(ledger: Ledger, receipts: Sequence[Receipt]) -> None:
-    bits: dict[Place, int] = {}
+    bits: dict[Place, int] = defaultdict(int)
     if isinstance(receipts, OriginsInPlace) and isinstance(rows := receipts.rows, range) and rows.step == 1:
         bits[receipts.place] = (1 << len(rows)) - 1 << rows.start
     else:
         for receipt in receipts:
-            if isinstance(receipt, dict):
-                merge(ledger, receipt)
+            if type(receipt) is tuple:
+                bits[receipt[0]] |= 1 << receipt[1]
             else:
-                place, row = receipt
-                bits[place] = bits.get(place, 0) | 1 << row
+                merge(ledger, cast(Ledger, receipt))
     for place, value in bits.items():
         done, begun, reach = ledger.get(place.stretch, NO_ENTRY)
         ledger[place.stretch] = Entry(done.union(Bits(place.first, value)), begun, max(reach, place.reach))

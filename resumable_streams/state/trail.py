@@ -1,6 +1,7 @@
 """Keeping a lane's ledger as its rows are handed on."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from ..core.bits import Bits
 from ..core.block import Block
@@ -44,7 +45,7 @@ class Trail:
             parts.append(receipts)
         ledger = before.copy()
         # Most of the cost of `enter` is for each place, so short lists go in together.
-        enter(ledger, [receipt for part in parts if isinstance(part, list) for receipt in part])
+        enter(ledger, list(chain.from_iterable(part for part in parts if isinstance(part, list))))
         for part in parts:
             if part and not isinstance(part, list):
                 enter(ledger, part)
