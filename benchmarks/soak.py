@@ -72,6 +72,7 @@ def run():
             arguments = (folder, rng.randint(0, 3), 0.002 * (kill < KILLS), started, saving)
             process = _fork.Process(target=job, args=(lambda n=kill // 10: make_stream(sources, n), *arguments))
             process.start()
+            os.setpgid(process.pid, process.pid)  # here too, or an early kill could come before the child's own call
             if kill < KILLS:
                 while not started.value and process.is_alive() and kill % 7:  # every seventh dies while starting up
                     time.sleep(0.005)
@@ -82,9 +83,8 @@ def run():
             assert process.exitcode == (-signal.SIGKILL if kill < KILLS else 0)
             during_a_save += saving.value
     counts = Counter(map(int, (folder / "log").read_text().split()))
-    lost = sum(
-        row not in counts for row in range(len(kinds) * FILES * ROWS) if row % 50
-    )  # a filter may drop the others
+    wanted = (row for row in range(len(kinds) * FILES * ROWS) if row % 50)  # a filter may drop the others
+    lost = sum(row not in counts for row in wanted)
     repeated = counts.total() - len(counts)
     yield {
         "kills": KILLS,
