@@ -21,6 +21,15 @@ class FileSummary(_FileTotals, total=False):
     list: str
 
 
+class Glimpse(TypedDict, total=False):
+    """Hashes that tell map-style data from other data of its length, where they can be had cheaply."""
+
+    content: str
+    """Of a few items."""
+    order: str
+    """Of their places in the stored table, if `Dataset.shuffle`, `sort`, `filter` or `select` has moved them."""
+
+
 Description = TypedDict(
     "Description",
     {
@@ -31,6 +40,7 @@ Description = TypedDict(
         "features": str | None,
         "format": str,
         "items": int,
+        "glimpse": Glimpse,
         "weights": list[float],
         "function": str,
         "by_size": bool,

@@ -113,4 +113,6 @@ def fingerprint(plan: Description, features: str | None, seed: int, lanes: int, 
 def wherever_stored(description: Description) -> dict[str, object]:
     """The description without the place of its files, since each rank may read a copy of its own."""
     result = {**description, "from": [wherever_stored(parent) for parent in description.get("from", [])]}
+    if "glimpse" in description:  # each rank may have run a random map of its own
+        result["glimpse"] = description["glimpse"].get("order")
     return {**result, "files": description["files"]["digest"]} if "files" in description else result

@@ -13,7 +13,6 @@ from datasets import iterable_dataset as hf
 from ..core.node import Node
 from ..errors import ResumableError, warn
 from ..formats.columns import ALL_COLUMNS, Columns
-from ..sources.indexed import Indexed
 from ..stages import select
 from ..stages.concat import Concat
 from ..stages.convert import Convert, Transform
@@ -28,6 +27,7 @@ from ..stages.zip import Zip
 from . import column_changes, versions
 from .formatting import Formatting
 from .known_columns import KnownColumns, combined, features_summary
+from .map_style import indexed
 from .regroup import regroup
 from .sources import Reading, Shuffling, children_of, known_columns_of, opaque, source_of
 from .table_maps import TableFilter, TableMap, TensorBatch
@@ -75,10 +75,8 @@ def translate(dataset: Any, reading: Reading) -> Translation:
             f"Cannot wrap a {type(dataset).__name__}. Pass a `datasets` stream or a map-style dataset; "
             "datasets.IterableDataset.from_generator makes a stream of any generator."
         )
-    is_table = isinstance(dataset, datasets.Dataset)
-    plain = is_table and dataset.format["type"] is None and not any(dataset.features._column_requires_decoding.values())
-    root = Indexed(dataset=dataset, items=len(dataset), plain=plain)
-    return Translation(root, features_summary(dataset.features) if is_table else None)
+    features = dataset.features if isinstance(dataset, datasets.Dataset) else None
+    return Translation(indexed(dataset), features_summary(features))
 
 
 class _Translator:

@@ -1,14 +1,14 @@
 """A map-style dataset as a source. Lanes take its indices in turn, so the global order is the same on any number."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, TypedDict, cast
 
 import numpy as np
 
 from ..core.block import Block, Row
-from ..core.description import Settings
+from ..core.description import Glimpse, Settings
 from ..core.lane import Lane
 from ..core.node import Node, within
 from ..core.origins import Origin, OriginsInPlace, Place, Stretch
@@ -41,6 +41,7 @@ class Indexed(Node):
     items: int
     plain: bool = False
     """Whether it is a table that runs no code of the user's and gives the same rows in batches as singly."""
+    glimpse: Glimpse = field(default_factory=Glimpse)
     rows: tuple[int, int | None] = (0, None)
     shuffle: bool = False
     seed: int | None = None
@@ -121,6 +122,9 @@ class Indexed(Node):
 
     def arguments(self) -> Settings:
         return {"items": self.items, "rows": list(self.rows), **({"seed": self.seed} if self.shuffle else {})}
+
+    def metadata(self) -> Settings:
+        return {"glimpse": self.glimpse} if self.glimpse else {}
 
     def explain(self, lanes: int) -> str | None:
         return f"map-style source of {self.length:,} items: the state is a count, and no passed item is loaded"

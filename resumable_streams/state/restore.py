@@ -44,7 +44,9 @@ def restore(
     plan: Plan, wanted: Wanted, saved: object, allow: Collection[str], manifest: Mapping[str, str] | None
 ) -> Snapshot:
     """The snapshot that `saved` stands for in `plan`, or a refusal that names the difference."""
-    allow = frozenset([allow] if isinstance(allow, str) else allow)
+    if isinstance(allow, bool):
+        raise ValueError(f'allow names the kinds of change, as in allow={{"pipeline"}}: any of {sorted(CHANGES)}.')
+    allow = frozenset([allow] if isinstance(allow, str) else allow or ())
     if unknown := allow.difference(CHANGES):
         raise ValueError(f"allow may hold {sorted(CHANGES)}, and holds {sorted(unknown)}.")
     with _without_garbage_collection():
@@ -198,10 +200,12 @@ class _Restoring:
 
 
 def _report(differences: list[Difference], takeover: Takeover) -> None:
+    has_other_files = any(each.allowed_by == ("files",) for each in differences)
     logger.warning(
-        "The run has changed: %s. It goes on with the rows that are unread, and %d partly used rows are read again.",
+        "The run has changed: %s. It goes on with the rows that are unread, and %d partly used rows are read again.%s",
         some([each.text for each in differences], 10),
         takeover.partly_used,
+        " A file with a new name, size or content is read from its first row." if has_other_files else "",
     )
     if repeats := takeover.recovery.repeats:
         warn(

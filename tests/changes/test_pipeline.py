@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import islice
 
 import datasets
+import numpy as np
 import pytest
 from datasets import concatenate_datasets, interleave_datasets
 
@@ -346,3 +347,50 @@ def test_a_state_at_every_step_adds_up_each_row_only_a_few_times(tmp_path, monke
     for _ in rows:
         (stream if reader is iter else rows).state_dict()
     assert 600 <= sum(entered) <= 3 * 600
+
+
+def state_after(count, stream):
+    return stopped(stream, count)[1]
+
+
+@pytest.mark.parametrize("allow", [None, EVERYTHING])
+@pytest.mark.parametrize("first_seed", [0, None])
+def test_a_table_in_another_order_is_refused(allow, first_seed):
+    table = datasets.Dataset.from_list(make_rows(100))
+    state = state_after(50, rs.resumable(table if first_seed is None else table.shuffle(seed=first_seed)))
+    with pytest.raises(rs.StateMismatchError, match=r"in another order .* after wrapping"):
+        rs.resumable(table.shuffle(seed=1)).load_state_dict(state, allow=allow)
+
+
+@pytest.mark.parametrize("make", [datasets.Dataset.from_list, lambda rows: np.array([[row["id"]] for row in rows])])
+def test_other_map_style_data_of_the_same_length_is_noticed(make):
+    state = state_after(50, rs.resumable(make(make_rows(100))))
+    rs.resumable(make(make_rows(100))).load_state_dict(state)
+    with pytest.raises(rs.StateMismatchError, match="holds other values"):
+        rs.resumable(make(make_rows(100, 500))).load_state_dict(state)
+
+
+def test_a_shuffled_table_may_be_mapped_again():
+    table = datasets.Dataset.from_list(make_rows(100)).shuffle(seed=0)
+    stream = rs.resumable(table.map(lambda row: {"text": "other"}))
+    stream.load_state_dict(state_after(50, rs.resumable(table)), allow={"pipeline"})
+    assert ids(stream) == ids(table)[50:]
+
+
+def test_a_source_is_replaced_by_one_of_another_format_in_its_folder(tmp_path):
+    state = state_after(5, rs.resumable(load(write_shards(tmp_path, "jsonl", [20]))))
+    stream = rs.resumable(load(write_shards(tmp_path, "parquet", [9], 100, "books")))
+    with pytest.raises(
+        rs.StateMismatchError, match=r"books-000.parquet is a new source; .*part-000.jsonl is no longer"
+    ):
+        stream.load_state_dict(state)
+    with pytest.raises(ValueError, match="kinds of change"):
+        stream.load_state_dict(state, allow=True)
+    stream.load_state_dict(state, allow={"files", "pipeline"})
+    assert ids(stream) == list(range(100, 109))
+
+
+def test_a_refused_hold_out_names_both_selections(tmp_path):
+    dataset = load(write_shards(tmp_path, "jsonl", [20]))
+    with pytest.raises(rs.StateMismatchError, match=r"rows from 5 on were read .* rows from 7 on would be"):
+        rs.resumable(dataset.skip(7)).load_state_dict(state_after(2, rs.resumable(dataset.skip(5))), EVERYTHING)

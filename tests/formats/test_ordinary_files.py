@@ -69,7 +69,7 @@ ODDITIES = {
 def test_odd_bytes(tmp_path, name, kind, read_size, small_reads):
     if (name, kind) == ("blank lines", "txt"):
         pytest.skip("a blank line of text is a row")
-    small_reads(read_size)
+    small_reads(max(read_size, 19) if kind == "csv" else read_size)  # pandas takes 2 ms for each read
     suffix, change, options = ODDITIES[name]
     (path := tmp_path / f"données d'été 1.{kind.upper()}{suffix}").write_bytes(change(encode(ROWS, kind)))
     # `load_dataset` reads the head of JSON itself unless it has features, and cannot read some of these.

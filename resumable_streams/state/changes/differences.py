@@ -126,6 +126,9 @@ def _in_source(
         yield from map(
             Difference, changed_arguments("shuffle", old_order, new_order) if old_order and new_order else texts
         )
+    if old.get("glimpse") and new.get("glimpse") and old["glimpse"]["content"] != new["glimpse"]["content"]:
+        hint = "Allow that only for the same rows in the same order, which a map has changed. "
+        yield Difference(f"{saved.title} holds other values", hint=hint)
     yield from (in_files := list(_in_files(match, saved, open_files)))
     if not in_files and new.get("features") and old.get("features") not in (None, new["features"]):
         yield in_features(old["features"], new["features"])
@@ -174,6 +177,7 @@ def refuse_unless_allowed(differences: list[Difference], allow: Collection[str])
     needed |= {each.allowed_by[0] for each in refused if each.allowed_by and not needed & set(each.allowed_by)}
     names = ", ".join(f'"{name}"' for name in CHANGES if name in needed)
     remedy = f"Build the stream as it was, or pass allow={{{names}}} to go on with the rows that are unread."
+    remedy += " (torchdata's loader has no allow=: load its state into the stream, and make a new loader.)"
     hints = "".join(dict.fromkeys(each.hint for each in refused))
     is_data = any(each.allowed_by[:1] in ((), ("files",)) for each in refused)
     raise (DataChangedError if is_data else StateMismatchError)(

@@ -11,13 +11,12 @@ from ...stages.repeat import Repeat
 from ...stages.select import Select
 from ...stages.shard_by_row import ShardByRow
 from ...stages.zip import Zip
-from .matching import Match, Matching, shared_data
+from .matching import SAME_FOLDER, Match, Matching, shared_data
 from .saved_plan import with_saved_facts
 from .sources import Source, counts_rows, described
 from .wording import arguments_of, call_of, changed_arguments, some
 
 _LEAK = "That would leak a hold-out set, so no allow= permits it."
-_SAME_FOLDER = 0.1  # what `shared_data` gives for that alone
 
 
 def refuse_renumbering(matching: Matching, manifest: Mapping[str, str]) -> None:
@@ -28,12 +27,12 @@ def refuse_renumbering(matching: Matching, manifest: Mapping[str, str]) -> None:
             if saved is not match.saved:
                 _check_options(saved, match.source)
                 if _selects(saved) or (_selects(match.source) and not match.saved):
-                    raise _other_selection(saved)
+                    raise _other_selection(saved, match.source)
         for saved in matching.saved if match.saved is None else ():
             if (counts_rows(saved.description) or counts_rows(match.source.description)) and shared_data(
                 match.node, saved.description, manifest
-            ) > _SAME_FOLDER:
-                raise _other_selection(saved)
+            ) > SAME_FOLDER:
+                raise _other_selection(saved, match.source)
 
 
 def refuse_edited_filters(matching: Matching, rules: Rules, epoch: int) -> None:
@@ -46,18 +45,31 @@ def refuse_edited_filters(matching: Matching, rules: Rules, epoch: int) -> None:
                     and (saved := (node.resolved or {}).get("chosen"))
                     and saved != node.chosen()
                 ):
-                    raise _other_selection(match.saved)
+                    raise _other_selection(match.saved, match.source)
 
 
 def _selects(source: Source) -> bool:
     return counts_rows(source.description) or source.description.get("rows", [0, None]) != [0, None]
 
 
-def _other_selection(saved: Source) -> StateMismatchError:
-    return StateMismatchError(
-        f"take, skip or a stage that numbers rows selects other rows of {saved.title} than when this state was saved. "
-        f"{_LEAK} Keep those stages as they were, and put new ones after them."
+def _other_selection(saved: Source, present: Source) -> StateMismatchError:
+    old, new = _selection(saved), _selection(present)
+    change = (
+        f"{old} were read when this state was saved, and {new} would be now" if old != new else "a filter is edited"
     )
+    return StateMismatchError(
+        f"take, skip or a stage that numbers rows selects other rows of {saved.title}: {change}. {_LEAK} Keep those "
+        "stages as they were, and put new ones after them."
+    )
+
+
+def _selection(source: Source) -> str:
+    description = source.description
+    start, stop = description.get("rows", [0, None])
+    rows = f"the rows from {start:,} " + ("on" if stop is None else f"up to {stop:,}")
+    if not counts_rows(description):
+        return rows if _selects(source) else "all rows"
+    return f"{rows} of {call_of(description['from'][0])}"
 
 
 def _check_pair(match: Match, saved: Source, manifest: Mapping[str, str]) -> None:
@@ -65,7 +77,7 @@ def _check_pair(match: Match, saved: Source, manifest: Mapping[str, str]) -> Non
     if counts_rows(old) and counts_rows(new):
         _check_same_below(match, match.node, old, manifest)
     elif counts_rows(old) or counts_rows(new) or old.get("rows", [0, None]) != new.get("rows", [0, None]):
-        raise _other_selection(saved)
+        raise _other_selection(saved, match.source)
     else:
         _check_options(saved, match.source)
         if isinstance(match.node, Files) and match.earlier is not None:
@@ -82,16 +94,24 @@ def _check_options(saved: Source, present: Source) -> None:
         for each in (saved, present)
     )
     if "items" in old and old != new:
-        raise StateMismatchError(
-            f"The map-style data had {old['items']:,} items when this state was saved and has {new['items']:,} now, so "
-            "it is not known which were read, and no allow= permits that. Add new items as a source of their own."
-        )
+        raise _other_items(f"had {old['items']:,} items when this state was saved and has {new['items']:,} now")
+    before, now = saved.description.get("glimpse"), present.description.get("glimpse", {})
+    if before and "order" in now and before.get("order") != now["order"] and before["content"] != now["content"]:
+        raise _other_items("is in another order than when this state was saved")
     if old != new:
         raise StateMismatchError(
             f"{some(changed_arguments('load_dataset', old, new))}. That decides which records of {saved.title} "
             "are rows, so no allow= permits it. Restore the option. To drop rows, add ds.filter(...) and pass "
             'allow={"pipeline"}.'
         )
+
+
+def _other_items(change: str) -> StateMismatchError:
+    return StateMismatchError(
+        f"The map-style data {change}, so it is not known which items were read, and no allow= permits that. Restore "
+        "it. To shuffle or filter it, do so after wrapping: rs.resumable(data).filter(...). To add items, make them a "
+        "source of their own in rs.mix."
+    )
 
 
 def _check_counted_files(node: Files, match: Match, facts: FilesResolved) -> None:

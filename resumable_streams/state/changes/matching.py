@@ -19,6 +19,9 @@ from ..positions import open_files
 from .sources import SavedSource, Source, node_at, sources_in
 from .wording import arguments_of
 
+SAME_FOLDER = 0.1
+"""What `shared_data` gives for that alone."""
+
 
 class Claim(NamedTuple):
     """The files that a present source has from one saved source."""
@@ -108,7 +111,8 @@ def _pair(matching: Matching, manifest: Mapping[str, str]) -> None:
 def _may_be_the_same(present: Description, saved: SavedSource) -> bool:
     """For the only source of both plans, when no data is known to be in both."""
     if "files" in present and "files" in saved.description:
-        return saved.shards is None or present["files"]["root"] == saved.description["files"]["root"]
+        is_in_its_place = present["files"]["root"] == saved.description["files"]["root"]
+        return present["format"] == saved.description["format"] and (saved.shards is None or is_in_its_place)
     return "items" in present and "items" in saved.description
 
 
@@ -118,9 +122,11 @@ def shared_data(node: Node, saved: Description, manifest: Mapping[str, str]) -> 
     for source in (each for each in walk(node) if not each.parents):
         for old in sources_of(saved):
             if isinstance(source, Files) and "files" in old:
-                score += _shared_files(source.files, old["files"], manifest)
+                shared = _shared_files(source.files, old["files"], manifest)
+                score += shared if old["format"] == source.reader.name or shared > SAME_FOLDER else 0
             elif "items" in old:
-                score += old["items"] == source.arguments().get("items")
+                is_same = old["items"] == source.arguments().get("items")
+                score += is_same * (1 + (old.get("glimpse") == source.metadata().get("glimpse")) / 10)
     return score
 
 
@@ -129,7 +135,7 @@ def _shared_files(files: FileList, old: FileSummary, manifest: Mapping[str, str]
     if old["digest"] == files.digest:
         return 1 + same_root / 10
     if (earlier := files.earlier(old, manifest)) is None:
-        return same_root / 10
+        return same_root * SAME_FOLDER
     names = {shard.name for shard in files.shards}
     kept = sum(place is not None for place in files.places(earlier))
     return (kept + same_root * sum(shard.name in names for shard in earlier)) / (2 * len(earlier) + 1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ...core.description import Description, FileSummary, sources_of
 from ...core.inheritance import Absent
 from ...core.node import Node
+from ...sources.file_list import unpack
 from ...stages.concat import Concat
 from ...stages.convert import Convert
 from ...stages.group import Group
@@ -62,7 +63,11 @@ class SavedSource(Source):
 
 def title_of(description: Description) -> str:
     if "files" in description:
-        return description["files"]["root"] or "a generator"
+        files = description["files"]
+        if not files["root"]:
+            return "a generator"
+        first = unpack(files["list"])[0].name if "list" in files and files["count"] else "*"
+        return files["root"] + first + (f" ({files['count']:,} files)" if files["count"] != 1 else "")
     if "items" in description:
         return f"map-style data of {description['items']:,} items"
     return " and ".join(map(title_of, description.get("from", [])))

@@ -7,7 +7,10 @@ from ...stages.mix import Mix
 from ...stages.pack import Pack
 from ...stages.shuffle import Shuffle
 
-_NOT_ARGUMENTS = {"kind", "facts", "from", "files", "features", "weights", "function", "by_size", "skips", "is_part"}
+_NOT_ARGUMENTS = {
+    *("kind", "facts", "from", "is_part"),
+    *("files", "features", "skips", "glimpse", "weights", "by_size", "function"),  # what `Node.metadata` gives
+}
 _NAMES = {
     "interleave": "interleave_datasets",
     "concatenate": "concatenate_datasets",
