@@ -17,8 +17,8 @@ from ..stages import select
 from ..stages.concat import Concat
 from ..stages.convert import Convert, Transform
 from ..stages.group import Group
+from ..stages.interleave import Interleave
 from ..stages.map import Filter, Map, batch_of, block_size
-from ..stages.mix import Mix
 from ..stages.repeat import Repeat
 from ..stages.shard_by_row import ShardByRow
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
@@ -210,7 +210,9 @@ class _Translator:
                 raise ValueError(
                     f"probabilities={given} must hold a weight of 0 or more for each of {len(parents)} sources."
                 )
-        return _Part(Mix(parents=parents, strategy=node.stopping_strategy, probabilities=weights, seed=seed), columns)
+        return _Part(
+            Interleave(parents=parents, strategy=node.stopping_strategy, probabilities=weights, seed=seed), columns
+        )
 
     def _concat(self, node: Any, above: _Above) -> _Part:
         parents, columns = self._several(regroup(node.ex_iterables) if above.shuffling else node.ex_iterables, above)

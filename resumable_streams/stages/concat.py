@@ -9,7 +9,7 @@ from ..core.branches import Branches
 from ..core.lane import Lane
 from ..core.node import Node, walk
 from ..core.position import START, Position, at
-from .mix import Mix
+from .interleave import Interleave
 
 
 class ConcatAnchor(TypedDict):
@@ -49,7 +49,7 @@ class Concat(Branches):
         each = max(1, streams // max(1, len(self.parents)))
         parents = [parent.shuffled(seed, each) for parent in self.parents]
         parents.sort(key=_identity)  # `datasets` has put them in an order that depends on its version
-        return Mix(parents=tuple(parents), seed=seed, strategy="all_exhausted_without_replacement", by_size=True)
+        return Interleave(parents=tuple(parents), seed=seed, strategy="all_exhausted_without_replacement", by_size=True)
 
 
 def _identity(node: Node) -> list[str]:

@@ -10,7 +10,7 @@ from ..sources.indexed import Indexed, IndexedAnchor, next_row
 from ..sources.span_reader import SpanAnchor
 from ..stages.concat import Concat, ConcatAnchor
 from ..stages.convert import Convert
-from ..stages.mix import Mix, MixAnchor
+from ..stages.interleave import Interleave, InterleaveAnchor
 from ..stages.repeat import Repeat, RepeatAnchor
 from ..stages.select import Select, layout_of
 from ..stages.shard_by_row import ShardByRow, ShardByRowAnchor
@@ -57,8 +57,8 @@ def _walk(node: Description, position: Position, part: float, route: Route, visi
 
 def _below(kind: str, anchor: object, route: Route) -> list[tuple[Position, Route]]:
     match kind:
-        case Mix.kind:
-            sources = cast(MixAnchor, anchor)["sources"]
+        case Interleave.kind:
+            sources = cast(InterleaveAnchor, anchor)["sources"]
             return [(each["position"], route.into(index).on_lap(each["lap"])) for index, each in enumerate(sources)]
         case Concat.kind:
             return [(each, route.into(index)) for index, each in enumerate(cast(ConcatAnchor, anchor)["sources"])]

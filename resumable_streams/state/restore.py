@@ -12,7 +12,7 @@ from ..core.plan import Plan
 from ..errors import StateMismatchError, logger, warn
 from ..formats.base import RULES
 from ..sources.files import Files
-from ..stages.mix import Mix
+from ..stages.interleave import Interleave
 from ..stages.select import Select
 from ..stages.shard_by_row import ShardByRow
 from .changes.differences import CHANGES, Difference, differences_in, in_features, refuse_unless_allowed
@@ -185,7 +185,7 @@ class _Restoring:
         if match is None:
             parents = (self._with_sources_facts(each, (*path, i), keeps_sizes) for i, each in enumerate(node.parents))
             node = replace(node, parents=tuple(parents))
-            if keeps_sizes and isinstance(node, Mix) and node.by_size:
+            if keeps_sizes and isinstance(node, Interleave) and node.by_size:
                 saved = self._state["plan"]
                 for index in path:
                     saved = saved["from"][index]

@@ -10,7 +10,7 @@ from ...sources.file_list import change_of
 from ...sources.files import Files
 from ...sources.span_reader import SpanAnchor
 from ...stages.concat import Concat
-from ...stages.mix import Mix
+from ...stages.interleave import Interleave
 from ...stages.shard_by_row import ShardByRow
 from ...stages.shuffle import Shuffle
 from .matching import Match, Matching
@@ -76,7 +76,7 @@ def _as_written(source: Source) -> list[Description]:
         is_shuffled = is_shuffled or stage["kind"] == Shuffle.kind
         if mixes_by_size(stage):
             stage = {"kind": Concat.kind}
-        elif stage["kind"] == Mix.kind and is_shuffled and "seed" in stage:
+        elif stage["kind"] == Interleave.kind and is_shuffled and "seed" in stage:
             stage = cast(Description, {**stage, "seed": "that of the shuffle"})
         if stage["kind"] != ShardByRow.kind:
             stages.insert(0, stage)
@@ -102,7 +102,7 @@ def _in_stage(old: Description, new: Description) -> Iterator[Difference]:
 
 
 def _in_weights(saved: Source, present: Source) -> Iterator[Difference]:
-    mixes = [[each for each in source.above if each["kind"] == Mix.kind] for source in (saved, present)]
+    mixes = [[each for each in source.above if each["kind"] == Interleave.kind] for source in (saved, present)]
     for old, new in zip(*mixes):
         if not mixes_by_size(old) and old["weights"] != new["weights"] and saved.branches == present.branches:
             yield Difference(f"the mixture's weights were {old['weights']} and are {new['weights']} now", ("weights",))

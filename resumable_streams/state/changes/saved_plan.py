@@ -13,8 +13,8 @@ from ...sources.indexed import Indexed
 from ...sources.span_reader import GONE
 from ...stages.concat import Concat
 from ...stages.convert import Convert
+from ...stages.interleave import Interleave
 from ...stages.map import Map
-from ...stages.mix import Mix
 from ...stages.repeat import Repeat
 from ...stages.select import Select
 from ...stages.shard_by_row import ShardByRow
@@ -23,7 +23,7 @@ from ...stages.take_in_order import TakeInOrder
 from ...storage.settings import Shard, Store
 from ...storage.stream import codec_by_name
 from ..version1.changed_files import ChangedFiles
-from ..version1.earlier_weights import LoadedMix
+from ..version1.earlier_weights import LoadedInterleave
 from .matching import Matching
 from .sources import Path, SavedSource, counts_rows, described, node_at, under
 from .wording import arguments_of, mixes_by_size
@@ -42,12 +42,12 @@ def _knowing(node: Node, saved: Description, rules: Rules, epoch: int) -> Node:
     facts: dict[str, Any] = dict(saved.get("facts", {}))
     if "history" in facts and facts["history"]["epoch"] != epoch:
         del facts["history"]
-    if isinstance(node, Mix) and node.by_size:
+    if isinstance(node, Interleave) and node.by_size:
         facts["rows"] = saved["weights"]
     node = replace(node, resolved=facts)
     if "history" in facts:
         return _as(ChangedFiles, node)
-    return _as(LoadedMix, node) if isinstance(node, Mix) and rules.version == 1 else node
+    return _as(LoadedInterleave, node) if isinstance(node, Interleave) and rules.version == 1 else node
 
 
 def _as(kind: type[N], node: Node) -> N:
@@ -117,7 +117,7 @@ class SavedPlan:
         parents = tuple(self._node(each, (*path, index), inside) for index, each in enumerate(saved.get("from", [])))
         if "files" in saved:
             node: Node = self._files(saved, inside or source)
-        elif twin and not isinstance(twin, Mix):
+        elif twin and not isinstance(twin, Interleave):
             node = replace(twin, parents=parents)
         else:
             node = _stage(saved, parents)
@@ -155,11 +155,11 @@ def _stage(saved: Description, parents: tuple[Node, ...]) -> Node:
         case Shuffle.kind:
             streams = given["max_buffer_input_shards"]
             return Shuffle(parents=parents, seed=given["seed"], size=given["buffer_size"], streams=streams)
-        case Mix.kind:
+        case Interleave.kind:
             by_size = mixes_by_size(saved)
             weights = tuple(saved["weights"]) if "seed" in given and not by_size else None
             strategy, seed = given["stopping_strategy"], given.get("seed")
-            return Mix(parents=parents, strategy=strategy, seed=seed, probabilities=weights, by_size=by_size)
+            return Interleave(parents=parents, strategy=strategy, seed=seed, probabilities=weights, by_size=by_size)
         case Concat.kind:
             return Concat(parents=parents)
         case Repeat.kind:

@@ -10,8 +10,8 @@ from ...sources.file_list import unpack
 from ...stages.concat import Concat
 from ...stages.convert import Convert
 from ...stages.group import Group
+from ...stages.interleave import Interleave
 from ...stages.map import Map
-from ...stages.mix import Mix
 from ...stages.select import Select
 from ...stages.shard_by_row import ShardByRow
 from ...stages.take_in_order import TakeInOrder
@@ -90,7 +90,7 @@ def _sources(node: Source) -> Iterator[Source]:
     if counts_rows(description) or "files" in description or "items" in description:
         yield node
         return
-    branches = node.kind in (Mix.kind, Concat.kind, ShardByRow.kind, TakeInOrder.kind)
+    branches = node.kind in (Interleave.kind, Concat.kind, ShardByRow.kind, TakeInOrder.kind)
     for index, parent in enumerate(description.get("from", [])):
         below = (*node.branches, index) if branches else node.branches
         yield from _sources(Source(parent, (description, *node.above), (*node.path, index), below))

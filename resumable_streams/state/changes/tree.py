@@ -8,7 +8,7 @@ from ...core.node import Node
 from ...core.position import START, Position, StageAnchor
 from ...stages.concat import Concat, ConcatAnchor
 from ...stages.convert import Convert
-from ...stages.mix import Mix, MixAnchor
+from ...stages.mixture import Mixture, places_in
 from ...stages.repeat import Repeat, RepeatAnchor
 from ...stages.select import Select
 from ...stages.shard_by_row import ShardByRow
@@ -49,7 +49,9 @@ class Leaf(NamedTuple):
 
 def is_leaf(node: Node) -> bool:
     return (
-        node.keeps_numbers if isinstance(node, ShardByRow) else not node.parents and not isinstance(node, (Mix, Concat))
+        node.keeps_numbers
+        if isinstance(node, ShardByRow)
+        else not node.parents and not isinstance(node, (Mixture, Concat))
     )
 
 
@@ -73,9 +75,9 @@ def _leaves(at: Leaf) -> Iterator[Leaf]:
         _, branches, levels, counters = at
         if isinstance(node, (ShardByRow, TakeInOrder)):
             counters += (Counter(node, branches, len(levels)),)
-        if isinstance(node, (Mix, Concat, ShardByRow, TakeInOrder)):
+        if isinstance(node, (Mixture, Concat, ShardByRow, TakeInOrder)):
             branches += (index,)
-        if isinstance(node, (Mix, Repeat)):
+        if isinstance(node, (Mixture, Repeat)):
             levels += (Level(branches, node.times if isinstance(node, Repeat) else node.most_laps(index)),)
         yield from _leaves(Leaf(parent, branches, levels, counters))
 
@@ -94,9 +96,9 @@ class Below(NamedTuple):
 def below(node: Node, lane: Lane, position: Position) -> list[Below]:
     """One for each parent."""
     anchor = position["at"]
-    if isinstance(node, Mix):
+    if isinstance(node, Mixture):
         lane = node.lane_below(lane)
-        sources = (cast(MixAnchor | None, anchor) or node.first_anchor(lane))["sources"]
+        sources = places_in(anchor) if anchor else node.first_places(lane)
         return [
             Below(node.lane_for(index, lane), each["position"], each["lap"], not each["closed"])
             for index, each in enumerate(sources)

@@ -2,8 +2,8 @@
 
 from ...core.description import Description
 from ...stages.convert import Convert
+from ...stages.interleave import Interleave
 from ...stages.map import Filter, Map
-from ...stages.mix import Mix
 from ...stages.pack import Pack
 from ...stages.shuffle import Shuffle
 
@@ -34,7 +34,7 @@ def arguments_of(stage: Description) -> dict[str, object]:
 
 def mixes_by_size(stage: Description) -> bool:
     """Whether it is a shuffled concatenation. Version 1 shows that only by weights that count bytes."""
-    if stage["kind"] != Mix.kind or "seed" not in stage:
+    if stage["kind"] != Interleave.kind or "seed" not in stage:
         return False
     has_sizes = stage.get("by_size") or sum(stage["weights"]) > len(stage["weights"])
     return has_sizes and arguments_of(stage)["stopping_strategy"] == "all_exhausted_without_replacement"

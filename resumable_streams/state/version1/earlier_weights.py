@@ -6,7 +6,7 @@ from typing import TypedDict, cast
 
 from ...core.block import Block
 from ...core.lane import Lane
-from ...stages.mix import Mix, MixAnchor, Mixer
+from ...stages.interleave import Interleave, InterleaveAnchor, Interleaver
 
 
 class Era(TypedDict):
@@ -17,29 +17,33 @@ class Era(TypedDict):
     """The draw at which they end; None until the rebuilding has reached it."""
 
 
-class ChangedMixAnchor(MixAnchor, total=False):
+class ChangedInterleaveAnchor(InterleaveAnchor, total=False):
     earlier: list[Era]
     disturbed: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LoadedMix(Mix):
+class LoadedInterleave(Interleave):
     """A mix whose anchors may hold earlier weights."""
 
-    def mixer(self, lane: Lane, anchor: MixAnchor) -> Mixer:
+    def mixer(self, lane: Lane, anchor: InterleaveAnchor) -> Interleaver:
         changed = "earlier" in anchor or "disturbed" in anchor
-        return _ChangedMixer(self, lane, cast(ChangedMixAnchor, anchor)) if changed else Mixer(self, lane, anchor)
+        return (
+            _ChangedInterleaver(self, lane, cast(ChangedInterleaveAnchor, anchor))
+            if changed
+            else Interleaver(self, lane, anchor)
+        )
 
 
-class _ChangedMixer(Mixer):
-    def __init__(self, mix: Mix, lane: Lane, anchor: ChangedMixAnchor) -> None:
+class _ChangedInterleaver(Interleaver):
+    def __init__(self, mix: Interleave, lane: Lane, anchor: ChangedInterleaveAnchor) -> None:
         super().__init__(mix, lane, anchor)
         # All positions share these records, so the draw at which they end shows in every later state.
         self._eras, self._disturbed = anchor.get("earlier", []), anchor.get("disturbed", False)
         self.use_weights(self._eras[0]["weights"] if self._eras else mix.weights)
 
-    def anchor(self) -> MixAnchor:
-        anchor = cast(ChangedMixAnchor, super().anchor())
+    def anchor(self) -> InterleaveAnchor:
+        anchor = cast(ChangedInterleaveAnchor, super().anchor())
         if self._eras:
             anchor["earlier"] = self._eras
         return anchor

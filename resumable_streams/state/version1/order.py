@@ -11,7 +11,7 @@ from ...core.plan import Plan
 from ...core.rules import Rules
 from ...sources.files import Files
 from ...sources.indexed import Indexed
-from ...stages.mix import Mix
+from ...stages.interleave import Interleave
 from ...stages.shard_by_row import ShardByRow
 
 RULES = Rules(
@@ -33,7 +33,7 @@ def _as_released(node: Node) -> Node:
     """A shuffle never reached the shards below a map with indices, and a shuffled concatenation went by bytes."""
     parents = (node.unshuffled,) if isinstance(node, ShardByRow) and node.unshuffled else node.parents
     node = replace(node, parents=tuple(map(_as_released, parents)))
-    if isinstance(node, Mix) and node.by_size:
+    if isinstance(node, Interleave) and node.by_size:
         return replace(node, resolved=BranchesResolved(rows=list(map(size_of, node.parents))))
     return node
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import ClassVar, TypedDict, cast
 
 from ..core.block import Block, resume
-from ..core.branches import Branches, BranchesResolved
+from ..core.branches import BranchesResolved
 from ..core.cursor import Cursor
 from ..core.description import Settings
 from ..core.lane import Lane
@@ -15,32 +15,29 @@ from ..core.node import Node
 from ..core.position import START, Position, at
 from ..core.randomness import uniform
 from ..errors import warn
+from .mixture import Mixture, SourcePlace
 
 
-class MixSource(TypedDict):
-    position: Position
-    lap: int
+class InterleaveSource(SourcePlace):
     rows: int
     """Given in this lap."""
     spent: bool
     """Whether it has been read to its end once."""
-    closed: bool
-    """Whether it gives no more rows."""
 
 
-class MixAnchor(TypedDict):
+class InterleaveAnchor(TypedDict):
     draw: int
     """How many rows the lane has drawn."""
     last: int | None
     """The source of the last of them."""
-    sources: list[MixSource]
+    sources: list[InterleaveSource]
 
 
-UNREAD = MixSource(position=START, lap=0, rows=0, spent=False, closed=False)
+UNREAD = InterleaveSource(position=START, lap=0, rows=0, spent=False, closed=False)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Mix(Branches):
+class Interleave(Mixture):
     """Without `probabilities` or `by_size`, the sources take turns."""
 
     kind: ClassVar[str] = "interleave"
@@ -61,22 +58,21 @@ class Mix(Branches):
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         lane = self.lane_below(lane)
-        anchor = cast(MixAnchor | None, position["at"]) or self.first_anchor(lane)
+        anchor = cast(InterleaveAnchor | None, position["at"]) or self.first_anchor(lane)
         return resume(self.mixer(lane, anchor).blocks(), position, lane)
 
     def lane_below(self, lane: Lane) -> Lane:
         return replace(lane, even=lane.even or not self.by_size or lane.rules.draws_by_rows_left)
 
     def most_laps(self, index: int) -> int | None:
-        """How often a source can be read."""
         return None if self.strategy == "all_exhausted" else 1
 
-    def first_anchor(self, lane: Lane) -> MixAnchor:
-        laps = [self.lane_for(index, lane).inherited_laps.start for index in range(len(self.parents))]
-        return MixAnchor(draw=0, last=None, sources=[{**UNREAD, "lap": lap, "spent": lap > 0} for lap in laps])
+    def first_anchor(self, lane: Lane) -> InterleaveAnchor:
+        laps = [place["lap"] for place in self.first_places(lane)]
+        return InterleaveAnchor(draw=0, last=None, sources=[{**UNREAD, "lap": lap, "spent": lap > 0} for lap in laps])
 
-    def mixer(self, lane: Lane, anchor: MixAnchor) -> "Mixer":
-        return Mixer(self, lane, anchor)
+    def mixer(self, lane: Lane, anchor: InterleaveAnchor) -> "Interleaver":
+        return Interleaver(self, lane, anchor)
 
     def resolve(self, lanes: int) -> Node:
         node = super().resolve(lanes)
@@ -111,10 +107,10 @@ def share_left(lane: Lane) -> float:
     return max(1e-9, sum(each.left for each in passes) / len(passes)) if passes else 1.0
 
 
-class Mixer:
+class Interleaver:
     """One lane of a mix. Each row is a block, so a position never has to be rebuilt from the sources."""
 
-    def __init__(self, mix: Mix, lane: Lane, anchor: MixAnchor) -> None:
+    def __init__(self, mix: Interleave, lane: Lane, anchor: InterleaveAnchor) -> None:
         self.mix, self.lane, self.first_anchor = mix, lane, anchor
         self.draw, self.last, self.sources = anchor["draw"], anchor["last"], list(anchor["sources"])
         self.key = mix.key(lane, lane.identity)
@@ -125,8 +121,8 @@ class Mixer:
         if mix.by_size and lane.inherited.passes:
             self.use_weights([size * share_left(each) for size, each in zip(mix.weights, self.lanes)])
 
-    def anchor(self) -> MixAnchor:
-        return MixAnchor(draw=self.draw, last=self.last, sources=self.sources.copy())
+    def anchor(self) -> InterleaveAnchor:
+        return InterleaveAnchor(draw=self.draw, last=self.last, sources=self.sources.copy())
 
     def blocks(self) -> Iterator[Block]:
         self._open()
