@@ -67,8 +67,15 @@ class Arrow(TableReader):
             yield from self._read_messages(file, cast(ArrowStreamAnchor | None, anchor))
 
     def _slices(
-        self, file: File, batch: pa.RecordBatch, rows: range, here: Anchor, after: Anchor | None, consumed: int
+        self,
+        file: File,
+        batch: pa.RecordBatch,
+        rows: range,
+        here: Anchor,
+        after: Anchor | None,
+        byte_after: Callable[[int], int],
     ) -> Iterator[Records]:
+        """`byte_after` gives `Records.consumed` for a number of the batch's rows."""
         whole = self._checked(batch)
         step = max(1, min(4096, _SLICE * len(whole) // max(1, whole.nbytes)))
         base = here["batch"] << 32
@@ -79,7 +86,8 @@ class Arrow(TableReader):
         for start in rows[::step]:
             stop = min(start + step, rows.stop)
             offsets, anchor = range(base + start, base + stop), after if stop == rows.stop else anchor_at(base + stop)
-            yield from self.table_records(file, whole.slice(start, stop - start), offsets, anchor_at, anchor, consumed)
+            table = whole.slice(start, stop - start)
+            yield from self.table_records(file, table, offsets, anchor_at, anchor, byte_after(stop))
 
     def _checked(self, batch: pa.RecordBatch) -> pa.Table:
         """The wanted columns. Arrow trusts a batch's offsets, so a corrupt one that is not validated can crash it."""
@@ -114,7 +122,8 @@ class Arrow(TableReader):
                 start = max(start, anchor["row"])
             after: Anchor | None = None if number == numbers[-1] else {"mark": mark, "batch": number + 1, "row": 0}
             here: Anchor = {"mark": mark, "batch": number}
-            yield from self._slices(file, batch, range(start, stop), here, after, whole.byte_after(number + 1, count))
+            byte_after = partial(_byte_in_file, whole, number, count, batch.num_rows)
+            yield from self._slices(file, batch, range(start, stop), here, after, byte_after)
 
     def _read_messages(self, file: File, anchor: ArrowStreamAnchor | None) -> Iterator[Records]:
         stream = ByteStream(file, anchor or {"offset": 0}, file.size)
@@ -135,8 +144,17 @@ class Arrow(TableReader):
                 raise Damage(f"the Arrow stream is corrupt: it is zeroed at byte {stream.offset:,}, or from before it")
             last = stream.offset == file.size - len(END) and following == END
             rows = range(here["row"], batch.num_rows)
-            yield from self._slices(file, batch, rows, here, None if last else after, stream.offset)
+            byte_after = partial(_byte_between, here["offset"], stream.offset, batch.num_rows)
+            yield from self._slices(file, batch, rows, here, None if last else after, byte_after)
             here = after
+
+
+def _byte_in_file(piece: Piece, batch: int, batches: int, batch_rows: int, rows: int) -> int:
+    return piece.byte_after((batch << 32) + -(-(rows << 32) // batch_rows), batches << 32)
+
+
+def _byte_between(start: int, stop: int, batch_rows: int, rows: int) -> int:
+    return start + (stop - start) * rows // batch_rows
 
 
 def _decoded(read: Callable[[], pa.RecordBatch], source: ArrowSource, file: File) -> pa.RecordBatch:

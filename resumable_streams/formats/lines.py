@@ -101,7 +101,7 @@ class LineReader(TextualReader):
         stop = piece.hi if anchor or piece.lo else max(piece.hi, stream.offset + 1)
         for lines in record_blocks(stream, start, stop if stream.plain else None, self.starts_record):
             if not anchor:
-                yield Records([], anchor := stream.anchor(lines.offset), stream.consumed)
+                yield Records([], anchor := stream.anchor(lines.offset), piece.lo)
             rows = self.parse_block(lines.data) if len(lines.data) <= self.store.limits.record_bytes else None
             if rows is None:
                 yield from self._one_by_one(stream, lines)

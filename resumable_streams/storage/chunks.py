@@ -1,6 +1,7 @@
 """Reading a file in chunks of 128 KiB, and feeding them to a decompressor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from .anchors import Restart, mark_of
@@ -15,6 +16,15 @@ class Chunk(NamedTuple):
     data: bytes
     restart: Restart | None
     """Where decoding can begin again, if this chunk starts at such a place."""
+    source: tuple[int, int] | None = None
+    """About which bytes of a compressed file it was decoded from."""
+
+
+def with_sources(parts: Sequence[bytes], start: int, stop: int) -> Iterator[Chunk]:
+    """A decoder does not tell how much input each part of its output took, so they share it by their sizes."""
+    edges = [0, *accumulate(map(len, parts))]
+    offsets = [start + (stop - start) * edge // max(1, edges[-1]) for edge in edges]
+    return (Chunk(data, None, source) for data, source in zip(parts, pairwise(offsets)))
 
 
 class Damage(Exception):

@@ -7,9 +7,10 @@ from typing import NamedTuple, Protocol
 
 from ..errors import ResumableError
 from .anchors import Restart
-from .chunks import Chunk, Damage, Feed
+from .chunks import Chunk, Damage, Feed, with_sources
 
 _MOST_OUTPUT = 256 << 10
+_MOST_PARTS = 32
 _NO_MEMORY = re.compile("not enough memory|allocation_failed")  # zstd and lz4 raise no MemoryError
 
 
@@ -69,16 +70,34 @@ _NEVER_PADDED = ("zstd", "lz4")  # their own tools refuse zeros after a frame
 def read_frames(codec: str, feed: Feed, out: int) -> Iterator[Chunk]:
     while feed.skip_padding(0) if codec in _NEVER_PADDED else feed.skip_padding():
         restart: Restart | None = feed.restart(out)
-        decoder, corrupt = DECODERS[codec]()
-        while not decoder.eof:
-            compressed = feed.take_chunk() if decoder.needs_input else b""
-            try:
-                data = decoder.decompress(compressed, _MOST_OUTPUT)
-            except corrupt as error:
-                if _NO_MEMORY.search(str(error)):
-                    raise MemoryError(str(error)) from error
-                raise Damage(f"the {codec} data is corrupt ({error})") from None
-            if data:
-                yield Chunk(data, restart)
-                restart, out = None, out + len(data)
-        feed.give_back(decoder.unused_data or b"")
+        decoder, start = DECODERS[codec](), feed.offset
+        while not decoder.decompressor.eof:
+            parts, damage = _decode_chunk(codec, decoder, feed)
+            stop = feed.offset if decoder.decompressor.needs_input or decoder.decompressor.eof else start
+            for chunk in with_sources(parts, start, stop):
+                yield chunk._replace(restart=restart)
+                restart, out = None, out + len(chunk.data)
+            if damage:
+                raise damage
+            start = stop if parts else start
+
+
+def _decode_chunk(codec: str, decoder: _Decoder, feed: Feed) -> tuple[list[bytes], Damage | None]:
+    """The output of one chunk of input, up to a bounded size, and the damage that ends it."""
+    decompressor, corrupt = decoder
+    compressed = feed.take_chunk() if decompressor.needs_input else b""
+    parts: list[bytes] = []
+    while len(parts) < _MOST_PARTS:
+        try:
+            data, compressed = decompressor.decompress(compressed, _MOST_OUTPUT), b""
+        except corrupt as error:
+            if _NO_MEMORY.search(str(error)):
+                raise MemoryError(str(error)) from error
+            return parts, Damage(f"the {codec} data is corrupt ({error})")
+        if data:
+            parts.append(data)
+        if decompressor.eof:
+            feed.give_back(decompressor.unused_data or b"")
+        if decompressor.eof or decompressor.needs_input:
+            break
+    return parts, None

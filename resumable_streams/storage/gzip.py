@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from . import deflate
 from .anchors import Restart, mark_of
-from .chunks import CHUNK, Chunk, Damage, Feed
+from .chunks import CHUNK, Chunk, Damage, Feed, with_sources
 
 CHECKPOINT_EVERY = 1 << 20  # compressed bytes
 # Stored and fixed blocks cannot be found, so a search gives up after this many bytes.
@@ -16,6 +16,7 @@ _STEP = 16
 # A restart is accepted when a fresh decoder gives the same output for this many compressed bytes.
 _PROOF = 4096
 _MOST_OUTPUT = 512 << 10
+_MOST_PARTS = 16
 
 
 def read_gzip(feed: Feed, restart: Restart) -> Iterator[Chunk]:
@@ -64,15 +65,16 @@ class _Member:
         if self.proved:
             # A call to the decompressor that meets damage loses all its output. Decoding up to `proved` in one call
             # makes the later calls the same as in the run that found the restart, so both runs lose the same bytes.
-            data = self._decompress(self.feed.take(self.proved - self.feed.offset))
+            start = self.feed.offset
+            data = self._decompress(self.feed.take(self.proved - start))
             self._count(data)
-            yield Chunk(data, None)
+            yield Chunk(data, None, (start, self.proved))
         while not self.inflater.eof:
             searching = self.feed.offset >= self.due and self.feed.have(2 * _PROOF)
-            for data, found in self._search() if searching else self._inflate():
+            for data, found, source in self._search() if searching else self._inflate():
                 if data:
                     self._count(data)
-                    yield Chunk(data, found or restart)
+                    yield Chunk(data, found or restart, source)
                     restart = None
         self.feed.give_back(self.inflater.unused_data)
         if self.feed.take(8) != struct.pack("<II", self.crc, self.size & 0xFFFFFFFF):
@@ -90,13 +92,21 @@ class _Member:
         self.window = (self.window + data[-deflate.WINDOW :])[-deflate.WINDOW :]
 
     def _inflate(self) -> Iterator[Chunk]:
-        compressed = self.feed.take_chunk()
-        while not self.inflater.eof:
-            data = self._decompress(compressed, _MOST_OUTPUT)
-            yield Chunk(data, None)
-            compressed = self.inflater.unconsumed_tail
-            if not compressed and len(data) < _MOST_OUTPUT:
-                return
+        start, compressed = self.feed.offset, self.feed.take_chunk()
+        parts: list[bytes] = []
+        try:
+            while not self.inflater.eof:
+                if len(parts) == _MOST_PARTS:
+                    yield from with_sources(parts, start, start)
+                    parts = []
+                parts.append(self._decompress(compressed, _MOST_OUTPUT))
+                compressed = self.inflater.unconsumed_tail
+                if not compressed and len(parts[-1]) < _MOST_OUTPUT:
+                    break
+        except Damage:
+            yield from with_sources(parts, start, start)
+            raise
+        yield from with_sources(parts, start, self.feed.offset - len(self.inflater.unused_data))
 
     def _search(self) -> Iterator[Chunk]:
         """Decode in small steps until one gives nothing, then look for the block that starts there."""
@@ -108,7 +118,7 @@ class _Member:
             parts.append(part)
             at, size = at + _STEP, size + len(part)
         self.feed.take(at)
-        yield Chunk(b"".join(parts), None)
+        yield Chunk(b"".join(parts), None, (origin, self.feed.offset))
         found = None
         if quiet and not inflater.eof:
             proof = self._decompress(self.feed.take(_PROOF))
@@ -120,7 +130,7 @@ class _Member:
                 if bit is not None:
                     start = near + bit // 8
                     found = self._checkpoint(origin + start, bit % 8, data[start : start + CHUNK])
-            yield Chunk(proof, found)
+            yield Chunk(proof, found, (origin + at, self.feed.offset))
         if found or self.feed.offset > self.due + _SEARCH:
             self.due = (self.feed.offset // CHECKPOINT_EVERY + 1) * CHECKPOINT_EVERY
 

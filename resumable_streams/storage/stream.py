@@ -67,6 +67,7 @@ class ByteStream:
             self._chunks = _transcode(self._chunks, restart, encoding or "", errors or "strict")
         self._chunks = _from_offset(self._chunks, restart["out"], self.offset)
         self._rest = b""
+        self._source, self._source_size = (0, 0), 1
 
     def _decompress(self, restart: Restart, stop: int) -> Iterator[Chunk]:
         if not self.codec:
@@ -82,6 +83,8 @@ class ByteStream:
         try:
             while not data and (chunk := next(self._chunks, None)):
                 data = chunk.data
+                if data and chunk.source:
+                    self._source, self._source_size = chunk.source, len(data)
                 if chunk.restart:
                     self._restarts.append(chunk.restart)
         except Damage as damage:
@@ -108,14 +111,21 @@ class ByteStream:
 
     def ended(self) -> bool:
         """Whether the stream is known to end here. It looks ahead only when nearly all of the file has been read."""
-        if self.plain or self._rest or self.consumed < self.file.size - 16:
+        if self.plain or self._rest or self._fetched < self.file.size - 16:
             return self.plain and self.offset >= self.file.size
         self.unread(data := self.more())
         return not data
 
     @property
     def consumed(self) -> int:
-        """How far into the file itself the stream has come."""
+        """About which byte of the file itself the next decoded byte comes from."""
+        if not self._feed:
+            return self._fetched
+        start, stop = self._source
+        return max(0, stop - (stop - start) * len(self._rest) // self._source_size)
+
+    @property
+    def _fetched(self) -> int:
         if self.plain:
             return self.offset
         if self._feed:
@@ -129,12 +139,12 @@ class ByteStream:
             self._restarts.popleft()
         restart = self._restarts[0].copy()
         anchor: Anchor = {"offset": offset, "mark": restart.pop("mark")}
-        return anchor if self.plain else {**anchor, "codec": self.codec, "restart": restart, "reached": self.consumed}
+        return anchor if self.plain else {**anchor, "codec": self.codec, "restart": restart, "reached": self._fetched}
 
 
 def _from_offset(chunks: Iterator[Chunk], at: int, offset: int) -> Iterator[Chunk]:
-    for data, restart in chunks:
-        yield Chunk(data[offset - at :] if at < offset else data, restart)
+    for data, restart, source in chunks:
+        yield Chunk(data[offset - at :] if at < offset else data, restart, source)
         at += len(data)
 
 
@@ -151,12 +161,12 @@ def _transcode(chunks: Iterator[Chunk], restart: Restart, encoding: str, errors:
         except UnicodeError as error:
             raise Damage(f"the text is not {encoding} ({error}); check encoding= in load_dataset") from None
 
-    for data, inner in chunks:
+    for data, inner, source in chunks:
         pending, flags = decoder.getstate()
         here: Restart | None = None
         if inner:
             here = {"out": out, "mark": inner["mark"], "inner": inner, "decoder": [list(pending), flags]}
         data = transcode(data)
         out += len(data)
-        yield Chunk(data, here)
+        yield Chunk(data, here, source)
     yield Chunk(transcode(b"", final=True), None)
