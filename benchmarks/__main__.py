@@ -18,6 +18,7 @@ NAMES = [
     "field",
     "network",
     "tokens",
+    "recipes",
     "shard_size",
     "topics",
     "loader",

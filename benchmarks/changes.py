@@ -91,6 +91,10 @@ class _NoTrail:
     def after(used):
         return None
 
+    @staticmethod
+    def counters_after(used):
+        return {}
+
 
 def stepping(stream, steps, seconds):
     with rs.ResumableLoader(stream, batch_size=8, num_workers=2) as loader:

@@ -1,29 +1,38 @@
 """Exact, immediate resume for Hugging Face `datasets` streams."""
 
 from .errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, StateMismatchError, StorageError
+from .estimate.stream import Estimate
 from .integrations.distributed_checkpoint import CheckpointEntry
 from .loader.batch_size import accumulation_steps
 from .loader.loader import ResumableLoader
+from .loader.varlen import collate_packed
+from .stages.schedule import Schedule
 from .state.merging import merge_states
-from .state.progress import Progress, with_progress
+from .state.progress import PackProgress, Progress, SourceProgress, with_progress
 from .storage.settings import Limits, Retry
-from .stream import ResumableStream, resumable
+from .stream import ResumableStream, mix, resumable
 
 __all__ = [
     "BadDataError",
     "CheckpointEntry",
     "DataChangedError",
+    "Estimate",
     "Limits",
+    "PackProgress",
     "Progress",
     "ResumableError",
     "ResumableLoader",
     "ResumableStream",
     "ResumableWarning",
     "Retry",
+    "Schedule",
+    "SourceProgress",
     "StateMismatchError",
     "StorageError",
     "accumulation_steps",
+    "collate_packed",
     "merge_states",
+    "mix",
     "resumable",
     "with_progress",
 ]

@@ -12,10 +12,11 @@ from .errors import DataChangedError, ResumableError
 from .sources.file_list import change_of, short_tag, unpack
 from .sources.span_reader import SpanAnchor
 from .state import checkpoint
+from .state.counts import counts_in
 from .state.lane_snapshot import LaneSnapshot
 from .state.merging import merge_states
 from .state.positions import open_files
-from .state.progress import counts_in, progress_of
+from .state.progress import progress_of
 from .state.schema import LaneState, State
 from .storage.file import File
 from .storage.listing import measure
@@ -56,9 +57,8 @@ def _read(path: Path) -> tuple[State, dict[str, str], dict[str, Any]]:
 
 def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
     lanes = state["lanes"]
-    progress = progress_of(
-        state["plan"], state["rows"], [counts_in(state["plan"], map(LaneSnapshot.of, lanes.values()))]
-    )
+    counts = counts_in(state["plan"], map(LaneSnapshot.of, lanes.values()))
+    progress = progress_of(state["plan"], state["lane_count"], state["rows"], [counts], is_over=state["finished"])
     sources = [
         {
             "format": each.get("format", "map-style"),
@@ -72,6 +72,8 @@ def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
         **progress._asdict(),
         "share": progress.share,
         "sources": sources,
+        "mix": {name: source._asdict() for name, source in progress.sources.items()},
+        "pack": progress.pack._asdict(),
         "lanes": [
             {"lane": int(n), "rows": lane["rows"], "open": list(_open_files(state, lane))} for n, lane in lanes.items()
         ],
@@ -95,6 +97,10 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
             else ""
         )
         yield f"source: {source['format']}{files}" + (f" at {source['revision']}" if source["revision"] else "")
+    for name, given in summary["mix"].items():
+        yield "{name}: {rows:,} rows, {tokens:,} tokens, {epochs:.3f} epochs".format(name=name, **given)
+    if summary["pack"]["packed"]:
+        yield "tokens: " + ", ".join(f"{count:,} {name}" for name, count in summary["pack"].items())
     for lane in summary["lanes"]:
         yield f"lane {lane['lane']}: {lane['rows']:,} rows"
         for place in lane["open"]:

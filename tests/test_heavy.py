@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,51 @@ def test_a_recipe_resumes_on_another_rank_count_and_shards_once(tmp_path, exampl
     assert [sorted(found[at : at + 12]) for at in range(0, len(found), 12)] == [
         sorted(expected[at : at + 12]) for at in range(0, 96, 12)
     ]
+
+
+def test_the_pretraining_recipe(tmp_path):
+    from transformers import ByT5Tokenizer
+
+    def rows(count, start):  # each fits a row, so none is partly used at a change
+        return [{"text": f"<{row}>" + "x" * (row * 7919 % (20 + start // 400))} for row in range(start, start + count)]
+
+    sizes = {"web": 3000, "code": 600, "math": 40, "books": 200}
+    for number, (name, size) in enumerate(sizes.items()):
+        write_shards(tmp_path / "data" / name, "jsonl", [size // 2] * 2, 10_000 * number, rows=rows)
+    ByT5Tokenizer().save_pretrained(tmp_path / "tokenizer")
+    options = [tmp_path / "data", tmp_path / "out", "--steps=20", "--save-every=2", f"--tokenizer={tmp_path}/tokenizer"]
+
+    def phase(name, ranks, **environment):
+        scripts = [ROOT / "tests/support/watched.py", ROOT / "examples/pretrain.py"]
+        torchrun(ranks, *scripts, *options, f"--phase={name}", ROW_LOG=str(tmp_path / "rows"), **environment)
+
+    def trained(most=None):
+        logs = sorted(tmp_path.glob("rows-*"))
+        found = [json.loads(line) for log in logs for line in log.read_text().splitlines()[:most]]
+        for log in logs:
+            log.unlink()
+        return found
+
+    with pytest.raises(AssertionError, match="SIGKILL"):
+        phase("main", 1, KILL_AT=str(5 * 12 + 3))  # in step 6
+    found = trained(4 * 24)  # up to the checkpoint
+    for name, ranks, shape in (("main", 2, (8 * 24, 128)), ("anneal", 2, (4 * 24, 128)), ("long", 3, (4 * 12, 256))):
+        phase(name, ranks)
+        found += (more := trained())
+        assert (len(more), len(more[0])) == shape
+    text = "".join(chr(token - 3) for row in found for token in row if token > 2)
+    counts = Counter(map(int, re.findall(r"<(\d+)>", text)))
+    assert min(counts) >= 20 and {count for row, count in counts.items() if row // 10_000 != 2} == {1}
+    assert max(count for row, count in counts.items() if row // 10_000 == 2) <= 4
+
+    history = json.loads((tmp_path / "out/checkpoint-20/trainer_state.json").read_text())["log_history"]
+    logs = {entry["step"]: entry for entry in history if "loss" in entry}
+    assert len([entry for entry in history if "eval_loss" in entry]) == 10
+    tokens = {name: logs[12][f"data_tokens/{name}"] for name in ("web", "code", "math")}
+    assert tokens["web"] / sum(tokens.values()) == pytest.approx(0.7, abs=0.05) and logs[20]["data_tokens/books"] > 0
+    state = json.loads(run("resumable-streams", "inspect", "--json", tmp_path / "out/checkpoint-20"))
+    for number, name in enumerate(sizes):
+        assert state["mix"][name]["rows"] == sum(count for row, count in counts.items() if row // 10_000 == number)
 
 
 @pytest.mark.parametrize("packing", [False, True])

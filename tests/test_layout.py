@@ -13,6 +13,7 @@ LAYERS = [
     "core",
     "sources",
     "stages",
+    "estimate",
     "state",
     "hf",
     "stream",

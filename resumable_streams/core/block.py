@@ -63,7 +63,7 @@ def _rebuild(blocks: Iterator[Block], position: Position, lane: Lane, one_file: 
         skip = 0
     elif counts and (rebuilt := first and first.start.get("of")) != counts:
         raise StateMismatchError(
-            f"A block in lane {lane.index} had [inputs, outputs] = {counts} when this state was saved and has "
+            f"A block in lane {lane.index} had [inputs, outputs, ...] = {counts} when this state was saved and has "
             f"{rebuilt} now. A map or filter function has changed, or depends on more than its input and the "
             'global random generators. Resume with the function as it was, or pass allow={"pipeline"}.'
         )

@@ -44,8 +44,7 @@ class Cursor:
                 if self._error:
                     raise self._error
                 break
-            self._block, self._used = self._ahead.popleft(), 0
-            self._rows_ahead -= len(self._block.rows)
+            self._next_in_hand()
         return len(self._block.rows) - self._used
 
     def look(self, count: int) -> list[Row]:
@@ -66,6 +65,24 @@ class Cursor:
         self._used += count
         return self._block.slice(self._used - count, self._used)
 
+    def next_blocks(self, count: int) -> list[Block]:
+        """`count` rows, or those before the end or an error. Blocks without rows are kept, for their positions."""
+        self.read_ahead(count)
+        blocks = []
+        while count and (self._used < len(self._block.rows) or self._ahead):
+            if self._used == len(self._block.rows):
+                self._next_in_hand()
+            size = min(count, len(self._block.rows) - self._used)
+            blocks.append(self._block.slice(self._used, self._used + size) if size else self._block)
+            self._used, count = self._used + size, count - size
+        if not blocks and self._error:
+            raise self._error
+        return blocks
+
+    def _next_in_hand(self) -> None:
+        self._block, self._used = self._ahead.popleft(), 0
+        self._rows_ahead -= len(self._block.rows)
+
     def take(self, count: int) -> Taken:
         rows: list[Row] = []
         origins: list[Origin] = []
@@ -83,12 +100,12 @@ class Cursor:
             if tally:
                 origins += self.look_at_origins(step)
                 if len(origins) >= _TALLIED_AT_ONCE:
-                    tally.passed(origins)
+                    tally.skip(origins)
                     origins = []
             self._used += step
             passed += step
         if tally:
-            tally.passed(origins)
+            tally.skip(origins)
         return passed
 
     def read_ahead(self, count: int) -> None:

@@ -30,6 +30,11 @@ class Glimpse(TypedDict, total=False):
     """Of their places in the stored table, if `Dataset.shuffle`, `sort`, `filter` or `select` has moved them."""
 
 
+class SavedSchedule(TypedDict):
+    points: list[tuple[float, Mapping[str, float]]]
+    ramp: bool
+
+
 Description = TypedDict(
     "Description",
     {
@@ -43,6 +48,13 @@ Description = TypedDict(
         "glimpse": Glimpse,
         "weights": list[float],
         "function": str,
+        "stopping_strategy": str,
+        "num_times": int | None,
+        "count": int,
+        "by": str,
+        "names": list[str],
+        "schedule": SavedSchedule,
+        "max_epochs": list[int | None],
         "by_size": bool,
         "skips": bool,
         "rows": list[int | None],

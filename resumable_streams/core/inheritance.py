@@ -42,6 +42,7 @@ class Absent(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """One list, or two for a `skip` that reads the head of its source apart from the rest."""
     copy: int = 0
     """Tells apart sources with the same description."""
+    name: str = ""
 
     @property
     def description(self) -> Description:
@@ -60,6 +61,8 @@ class Inheritance(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True)
     """How many more rows a `take` after a shuffle gives in this lane."""
     indices: dict[str, int] = {}
     """The index at which a map with indices goes on."""
+    scheduled: float = 0.0
+    """The job's count of rows or tokens at which the schedule of a mix goes on."""
     absent: list[Absent] = []
     bad_rows: int = 0
     bad_files: int = 0

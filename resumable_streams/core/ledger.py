@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 from .bits import NO_BITS, Bits
-from .origins import Divided, Numbered, Origin, OriginsInPlace, Part, Place, SourceRow, Stretch
+from .counters import Amounts, Counters, added, amounts_of
+from .origins import Counted, Divided, Numbered, Origin, OriginsInPlace, Part, Place, SourceRow, Stretch, uncounted
 
 
 class Entry(NamedTuple):
@@ -13,16 +14,27 @@ class Entry(NamedTuple):
     begun: Bits = NO_BITS
     """Rows with several outputs, of which at least one has gone."""
     reach: int = 0
-    """As in `Portion`."""
+    row_bytes: float = 0.0
+    """These two are as in `Portion`."""
 
     def union(self, other: "Entry") -> "Entry":
-        return Entry(self.done.union(other.done), self.begun.union(other.begun), max(self.reach, other.reach))
+        return Entry(self.done.union(other.done), self.begun.union(other.begun), *max(self[2:], other[2:]))
 
 
 Ledger = dict[Stretch, Entry]
 NO_ENTRY = Entry()
 Receipt = SourceRow | Ledger
 """What handing on one row adds to the ledger. Usually that is the one source row which it was made from."""
+
+
+class CountedReceipts:
+    """The receipts of a block in a plan that has counters, with what each row adds to those."""
+
+    def __init__(self, receipts: Sequence[Receipt], amounts: Sequence[Amounts]) -> None:
+        self.receipts, self.amounts = receipts, amounts
+
+    def __getitem__(self, part: slice) -> "CountedReceipts":
+        return CountedReceipts(self.receipts[part], self.amounts[part])
 
 
 def enter(ledger: Ledger, receipts: Sequence[Receipt]) -> None:
@@ -36,8 +48,8 @@ def enter(ledger: Ledger, receipts: Sequence[Receipt]) -> None:
             else:
                 merge(ledger, cast(Ledger, receipt))
     for place, value in bits.items():
-        done, begun, reach = ledger.get(place.stretch, NO_ENTRY)
-        ledger[place.stretch] = Entry(done.union(Bits(place.first, value)), begun, max(reach, place.reach))
+        entry = Entry(Bits(place.first, value), NO_BITS, place.reach, place.row_bytes)
+        ledger[place.stretch] = entry.union(ledger[place.stretch]) if place.stretch in ledger else entry
 
 
 def merge(ledger: Ledger, other: Ledger) -> None:
@@ -67,6 +79,10 @@ class Tally:
         """Whether to count the rows of other lanes too, where all lanes read the same ones."""
         self.pending: Ledger = {}
         """It goes out with the next row's receipt."""
+        self.skipped: Counters = {}
+        """The counts of the rows that `skip` was told of."""
+        self.counted_before = 0
+        """How many of the next rows that `skip` is told of had been handed on already."""
 
     def receipts(self, origins: Sequence[Origin]) -> Sequence[Receipt]:
         """For the rows that have reached the top of the lane."""
@@ -77,6 +93,15 @@ class Tally:
             enter(self.pending, receipts[:1])
             receipts, self.pending = [self.pending, *receipts[1:]], {}
         return receipts
+
+    def counted_receipts(self, origins: Sequence[Origin]) -> CountedReceipts:
+        return CountedReceipts(self.receipts(list(map(uncounted, origins))), list(map(amounts_of, origins)))
+
+    def skip(self, origins: Sequence[Origin]) -> None:
+        """These rows are passed over at the top of the lane."""
+        self.passed(origins)
+        self.skipped = added(self.skipped, map(amounts_of, origins[self.counted_before :]))
+        self.counted_before = max(0, self.counted_before - len(origins))
 
     def passed(self, origins: Sequence[Origin]) -> None:
         """These rows count as handed on."""
@@ -94,7 +119,7 @@ class Tally:
         for origin in origins:
             if isinstance(origin, list):
                 self.dropped(origin)
-            elif isinstance(origin, Numbered) and origin.counts_inner:
+            elif isinstance(origin, Counted) or (isinstance(origin, Numbered) and origin.counts_inner):
                 self.dropped([origin.inner])
             elif isinstance(origin, Part):
                 whole = origin.whole
@@ -122,6 +147,8 @@ def _gone(origins: Iterable[Origin]) -> tuple[list[SourceRow], list[SourceRow]]:
         origin = todo.pop()
         if isinstance(origin, list):
             todo += origin
+        elif isinstance(origin, Counted):
+            todo.append(origin.inner)
         elif isinstance(origin, Numbered):
             todo += [origin.row, origin.inner] if origin.counts_inner else [origin.row]
         elif isinstance(origin, Part):
@@ -140,6 +167,8 @@ def _gone(origins: Iterable[Origin]) -> tuple[list[SourceRow], list[SourceRow]]:
 def _recorded_rows(origin: Origin) -> list[SourceRow]:
     if isinstance(origin, list):
         return [row for each in origin for row in _recorded_rows(each)]
+    if isinstance(origin, Counted):
+        return _recorded_rows(origin.inner)
     if isinstance(origin, Numbered):
         return [origin.row, *(_recorded_rows(origin.inner) if origin.counts_inner else [])]
     return _recorded_rows(origin.whole.origin) if isinstance(origin, Part) else [origin]

@@ -18,6 +18,8 @@ class Node:
     """One step of a pipeline. It never changes and holds no position, so any lane can open it anywhere."""
 
     kind: ClassVar[str]
+    counts: ClassVar[bool] = False
+    """Whether it marks origins as `Counted`."""
 
     parents: tuple["Node", ...] = ()
     resolved: Settings | None = field(default=None, repr=False)

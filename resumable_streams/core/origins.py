@@ -23,21 +23,25 @@ class Stretch(NamedTuple):
 class Place:
     """Consecutive rows that a source gave as one block. Map-style data has no file and no reader."""
 
-    __slots__ = ("_offsets", "file", "first", "reach", "reader", "skips", "stretch")
+    __slots__ = ("_offsets", "file", "first", "reach", "reader", "row_bytes", "skips", "stretch")
 
     def __init__(
         self,
         stretch: Stretch,
         first: int,
         reach: int = 0,
+        row_bytes: float = 0.0,
         offsets: Sequence[int] | Callable[[], Sequence[int]] = (),
         file: str = "",
         reader: Reader | None = None,
         skips: SkipCounter | None = None,
     ) -> None:
-        """`first` is the first row's number in the stretch, and no row starts at the byte `reach` or later."""
+        """`first` is the first row's number in the stretch, and no row starts at the byte `reach` or later.
+
+        `row_bytes` is the mean size of the stretch's rows so far, by which progress counts rows in bytes.
+        """
         self.stretch, self.first, self.reach, self._offsets = stretch, first, reach, offsets
-        self.file, self.reader, self.skips = file, reader, skips
+        self.row_bytes, self.file, self.reader, self.skips = row_bytes, file, reader, skips
 
     def offsets(self) -> Sequence[int]:
         """Finding them takes time, and putting that off keeps the block's bytes in memory."""
@@ -47,7 +51,7 @@ class Place:
 
     def __reduce__(self) -> tuple[object, ...]:
         # Only the ledger needs a place in another process.
-        return Place, (self.stretch, self.first, self.reach)
+        return Place, (self.stretch, self.first, self.reach, self.row_bytes)
 
 
 SourceRow = tuple[Place, int]  # the int counts from the place's first row
@@ -56,10 +60,10 @@ SourceRow = tuple[Place, int]  # the int counts from the place's first row
 class Divided:
     """Rows that went into several outputs: a document in two packed rows, or the batch of a map that resizes it."""
 
-    __slots__ = ("is_begun", "left", "origin")
+    __slots__ = ("__weakref__", "is_begun", "left", "origin", "size")
 
     def __init__(self, origin: "Origin", size: int) -> None:
-        self.origin, self.left, self.is_begun = origin, size, False
+        self.origin, self.size, self.left, self.is_begun = origin, size, size, False
         """`left` counts the outputs, or the tokens, that have not yet left the lane."""
 
 
@@ -77,7 +81,22 @@ class Numbered(NamedTuple):
     """Whether the ledger records `inner` too."""
 
 
-Origin = SourceRow | Part | Numbered | list["Origin"]  # a list for a row that was made from several
+class Counted(NamedTuple):
+    """A row that adds to one of the lane's counters when it is handed on."""
+
+    inner: "Origin"
+    counter: str
+    tokens: int
+    rows: int = 1
+
+
+Origin = SourceRow | Part | Numbered | Counted | list["Origin"]  # a list for a row that was made from several
+
+
+def uncounted(origin: Origin) -> Origin:
+    while isinstance(origin, Counted):
+        origin = origin.inner
+    return origin
 
 
 class OriginsInPlace(Sequence[SourceRow]):
@@ -109,7 +128,7 @@ def source_rows(origin: Origin) -> list[SourceRow]:
         return [row for each in origin for row in source_rows(each)]
     if isinstance(origin, Part):
         return source_rows(origin.whole.origin)
-    return source_rows(origin.inner) if isinstance(origin, Numbered) else [origin]
+    return source_rows(origin.inner) if isinstance(origin, (Numbered, Counted)) else [origin]
 
 
 def error_at(origin: Origin, problem: str, column: str | None) -> BadDataError:
@@ -139,7 +158,7 @@ def with_origin_column(rows: list[Row], origins: Sequence[Origin], column: str) 
 
 
 def _shown(origin: Origin) -> dict[str, Any] | Origins:
-    if isinstance(origin, Numbered):
+    if isinstance(origin, (Numbered, Counted)):
         return _shown(origin.inner)
     return Origins(map(_described, source_rows(origin))) if isinstance(origin, (list, Part)) else _described(origin)
 

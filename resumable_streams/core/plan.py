@@ -73,7 +73,12 @@ class Plan:
 
     def _handed_on(self, tally: Tally, block: Block) -> Block:
         rows = with_origin_column(block.rows, block.origins, self.origin_column) if self.origin_column else block.rows
-        return Block(rows, tally.receipts(block.origins), block.start, block.end)
+        receipts = tally.counted_receipts(block.origins) if self._has_counters else tally.receipts(block.origins)
+        return Block(rows, receipts, block.start, block.end)
+
+    @cached_property
+    def _has_counters(self) -> bool:
+        return any(node.counts for node in walk(self.root))
 
     @cached_property
     def description(self) -> Description:

@@ -66,6 +66,8 @@ class Portion(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """As `Bits`, the rows after `place` that the model has had."""
     reach: int = 0
     """No row that the model has had starts at this byte or later."""
+    row_bytes: float = 0.0
+    """About the size of one of those rows, for progress."""
 
     rules: int | None = None
     """The reading rules by which the rows were numbered, if they are not the source's."""

@@ -13,7 +13,8 @@ class Position(_AtAnchor, total=False):
     skip: int
     """How many rows after the anchor have been handed on."""
     of: list[int]
-    """The numbers of inputs and outputs of the block at the anchor. Building it again must give the same."""
+    """The numbers of inputs and outputs of the block at the anchor, and perhaps a hash of its shape. Building it again
+    must give the same."""
     bad: int
     """How many rows have been skipped because a cast or a decoder failed."""
     changed: bool

@@ -37,6 +37,8 @@ class Learned(TypedDict, total=False):
     """CSV: the inferred kind of each column, by its name."""
     file_format: bool
     """Arrow: true for the IPC file format, which has a footer, and false for the stream format."""
+    head: list[int]
+    """A user's iterable: a hash of its first row."""
 
 
 class RowOptions(TypedDict, total=False):
@@ -49,6 +51,8 @@ class RowOptions(TypedDict, total=False):
     """Parquet: the filter expression, as text."""
     row_groups: str
     """Parquet: a digest of the row groups that `reshard()` gave to each shard."""
+    num_shards: int
+    """A user's iterable: into how many parts it divides its rows."""
 
 
 class Piece(NamedTuple):
@@ -73,6 +77,8 @@ class Piece(NamedTuple):
     """The shard's number in its source's list."""
     random_key: int | None = None
     """Seeds the random numbers that a user's generator draws. Without it they depend on the shard's name alone."""
+    epoch: int = 0
+    """For the `set_epoch` of a user's iterable."""
 
     def rows_of(self, start: int, end: int, total: int) -> range:
         """Which of the rows from `start` to `end`, one row group of a shard with `total` rows, are in this piece.
@@ -164,7 +170,13 @@ class Reader:
 
     def offsets_in(self, shard: Shard) -> Iterator[Sequence[int]]:
         """The offsets of all the shard's rows, in parts."""
+        if (rows := self.rows_in(shard)) is not None:
+            return iter([range(rows)])
         return (records.offsets() for records in self.read(Piece(shard, 0, shard.size), None, ReadAhead()))
+
+    def rows_in(self, shard: Shard, read_ahead: ReadAhead | None = None) -> int | None:
+        """The number of the shard's rows, if a footer tells it."""
+        return None
 
     def splits(self, shard: Shard) -> bool:
         """Whether reading can begin at any byte without an anchor, so that lanes can each read a part."""

@@ -22,6 +22,12 @@ class Columns:
             return Columns(excluded=self.excluded.difference(names))
         return Columns(only=self.only.union(names))
 
+    def within(self, other: "Columns") -> "Columns":
+        """The columns that are in both."""
+        if other.only is None:
+            return self.minus(other.excluded)
+        return Columns(only=frozenset(name for name in other.only if name in self))
+
     def minus(self, names: Iterable[str]) -> "Columns":
         if self.only is None:
             return Columns(excluded=self.excluded.union(names))

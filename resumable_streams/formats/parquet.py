@@ -42,13 +42,13 @@ class Parquet(TableReader):
     def splits(self, shard: Shard) -> bool:
         return True
 
-    def offsets_in(self, shard: Shard) -> Iterator[Sequence[int]]:
+    def rows_in(self, shard: Shard, read_ahead: ReadAhead | None = None) -> int | None:
         if self.filter is not None or shard.recipe or not shard.size:
-            return super().offsets_in(shard)
-        file = File(shard, self.store)
+            return None
+        file = File(shard, self.store, read_ahead)
         identify(file, None)
         try:
-            return iter([range(Footer(file).rows)])
+            return Footer(file).rows
         except Damage as damage:
             raise file.damaged(0, str(damage)) from None
 

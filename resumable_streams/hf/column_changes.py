@@ -1,14 +1,22 @@
 """Selecting, removing and renaming columns, and what that means for the columns that a reader must give."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from datasets import iterable_dataset as hf
 
+from ..core.node import Node
 from ..formats.base import Row
 from ..formats.columns import ALL_COLUMNS, Columns
 from ..formats.values import MisfitError
+from ..sources.files import Files
+from ..stages.concat import Concat
+from ..stages.convert import Convert
+from ..stages.interleave import Interleave
+from ..stages.repeat import Repeat
+from ..stages.shuffle import Shuffle
+from .formatting import Formatting
 
 
 def select(names: Sequence[str], optional: Collection[str], rows: list[Row]) -> list[Row]:
@@ -66,3 +74,14 @@ def wanted_by_map(node: Any, wanted: Columns) -> Columns:
     if node.input_columns is None or (node.formatting and node.formatting.is_table):
         return ALL_COLUMNS
     return kept.plus(node.input_columns)
+
+
+def reading_only(node: Node, wanted: Columns) -> Node:
+    """`node`, with its sources told which columns are used, as far down as no function of the user's sees the rows."""
+    if isinstance(node, Files):
+        return replace(node, reader=replace(node.reader, wanted=node.reader.wanted.within(wanted)))
+    if isinstance(node, Convert) and isinstance(step := node.transform, Formatting):
+        node = replace(node, transform=replace(step, wanted=step.wanted.within(wanted)))
+    elif not isinstance(node, (Shuffle, Repeat, Concat, Interleave)):
+        return node
+    return replace(node, parents=tuple(reading_only(parent, wanted) for parent in node.parents))

@@ -12,13 +12,15 @@ from typing import Any
 import pyarrow as pa
 from datasets import Features
 from datasets.features.features import cast_to_python_objects, require_decoding
-from datasets.formatting import get_formatter
+from datasets.formatting import get_format_type_from_alias, get_formatter
 from datasets.iterable_dataset import _apply_feature_types_on_example
 from datasets.table import cast_table_to_features
 
+from ..core.node import Node
 from ..formats.base import Row, rows_of
-from ..formats.columns import Columns
+from ..formats.columns import ALL_COLUMNS, Columns
 from ..formats.values import Check, MisfitError, Shaper, holds, leaves_of, shaper, survives_cast
+from ..stages.convert import Convert
 from .known_columns import Feature, KnownColumns
 from .tables import array_of, tables_of
 from .value_errors import is_about_the_value, misfit_of
@@ -222,6 +224,20 @@ class Formatting:
 
     def _tensorized(self, row: Row) -> Row:
         return tensorized(self._formatter, row) if self.format_type else row
+
+
+def tensor_format(name: str | None) -> str | None:
+    """The name under which `datasets` knows this format, such as "torch" for "pt"."""
+    format_type: str | None = get_format_type_from_alias(name)
+    if format_type in _TABLE_FORMATS:
+        raise ValueError(f"Call with_format({name!r}) on the dataset before wrapping. Later stages need rows as dicts.")
+    get_formatter(format_type)  # raises for a name that it does not know
+    return format_type
+
+
+def formatted(parent: Node, format_type: str) -> Node:
+    step = Formatting(None, format_type, {}, False, KnownColumns(), ALL_COLUMNS, False)
+    return Convert(parents=(parent,), transform=step)
 
 
 def tensorized(formatter: Any, value: Any) -> Any:

@@ -1,10 +1,12 @@
 """Map-style data as a source."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
+import torch
 
 from ..core.description import Glimpse
 from ..core.randomness import key_of
@@ -12,6 +14,13 @@ from ..sources.indexed import Indexed
 
 _SAMPLES = 8
 _LONGEST = 64  # characters or list items of a value that count
+
+
+def is_map_style(dataset: object) -> bool:
+    if isinstance(dataset, (str, bytes, Mapping)) or not hasattr(dataset, "__len__"):
+        return False
+    # An iterable dataset of torch inherits a __getitem__ that only raises.
+    return getattr(type(dataset), "__getitem__", None) not in (None, torch.utils.data.Dataset.__getitem__)
 
 
 def indexed(dataset: Any) -> Indexed:

@@ -16,6 +16,7 @@ from ..core.randomness import Generators, key_of
 from ..errors import DataChangedError, bad_data, warn
 from ..formats.base import Anchor, Learned, Piece, Reader, Records, Row, rows_of
 from ..formats.values import holds
+from ..sources.glance import glance
 from ..storage.backends.filesystems import own_event_loop
 from ..storage.file import ReadAhead
 from ..storage.settings import Shard, redact
@@ -52,12 +53,12 @@ class Replay(Reader):
         last = cast(ReplayAnchor, anchor)["last"] if anchor else None
         for part in self._parts(shard, piece.random_key):
             first, row = row, row + len(part)
-            if first < target <= row and last != _glance(_rows(part[target - first - 1 :][:1])[0]):
+            if first < target <= row and last != glance(_rows(part[target - first - 1 :][:1])[0]):
                 raise self._differs(shard, f"gives another row {target:,}")
             for start in range(max(first, target), row, _TABLE_ROWS):
                 rows = _rows(part[start - first : start - first + _TABLE_ROWS])
                 offsets = range(start, start + len(rows))
-                after: ReplayAnchor = {"row": offsets.stop, "last": _glance(rows[-1])}
+                after: ReplayAnchor = {"row": offsets.stop, "last": glance(rows[-1])}
                 yield Records(rows, after, 0, lambda offsets=offsets: offsets)  # type: ignore[misc]
         if row < target:
             raise self._differs(shard, f"gives {row:,} rows, fewer")
@@ -131,13 +132,6 @@ def _fits(column: pa.ChunkedArray, field: pa.Field) -> bool:
 
 def _rows(part: Any) -> list[Row]:
     return rows_of(part) if isinstance(part, pa.Table) else part
-
-
-def _glance(row: Row) -> int:
-    """A hash of the row's plain values. Strings with a slash may be paths, which change when data moves."""
-    values = row.values() if isinstance(row, dict) else []
-    plain = [v for v in values if type(v) is int or (type(v) is str and "/" not in v[:200])]
-    return key_of(*(value[:200] if isinstance(value, str) else value for value in plain)) >> 32
 
 
 def iterate_copy(node: Any) -> Iterator[tuple[Any, Any]]:

@@ -13,7 +13,7 @@ from ..formats.base import Reader
 from ..formats.columns import Columns
 from ..formats.parquet import Parquet
 from ..formats.tar import WebDataset
-from ..sources.file_list import FileList
+from ..sources.file_list import NOMINAL_SIZE, FileList
 from ..sources.files import Files
 from ..stages.map import name_of
 from ..storage.listing import list_shards
@@ -23,7 +23,6 @@ from .readers import READERS, Common, schema_of
 from .replay import Replay, iterate_copy
 
 _COMPRESSIONS = ("gzip://", "zstd://", "bz2://", "xz://", "lz4://")
-_NOMINAL_SIZE = 1 << 20  # of a shard that is no file
 Shuffling = Literal["seeded", "unseeded"] | None
 
 
@@ -71,7 +70,7 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) 
         return Replay(**common(), schema=schema, generate=generator_of(leaf), tables=tables, why=why)
 
     if not reads_files(leaf):
-        shards = [Shard(f"shard-{key_of(_outline(recipe)):016x}", _NOMINAL_SIZE, recipe=recipe) for recipe in recipes]
+        shards = [Shard(f"shard-{key_of(_outline(recipe)):016x}", NOMINAL_SIZE, recipe=recipe) for recipe in recipes]
         if shuffle == "unseeded" and len({shard.name for shard in shards}) < len(shards):
             raise ResumableError("These shards cannot be told apart after an unseeded shuffle. Pass seed= to shuffle.")
         name = type(builder).__name__ if builder else name_of(generator_of(leaf))
@@ -113,7 +112,7 @@ def opaque(node: Any, reading: Reading) -> Files:
     reader = Replay(
         store=store, generate=iterate_copy, tables=False, why=f"{name} is unknown, so the stream is one shard"
     )
-    shard = Shard(f"{name}-{key_of(_outline_of_tree(node)):016x}", _NOMINAL_SIZE, recipe={"node": node})
+    shard = Shard(f"{name}-{key_of(_outline_of_tree(node)):016x}", NOMINAL_SIZE, recipe={"node": node})
     return Files(files=FileList("", [shard]), reader=reader)
 
 

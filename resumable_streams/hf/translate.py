@@ -1,6 +1,6 @@
 """Walking the private tree of a `datasets` stream. A node that is not known exactly is never guessed at."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from datasets import iterable_dataset as hf
 from ..core.node import Node
 from ..errors import ResumableError, warn
 from ..formats.columns import ALL_COLUMNS, Columns
+from ..sources.stateful import is_stateful, stateful_source
 from ..stages import select
 from ..stages.concat import Concat
 from ..stages.convert import Convert, Transform
@@ -26,8 +27,8 @@ from ..stages.take_in_order import take
 from ..stages.zip import Zip
 from . import column_changes, versions
 from .formatting import Formatting
-from .known_columns import KnownColumns, combined, features_summary
-from .map_style import indexed
+from .known_columns import KnownColumns, combined
+from .map_style import indexed, is_map_style
 from .regroup import regroup
 from .sources import Reading, Shuffling, children_of, known_columns_of, opaque, source_of
 from .table_maps import TableFilter, TableMap, TensorBatch
@@ -37,11 +38,14 @@ from .value_errors import keeping_misfits, raise_misfits
 
 class Translation(NamedTuple):
     root: Node
-    features: str | None = None
+    features: Any = None
+    is_formatted: bool = False
     epoch: torch.Tensor | None = None
     """The shared tensor in which the dataset keeps its epoch."""
     rank: int | None = None
     world_size: int | None = None
+    has_known_rows: bool = True
+    """False if a transform or a choice of columns makes the rows differ from the features."""
 
 
 class _Above(NamedTuple):
@@ -65,18 +69,21 @@ def translate(dataset: Any, reading: Reading) -> Translation:
         except (AttributeError, KeyError) as error:
             raise versions.unexpected(f"a part is missing ({error})") from error
         place = (split.rank, split.world_size) if split else (None, None)
-        return Translation(root, features_summary(dataset.features), epoch, *place)
+        return Translation(root, dataset.features, bool(dataset._formatting), epoch, *place)
     if isinstance(dataset, (datasets.DatasetDict, datasets.IterableDatasetDict)):
         raise TypeError(f"This is a dict of the splits {list(dataset)}. Pass one of them, or split= to load_dataset.")
-    if isinstance(dataset, (str, bytes, Mapping)) or not (
-        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    ):
-        raise TypeError(
-            f"Cannot wrap a {type(dataset).__name__}. Pass a `datasets` stream or a map-style dataset; "
-            "datasets.IterableDataset.from_generator makes a stream of any generator."
-        )
-    features = dataset.features if isinstance(dataset, datasets.Dataset) else None
-    return Translation(indexed(dataset), features_summary(features))
+    if isinstance(dataset, datasets.Dataset):
+        columns = dataset.format["columns"]
+        is_whole = dataset.format["type"] != "custom" and columns == dataset.column_names
+        return Translation(indexed(dataset), dataset.features, bool(dataset.format["type"]), has_known_rows=is_whole)
+    if is_map_style(dataset):
+        return Translation(indexed(dataset))
+    if is_stateful(dataset):
+        return Translation(stateful_source(dataset))
+    raise TypeError(
+        f"Cannot wrap a {type(dataset).__name__}. Pass a `datasets` stream, a map-style dataset, or an iterable with "
+        "state_dict and load_state_dict; datasets.IterableDataset.from_generator makes a stream of any generator."
+    )
 
 
 class _Translator:

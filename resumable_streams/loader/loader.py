@@ -10,9 +10,10 @@ from typing import Any, Literal
 from ..core.process_group import in_process_group
 from ..errors import ResumableError
 from ..state import checkpoint
+from ..state.counts import Counts, counts_in
 from ..state.lane_reader import LaneReader
 from ..state.merging import merge_states
-from ..state.progress import Counts, Progress, counts_in, progress_of
+from ..state.progress import Progress, progress_of
 from ..state.run import Layout, Stopped
 from ..state.snapshot import Snapshot
 from ..stream import ResumableStream, resumable, warn_of_idle
@@ -69,7 +70,8 @@ class ResumableLoader:
         self._joined: tuple[int, int, NoPeers] | None = None
         self._run = self.dataset.run.for_loader()
         self._running: Running | None = None
-        self._others_counts: list[Counts] = []
+        self._others_counts: tuple[int, list[Counts]] = (0, [])
+        """An epoch, and the other ranks' counts in it when this loader last stopped or loaded."""
         self._release: Callable[[], object] = lambda: None
 
     @property
@@ -173,7 +175,8 @@ class ResumableLoader:
         if running:
             if self._run.reading is running:
                 self._run.read_by(Stopped(running.snapshot()))
-            self._others_counts = running.others_counts()
+            if heard := running.others_counts():
+                self._others_counts = (running.snapshot().epoch, heard)
             self._release()
 
     def finish_epoch(self) -> None:
@@ -195,9 +198,11 @@ class ResumableLoader:
     ) -> None:
         """Takes this rank's state, the whole job's, a list of every rank's, or those of a StatefulDataLoader."""
         snapshot = self._run.restore(state, allow, manifest, self._layout)
-        snapshot.only(self._own_lanes(snapshot.plan.lanes), _MERGE)
+        own = snapshot.only(self._own_lanes(snapshot.plan.lanes), _MERGE)
         self._stop()
         self._run.load(snapshot)
+        others = [lane for number, lane in snapshot.lanes.items() if number not in own.lanes]
+        self._others_counts = (snapshot.epoch, [counts_in(snapshot.plan.description, others)])
 
     def gather_state(self) -> dict[str, Any]:
         """The whole job's state, on every rank. It loads on any layout."""
@@ -261,11 +266,15 @@ class ResumableLoader:
         return collate(self.collate_fn, snapshot.plan.origin_column, rows, seed) if rows else None
 
     def progress(self) -> Progress:
-        """The whole job's. The other ranks' bytes are those of the last agreement, a few steps ago."""
+        """The whole job's. The other ranks' counts are those of the last agreement, at most some 20 steps ago."""
         snapshot = self.snapshot()
-        others = self._running.others_counts() if self._running else self._others_counts
-        own = counts_in(snapshot.plan.description, snapshot.lanes.values())
-        return progress_of(snapshot.plan.description, snapshot.rows, [own, *others])
+        plan, (epoch, others) = snapshot.plan, self._others_counts
+        if self._running and (heard := self._running.others_counts()):
+            others = heard
+        elif epoch != snapshot.epoch or not snapshot.rows:
+            others = []
+        counts = [counts_in(plan.description, snapshot.lanes.values()), *others]
+        return progress_of(plan.description, plan.lanes, snapshot.rows, counts, is_over=snapshot.finished)
 
     def close(self) -> None:
         """Stop the workers and leave the other ranks. The position is kept."""

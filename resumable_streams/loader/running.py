@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..core.block import Block
 from ..core.randomness import key_of
-from ..state.progress import Counts, counts_in
+from ..state.counts import Counts, counts_in
 from ..state.snapshot import Snapshot
 from .collate import Collator, Seed
 from .peers import NoPeers
@@ -58,6 +58,8 @@ class Running:
             if not reached.batches:  # ranks must make their collective calls at the same steps
                 self._depth = max([self._depth, *(depth for depth, _ in self._steps.heard)])
         if not self._ahead:
+            if isinstance(self._ending, StopIteration):
+                self._steps.hear()  # so that the counts at the end are exact
             raise self._ending or StopIteration
         (step, make_batch), used = self._ahead[0], dict(reached.used)
         for lane, (count, block, place) in step.used.items():
@@ -89,6 +91,7 @@ class Running:
         return counts_in(self._start.plan.description, self.snapshot().lanes.values())
 
     def others_counts(self) -> list[Counts]:
+        """As of the last agreement."""
         return [counts for rank, (_, counts) in enumerate(self._steps.heard) if rank != self._peers.rank]
 
     def close(self) -> None:

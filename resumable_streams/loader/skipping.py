@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..core.counters import total
 from ..core.round_robin import ENDLESS, shares_of
 from ..state.lane_snapshot import LaneSnapshot
 from ..state.snapshot import Snapshot
@@ -28,16 +29,14 @@ def skip_rows(snapshot: Snapshot, count: int, peers: NoPeers, tag: Tag) -> tuple
         # The other lanes must make up for those that ended.
         ended = {number: size for each in peers.gather(tag, ended) for number, size in each.items()}
         if not ended:
-            total = int(shares.sum())
-            return replace(
-                snapshot, lanes=lanes, turn=turn, rows=snapshot.rows + total * snapshot.world_size // peers.size
-            ), total
+            moved = int(shares.sum())
+            rows = snapshot.rows + moved * snapshot.world_size // peers.size
+            return replace(snapshot, lanes=lanes, turn=turn, rows=rows), moved
         sizes[list(ended)] = list(ended.values())
 
 
 def _advanced(snapshot: Snapshot, number: int, count: int) -> LaneSnapshot:
     before, lane = snapshot.lanes[number], snapshot.lane(number)
     position, moved = snapshot.plan.root.advance(lane, before.position, count)
-    return LaneSnapshot(
-        before.rows + moved, position, Trail(before.trail or {}, [lane.tally.pending]), before.inherited
-    )
+    trail, counters = Trail(before.trail or {}, [lane.tally.pending]), total([before.counters, lane.tally.skipped])
+    return LaneSnapshot(before.rows + moved, position, trail, before.inherited, counters)

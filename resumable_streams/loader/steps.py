@@ -87,6 +87,11 @@ class Steps:
     def _tag(self) -> Tag:
         return Tag("iterate", self._snapshot.plan, self._batch_size, self._snapshot.epoch, self._rows)
 
+    def hear(self) -> None:
+        """Only the gossip of an agreement."""
+        if self._peers.size > 1:
+            self.heard = self._peers.gather(self._tag(), self._gossip())
+
     def _agree(self, need: int) -> Indices:
         self._supply.fill(need)
         buffers, peers = self._supply.buffers, self._peers

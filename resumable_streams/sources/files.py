@@ -48,6 +48,8 @@ class FilesResolved(TypedDict, total=False):
     """For `take` on one lane, which can simply count its rows."""
     cuts: tuple[Cut, Cut | None]
     """For `take` and `skip` otherwise: where the selected rows begin and end."""
+    bytes: int
+    """The size of what lies between the cuts, for progress."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,7 +70,7 @@ class Files(Node):
         return cast(FilesResolved, self.resolved or {})
 
     @cached_property
-    def _reader(self) -> Reader:
+    def resolved_reader(self) -> Reader:
         return self.reader.knowing(self.found.get("format", {})).following(self.found.get("rules", 1))
 
     @cached_property
@@ -94,7 +96,10 @@ class Files(Node):
         """What the lane reads on this pass, as the lists of portions that it takes rows from in turn."""
         if inherited := lane.inherited_pass:
             key, spans = self._random_key(lane), unpacked(inherited, self.whole_file)
-            return [Span(number, [self._assigned(each, key) for each in span]) for number, span in enumerate(spans)]
+            epoch = self._epoch(lane)
+            return [
+                Span(number, [self._assigned(each, key, epoch) for each in span]) for number, span in enumerate(spans)
+            ]
         share = self._share(lane, generation)
         count = min(self.streams, sum(piece.lo < piece.hi for piece in share) or min(1, len(share)))
         partition = Partition(share, max(1, count), self.splits)
@@ -113,10 +118,10 @@ class Files(Node):
         return [self._as_portion(piece).portion.but(keys=()) for piece in partition.share(lane)]
 
     def splits(self, shard: Shard) -> bool:
-        return self._reader.splits(shard)
+        return self.resolved_reader.splits(shard)
 
     def _as_portion(self, piece: Piece) -> Assigned:
-        reader, size = self._reader, piece.shard.size
+        reader, size = self.resolved_reader, piece.shard.size
         keys = () if reader.seeks else (piece.random_key,)
         is_part = piece.hi - piece.lo < size
         if not reader.splits(piece.shard):
@@ -126,19 +131,18 @@ class Files(Node):
         outer = (piece.lo, piece.hi, piece.grain) if is_part and not reader.offsets_are_bytes else None
         return Assigned(Portion(file=piece.file, lo=piece.lo, hi=piece.hi, outer=outer, keys=keys), piece, reader)
 
-    def _assigned(self, portion: Portion | None, random_key: int | None) -> Assigned:
+    def _assigned(self, portion: Portion | None, random_key: int | None, epoch: int) -> Assigned:
         if portion is None:
-            return Assigned(Portion(hi=0), Piece(Shard("", 0), 0, 0), self._reader)
-        if not (self._reader.seeks or portion.keys):
+            return Assigned(Portion(hi=0), Piece(Shard("", 0), 0, 0), self.resolved_reader)
+        if not (self.resolved_reader.seeks or portion.keys):
             portion = portion.but(keys=(random_key,))
-        piece = self.selection[portion.file]._replace(
-            lo=portion.lo, hi=portion.hi, outer=portion.outer, random_key=portion.keys[0] if portion.keys else None
-        )
-        return Assigned(portion, piece, self._reader_by_rules_1 if portion.rules == 1 else self._reader)
+        piece = self.selection[portion.file]._replace(lo=portion.lo, hi=portion.hi, outer=portion.outer, epoch=epoch)
+        piece = piece._replace(random_key=portion.keys[0]) if portion.keys else piece
+        return Assigned(portion, piece, self._reader_by_rules_1 if portion.rules == 1 else self.resolved_reader)
 
     @cached_property
     def _reader_by_rules_1(self) -> Reader:
-        return self._reader.following(1)
+        return self.resolved_reader.following(1)
 
     @cached_property
     def selection(self) -> dict[int, Piece]:
@@ -167,8 +171,8 @@ class Files(Node):
     def _share(self, lane: Lane, generation: int) -> list[Piece]:
         order = self.key(lane.at_cycle_start()) if self.shuffle else None
         partition = self._partitions(lane.count, lane.even, order, lane.rules, lane.epoch, generation)
-        random_key = self._random_key(lane)
-        share = [piece._replace(grain=partition.grain, random_key=random_key) for piece in partition.share(lane.share)]
+        grain, key, epoch = partition.grain, self._random_key(lane), self._epoch(lane)
+        share = [piece._replace(grain=grain, random_key=key, epoch=epoch) for piece in partition.share(lane.share)]
         return _shuffled(share, self.key(lane), lane.rules) if self.shuffle and lane.lap != lane.cycle else share
 
     def _random_key(self, lane: Lane) -> int | None:
@@ -176,6 +180,9 @@ class Files(Node):
             return None
         # `take` and `skip` must cut a generator's rows at the same place in every epoch.
         return self.key(lane, lane.branch) if self.rows == (0, None) else 0
+
+    def _epoch(self, lane: Lane) -> int:
+        return lane.epoch if self.rows == (0, None) else 0
 
     @cached_property
     def _partitions(self) -> Callable[..., Partition]:
@@ -190,7 +197,7 @@ class Files(Node):
     ) -> Partition:
         pieces = self.pieces(epoch, generation)
         pieces = pieces if order is None else _shuffled(pieces, order, rules)
-        return Partition(pieces, count, self._reader.splits, even, rules.shares_few_files)
+        return Partition(pieces, count, self.resolved_reader.splits, even, rules.shares_few_files)
 
     def pieces(self, epoch: int, generation: int) -> list[Piece]:
         """What is to be read. The arguments matter only for a version-1 state."""
@@ -198,7 +205,7 @@ class Files(Node):
 
     def selected(self, shards: Sequence[Shard], *, whole: bool = False) -> list[Piece]:
         start, stop = ([0, 0], None) if whole else self.found.get("cuts", ([0, 0], None))
-        return pieces_between(self._reader, shards, start, stop)
+        return pieces_between(self.resolved_reader, shards, start, stop)
 
     def resolve(self, lanes: int) -> Node:
         if self.resolved is not None:
@@ -223,12 +230,14 @@ class Files(Node):
             found["limit"], stop = stop - start, None
         if start or stop is not None:
             logger.info("Finding row %s of %s for take or skip; the state keeps it.", stop or start, self.files.root)
-            first = found["cuts"][0] if "cuts" in found else locate(self._reader, shards, start)
-            found["cuts"] = (first, None if stop is None else locate(self._reader, shards, stop))
+            first = found["cuts"][0] if "cuts" in found else locate(self.resolved_reader, shards, start)
+            found["cuts"] = (first, None if stop is None else locate(self.resolved_reader, shards, stop))
+            pieces = pieces_between(self.resolved_reader, shards, *found["cuts"])
+            found["bytes"] = sum(piece.hi - piece.lo for piece in pieces)
         return replace(self, resolved=found)
 
     def estimate_length(self) -> float:
-        start, stop = within((0, round(estimate_rows(self._reader, self.files.shards))), *self.rows)
+        start, stop = within((0, round(estimate_rows(self.resolved_reader, self.files.shards))), *self.rows)
         return (stop or 0) - start
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
@@ -251,7 +260,7 @@ class Files(Node):
         return {"files": self.files.summary, "features": self.features, **skips}
 
     def explain(self, lanes: int) -> str | None:
-        reader, summary = self._reader, self.files.summary
+        reader, summary = self.resolved_reader, self.files.summary
         size = f", {summary['bytes'] / 1e6:,.1f} MB in {self.files.root}" if self.files.root else ""
         lines = [f"{reader.name}: {summary['count']:,} shards{size}"]
         lines += sorted({f"  {reader.cost(shard)}" for shard in self.files.shards})

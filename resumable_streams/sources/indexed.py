@@ -72,7 +72,7 @@ class Indexed(Node):
             for start in range(0, len(rows), step):
                 part, before = rows[start : start + step], anchor
                 anchor = _moved(lane, anchor, len(part), place.stretch.portion, place.first + part[-1] + 1)
-                items = self._load([place.offsets()[row] for row in part], lane)
+                items = self.load([place.offsets()[row] for row in part], lane)
                 yield Block(items, OriginsInPlace(place, part), at(before), at(anchor))
 
     def _unread(self, lane: Lane, anchor: IndexedAnchor) -> Iterator[tuple[Place, Sequence[int]]]:
@@ -81,7 +81,7 @@ class Indexed(Node):
             stretch, unread = Stretch(lane.route, 0, number), Unread(portion)
             for first in range(portion.start, portion.hi, _AT_ONCE):
                 rows = np.arange(first, min(portion.hi, first + _AT_ONCE))
-                place = Place(stretch, first, offsets=partial(_indices, portion, rows))
+                place = Place(stretch, first, row_bytes=1, offsets=partial(_indices, portion, rows))
                 yield place, unread.among(first, len(rows))
 
     def _after(
@@ -100,13 +100,15 @@ class Indexed(Node):
                 count -= len(rows)
         return anchor
 
-    def _load(self, indices: list[int], lane: Lane) -> list[Row]:
+    def load(self, indices: list[int], lane: Lane) -> list[Row]:
         if self.plain:
             rows: list[Row] = self.dataset.__getitems__(indices)
-        else:
-            with seeded(self.key(lane, indices[0]) ^ lane.branch, lane.rules.numpy_as_usual):
-                item = self.dataset[indices[0]]
-            rows = [dict(item) if type(item) is dict else item]  # later stages may change it, and it may be stored
+            return rows
+        rows = []
+        for index in indices:
+            with seeded(self.key(lane, index) ^ lane.branch, lane.rules.numpy_as_usual):
+                item = self.dataset[index]
+            rows.append(dict(item) if type(item) is dict else item)  # later stages may change it, and it may be stored
         return rows
 
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:

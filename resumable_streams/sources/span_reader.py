@@ -13,7 +13,6 @@ from ..core.skips import SkipCounter
 from ..errors import BadDataError, LimitError, logger
 from ..formats.base import Anchor, Piece, Reader, Records
 from ..storage.background import Task
-from ..storage.chunks import CHUNK
 from ..storage.file import ReadAhead
 from ..storage.settings import protocol_of, redact
 
@@ -61,10 +60,8 @@ def unread_in(span: Span, anchor: SpanAnchor | None) -> Iterator[tuple[int, Port
         if anchor and number == anchor["piece"] and "place" in anchor:
             place = anchor["place"]
             byte = portion.start + (portion.hi - portion.start) * anchor["into"] // max(1, portion.size)
-            if "offset" in place and "codec" not in place:  # `into` includes the bytes that were only read ahead
+            if "offset" in place and "codec" not in place:  # here the byte is known exactly
                 byte = place["offset"]
-            elif "codec" in place:  # how far it has come in the last chunk that it read is not known
-                byte = max(portion.start, byte // 2, byte - CHUNK // 2)
             elif not span.parts[number].reader.seeks:
                 byte = portion.hi // 2
             portion = portion.but(place=place, row=anchor["row"], at=byte, reach=max(byte + 1, portion.reach))
@@ -156,8 +153,9 @@ class SpanReader:
             # Bad records have numbers too, so that a change in which columns are checked renumbers nothing.
             bad = records.bad if reader.rules > 1 else ()
             offsets = sorted([*records.offsets(), *bad]) if bad else records.offsets
-            place = Place(stretch, row, records.consumed, offsets, label, reader, self._skips)
             rows, count = records.rows, len(records.rows) + len(bad)
+            row_bytes = round(max(0, min(records.consumed, portion.hi) - portion.lo) / max(1, row + count), 3)
+            place = Place(stretch, row, records.consumed, row_bytes, offsets, label, reader, self._skips)
             chosen = unread.among(row, count)
             if rows and (piece.first or piece.stop is not None):
                 chosen = _selected(chosen, place.offsets(), piece)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import ClassVar
 
 from ..core.block import Block, Row
@@ -36,21 +37,28 @@ class Convert(Stage):
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         inner = position.copy()
         bad = inner.pop("bad", 0)
-        return self._converted(self.parent.open(lane, inner), lane, bad)
+        return self.converted(self.parent.open(lane, inner), lane, bad)
 
-    def _converted(self, blocks: Iterator[Block], lane: Lane, bad: int) -> Iterator[Block]:
-        for part in (part for block in blocks for part in block.slices(self.size)):
+    def batches(self, blocks: Iterator[Block]) -> Iterator[list[Block]]:
+        """The rows that each call of `transform` gets."""
+        return ([part] for block in blocks for part in block.slices(self.size))
+
+    def converted(self, blocks: Iterator[Block], lane: Lane, bad: int) -> Iterator[Block]:
+        for batch in self.batches(blocks):
+            given = [row for part in batch for row in part.rows]
             try:
-                rows = self.transform(part.rows) if part.rows else []
+                results = iter(self.transform(given) if given else ())
             except MisfitError:
-                rows = None
-            if rows is not None:
-                yield Block(rows, part.origins, _counting(part.start, bad), _counting(part.end, bad))
+                results = None
+            if results is not None:
+                for part in batch:
+                    rows = list(islice(results, len(part.rows)))
+                    yield Block(rows, part.origins, _counting(part.start, bad), _counting(part.end, bad))
                 continue
-            for one in part.slices(1):
+            for one in (one for part in batch for one in part.slices(1)):
                 start = _counting(one.start, bad)
                 try:
-                    rows = self.transform(one.rows)
+                    rows = self.transform(one.rows) if one.rows else []
                 except MisfitError as misfit:
                     self._refuse(one.origins[0], misfit)
                     lane.tally.dropped(one.origins)
@@ -72,6 +80,10 @@ class Convert(Stage):
         return self.parent.advance(lane, position, count)
 
     @property
+    def is_described(self) -> bool:
+        return bool(self.arguments())
+
+    @property
     def length(self) -> int | None:
         return self.parent.length
 
@@ -87,7 +99,7 @@ class Convert(Stage):
         return {"change": self.columns} if self.columns else {}
 
     def describe(self) -> Description:
-        return super().describe() if self.columns else self.parent.describe()
+        return super().describe() if self.is_described else self.parent.describe()
 
 
 def _counting(position: Position, bad: int) -> Position:

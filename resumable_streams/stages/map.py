@@ -122,6 +122,7 @@ class Map(Blockwise):
             return super().advance(lane, position, count)
         anchor, skip = counting_anchor(position), position.get("skip", 0)
         rest = (skip + count) % self.size
+        lane.tally.counted_before += skip
         parent, whole = self.parent.advance(lane, anchor["parent"], skip + count - rest)
         rest = rest and self.parent.advance(lane, parent, rest)[1]
         return {"at": CountingAnchor(parent=parent, row=anchor["row"] + whole), "skip": rest}, whole + rest - skip

@@ -1,35 +1,21 @@
-"""Packing documents into rows of a fixed number of tokens."""
+"""Packing documents end to end into rows of a fixed number of tokens."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
-import numpy as np
-
-from ..core.block import Block, Row, resume
+from ..core.block import Block, resume
 from ..core.cursor import Cursor
 from ..core.description import Settings
 from ..core.lane import Lane
 from ..core.node import Stage
-from ..core.origins import Divided, Origin, Part
 from ..core.position import START, Position, StageAnchor, at
-from ..errors import ResumableError
-
-IGNORED_LABEL = -100
+from .documents import Fragment, Packing
 
 
-class _Tokens:
-    """The origins of a block of tokens. A slice of it gives one origin for all of its tokens."""
-
-    def __init__(self, document: Divided, tokens: range) -> None:
-        self._document, self._tokens = document, tokens
-
-    def __getitem__(self, part: slice) -> "_Tokens":
-        return _Tokens(self._document, self._tokens[part])
-
-    def __iter__(self) -> Iterator[Origin]:
-        if self._tokens:
-            yield Part(self._document, len(self._tokens))
+class PackAnchor(StageAnchor, total=False):
+    dropped: int
+    """At the end of a lane: the dropped tokens that no row has counted."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,67 +23,58 @@ class Pack(Stage):
     """Its blocks are documents, so a position's "skip" counts tokens."""
 
     kind: ClassVar[str] = "pack"
+    counts: ClassVar[bool] = True
 
-    size: int
-    column: str
-    eos_token_id: int | None
-    labels: bool
-    position_ids: bool
+    packing: Packing
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        anchor = cast(StageAnchor | None, position["at"])
-        parent = self.parent.cursor(lane, anchor["parent"] if anchor else START)
-        return self._rows(Cursor(resume(self._documents(parent, lane), position, lane), position))
-
-    def _documents(self, parent: Cursor, lane: Lane) -> Iterator[Block]:
-        while parent.ready():
-            start = StageAnchor(parent=parent.position())
-            (row,), (origin,) = parent.take(1)
-            tokens, end = self._tokens(row), StageAnchor(parent=parent.position())
-            if not len(tokens):
-                lane.tally.dropped([origin])
-            origins = _Tokens(Divided(origin, len(tokens)), range(len(tokens)))
-            yield Block(tokens, origins, {"at": start, "of": [1, len(tokens)]}, at(end))
-
-    def _tokens(self, row: Row) -> Any:
-        if self.column not in row:
-            raise ResumableError(f"pack needs the column {self.column!r}, and the row has {list(row)}. Tokenize first.")
-        tokens = np.asarray(row[self.column])
-        if tokens.ndim != 1 or (len(tokens) and tokens.dtype.kind not in "iu"):
-            raise ResumableError(
-                f"pack needs a flat list of token ids in {self.column!r}, and got {str(row[self.column])[:60]}."
-            )
-        tokens = tokens.astype(np.int64, copy=False)
-        return tokens if self.eos_token_id is None else np.append(tokens, self.eos_token_id)
-
-    def _rows(self, tokens: Cursor) -> Iterator[Block]:
-        while True:
-            start, parts, missing = tokens.position(), [], self.size
-            origins: list[Origin] = []
-            while missing and tokens.ready():
-                parts.append(part := tokens.look(missing))
-                origins += tokens.look_at_origins(len(part))
-                tokens.advance(len(part))
-                missing -= len(part)
-            if missing:
-                yield Block([], [], start, tokens.position())
-                return
-            yield Block([self._row(parts)], [origins], start, tokens.position())
-
-    def _row(self, parts: list[Any]) -> Row:
-        row = {self.column: np.concatenate(parts)}
-        if self.labels or self.position_ids:
-            lengths = np.array([len(part) for part in parts])
-            starts = np.cumsum(lengths) - lengths
-            if self.labels:  # no document is predicted from the one before it
-                row["labels"] = row[self.column].copy()
-                row["labels"][starts] = IGNORED_LABEL
-            if self.position_ids:
-                row["position_ids"] = np.arange(self.size) - np.repeat(starts, lengths)
-        return row
+        anchor = cast(PackAnchor | None, position["at"]) or PackAnchor(parent=START)
+        return _Packer(self.packing, lane, self.parent.cursor(lane, anchor["parent"])).rows(position, anchor)
 
     def arguments(self) -> Settings:
-        return {"length": self.size, "column": self.column, "eos_token_id": self.eos_token_id}
+        packing = self.packing
+        overflow = {} if packing.overflow == "split" else {"overflow": packing.overflow}
+        padding = {} if packing.pad_token_id is None else {"pad_token_id": packing.pad_token_id}
+        settings = {"length": packing.length, "column": packing.column, "eos_token_id": packing.eos_token_id}
+        return settings | overflow | padding
 
     def explain(self, lanes: int) -> str | None:
         return "pack: a resume enters the document in hand at its next token"
+
+
+class _Packer:
+    def __init__(self, packing: Packing, lane: Lane, parent: Cursor) -> None:
+        self._packing, self._lane, self._parent = packing, lane, parent
+        self._dropped = 0
+
+    def _documents(self, is_begun: bool) -> Iterator[Block]:
+        """A truncated document counts its dropped tokens in the row where it begins."""
+        parent, is_first = self._parent, True
+        while parent.ready():
+            start = StageAnchor(parent=parent.position())
+            (row,), (origin,) = parent.take(1)
+            document, dropped = self._packing.document(row, origin)
+            if is_first:
+                self._packing.warn_of_lost_masks(row)
+            if not len(document):
+                self._lane.tally.dropped([origin])
+            self._dropped += 0 if is_first and is_begun else dropped
+            is_first, end = False, StageAnchor(parent=parent.position())
+            yield Block(document, document, {"at": start, "of": [1, len(document)]}, at(end))
+
+    def rows(self, position: Position, anchor: PackAnchor) -> Iterator[Block]:
+        tokens = Cursor(resume(self._documents(bool(position.get("skip"))), position, self._lane), position)
+        self._dropped = anchor.get("dropped", 0)
+        while True:
+            start, missing = tokens.position(), self._packing.length
+            fragments: list[Fragment] = []
+            while missing and tokens.ready():
+                fragments.append(fragment := cast(Fragment, tokens.look(missing)))
+                tokens.advance(len(fragment))
+                missing -= len(fragment)
+            if missing and not (fragments and self._packing.pad_token_id is not None):
+                dropped = self._dropped + sum(map(len, fragments))
+                yield Block([], [], start, at(PackAnchor(parent=self._parent.position(), dropped=dropped)))
+                return
+            (row, origin), self._dropped = self._packing.row(fragments, self._dropped), 0
+            yield Block([row], [origin], start, tokens.position())

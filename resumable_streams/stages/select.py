@@ -20,6 +20,7 @@ from .convert import Convert
 from .map import Map
 from .shard_by_row import ShardByRow
 
+COUNTED = "counted"  # the kind of the stage that does the counting
 MOST_ROWS_COUNTED = 100_000
 _ROWS_HASHED = 10_000
 
@@ -59,7 +60,7 @@ class SelectResolved(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _Counted(Stage):
-    kind: ClassVar[str] = "counted"
+    kind: ClassVar[str] = COUNTED
 
     start: int
     stop: int | None

@@ -12,7 +12,7 @@ from ..core.inheritance import NOTHING
 from ..core.lane import Lane
 from ..core.ledger import Tally
 from ..core.node import Node, Stage
-from ..core.origins import Numbered, Origin, Place, SourceRow, Stretch
+from ..core.origins import Numbered, Origin, Place, SourceRow, Stretch, uncounted
 from ..core.portion import Portion, Share, Unread
 from ..core.position import START, CountingAnchor, Position, at
 from ..errors import warn
@@ -76,7 +76,7 @@ class ShardByRow(Stage):
 
     def _numbered(self, lane: Lane, row: SourceRow, origin: Origin) -> Numbered:
         # A source row with outputs in several lanes is not done when one lane's have gone.
-        return Numbered(row, origin, not self.keeps_numbers and (lane.count == 1 or type(origin) is tuple))
+        return Numbered(row, origin, not self.keeps_numbers and (lane.count == 1 or type(uncounted(origin)) is tuple))
 
     @property
     def length(self) -> int | None:

@@ -18,6 +18,7 @@ from ..core.randomness import stratified_permutation
 from ..sources.indexed import Indexed
 from .convert import Convert
 from .map import Map
+from .tokenize import Tokenize
 
 DEFAULT_STREAMS = 10
 _SLICE = 64
@@ -38,6 +39,8 @@ def seed_of(generator: np.random.Generator) -> int | None:
 def shuffle(node: Node, seed: int | None, buffer_size: int, streams: int) -> Node:
     if buffer_size < 1:
         raise ValueError(f"buffer_size must be at least 1, and is {buffer_size}.")
+    if isinstance(node, Tokenize):  # the same rows, and a resume need not tokenize the window
+        return node.on(shuffle(node.parent, seed, buffer_size, streams))
     streams = max(1, streams)
     node = node.shuffled(seed, streams)
     if all(isinstance(each, (Indexed, Convert)) or (isinstance(each, Map) and not each.batched) for each in walk(node)):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from ..core.block import Block
+from ..core.counters import Counters
 from ..core.description import Description
 from ..core.inheritance import NOTHING, Inheritance, Pass, WholeFiles
 from ..core.portion import Portion
@@ -21,11 +22,13 @@ class LaneSnapshot(NamedTuple):
     trail: Trail | None = Trail({})
     """None if the ledger is unknown: in a version-1 state, and after one until the lane has given a row."""
     inherited: Inheritance = NOTHING
+    counters: Counters = {}  # noqa: RUF012
 
     def after(self, rows: int, block: Block, used: int) -> "LaneSnapshot":
         """`rows` rows on, the last of which is number `used` of `block`. The block has been through `Trailing`."""
         trail = block.origins.after(used) if rows else self.trail and Trail(self.trail)
-        return LaneSnapshot(self.rows + rows, block.position(used), trail, self.inherited)
+        counters = block.origins.counters_after(used) if rows else self.counters
+        return LaneSnapshot(self.rows + rows, block.position(used), trail, self.inherited, counters)
 
     def state(self, plan: Description) -> LaneState:
         state = LaneState(rows=self.rows, position=self.position)
@@ -33,6 +36,8 @@ class LaneSnapshot(NamedTuple):
             state["ledger"] = to_saved(self.trail.ledger(plan, self.position))
         if self.inherited is not NOTHING:
             state["inherited"] = msgspec.to_builtins(_still_needed(self.inherited, LowWater(plan, self.position)))
+        if self.counters:
+            state["counters"] = self.counters
         return state
 
     @classmethod
@@ -40,7 +45,8 @@ class LaneSnapshot(NamedTuple):
         is_known = "ledger" in state or state["position"] == START
         trail = Trail(from_saved(state.get("ledger", {}))) if is_known else None
         inherited = msgspec.convert(state["inherited"], Inheritance) if "inherited" in state else NOTHING
-        return cls(state["rows"], state["position"], trail, inherited)
+        counters = {name: (rows, tokens) for name, (rows, tokens) in state.get("counters", {}).items()}
+        return cls(state["rows"], state["position"], trail, inherited, counters)
 
 
 def _still_needed(inherited: Inheritance, low_water: LowWater) -> Inheritance:

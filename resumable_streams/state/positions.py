@@ -10,11 +10,14 @@ from ..sources.indexed import Indexed, IndexedAnchor, next_row
 from ..sources.span_reader import SpanAnchor
 from ..stages.concat import Concat, ConcatAnchor
 from ..stages.convert import Convert
-from ..stages.interleave import Interleave, InterleaveAnchor
+from ..stages.interleave import Interleave
+from ..stages.mix import Mix
+from ..stages.mixture import places_in
 from ..stages.repeat import Repeat, RepeatAnchor
 from ..stages.select import Select, layout_of
 from ..stages.shard_by_row import ShardByRow, ShardByRowAnchor
 from ..stages.take_in_order import TakeInOrder
+from ..stages.tokenize import Tokenize
 from ..stages.zip import Zip, ZipAnchor
 
 SPAN = "span"  # the kind of a position in one of the spans of a source's files
@@ -37,8 +40,8 @@ def walk_position(node: Description, position: Position) -> list[Visit]:
 
 
 def _walk(node: Description, position: Position, part: float, route: Route, visits: list[Visit]) -> None:
-    while node["kind"] in (Convert.kind, Select.kind):  # these have the position of what they run
-        node = node["from"][0] if node["kind"] == Convert.kind else layout_of(node)
+    while node["kind"] in (Convert.kind, Tokenize.kind, Select.kind):  # these have the position of what they run
+        node = layout_of(node) if node["kind"] == Select.kind else node["from"][0]
     kind, anchor = node["kind"], position["at"]
     visits.append(Visit(kind, position, part, route))
     if not anchor or kind == Indexed.kind:
@@ -57,8 +60,8 @@ def _walk(node: Description, position: Position, part: float, route: Route, visi
 
 def _below(kind: str, anchor: object, route: Route) -> list[tuple[Position, Route]]:
     match kind:
-        case Interleave.kind:
-            sources = cast(InterleaveAnchor, anchor)["sources"]
+        case Interleave.kind | Mix.kind:
+            sources = places_in(anchor)
             return [(each["position"], route.into(index).on_lap(each["lap"])) for index, each in enumerate(sources)]
         case Concat.kind:
             return [(each, route.into(index)) for index, each in enumerate(cast(ConcatAnchor, anchor)["sources"])]

@@ -1,69 +1,77 @@
-"""How far a state has come. A stream has no length, so this goes by bytes."""
+"""How far a state has come."""
 
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
-from ..core.description import Description, sources_of
-from ..core.route import route_named
-from ..sources.indexed import Indexed, IndexedAnchor
-from ..sources.span_reader import SpanAnchor
-from .lane_snapshot import LaneSnapshot
-from .positions import SPAN, LowWater, walk_position
+from ..core.counters import CUT, DROPPED, NONE, PACKED, PADDED
+from ..core.description import Description
+from ..core.route import Route
+from .counts import Counts, summed
+from .share import Shares, size_of
 
 
-class Progress(NamedTuple):
+class SourceProgress(NamedTuple):
+    """What a source of `mix` has given in this epoch of the stream."""
+
+    rows: int
+    tokens: int
+    epochs: float
+    """How many passes over it that makes."""
+
+
+class PackProgress(NamedTuple):
+    """Counts of tokens."""
+
+    packed: int = 0
+    """In the rows that were handed out, without the padding."""
+    padded: int = 0
+    cut: int = 0
+    """Those of the packed ones that are in another row than the start of their document."""
+    dropped: int = 0
+    """By `overflow`, and in a last partial row."""
+
+
+class _Totals(NamedTuple):
     rows: int
     """Rows handed out in this epoch."""
     read: int
-    """Bytes of files, or items of map-style data, before the blocks in hand."""
+    """As much of `total` as is done of the epoch. With one source, the bytes or items that have been handed out."""
     total: int
+    """The bytes of all files, and the items of map-style data."""
     bad_rows: int = 0
     bad_files: int = 0
 
+
+class Progress(_Totals):
+    # These two are no fields, because programs unpack the five.
+    sources: Mapping[str, SourceProgress] = MappingProxyType({})
+    """By the names in `mix`."""
+    pack: PackProgress = PackProgress()
+
     @property
     def share(self) -> float:
+        """Of the epoch. For a stream without an end, the share of the data that has come at least once."""
         return min(1.0, self.read / self.total) if self.total else 1.0
 
-
-class Counts(NamedTuple):
-    read: int
-    bad_rows: int
-    bad_files: int
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, sources={dict(self.sources)}, pack={self.pack})"
 
 
-def counts_in(plan: Description, lanes: Iterable[LaneSnapshot]) -> Counts:
-    read = bad_rows = bad_files = 0.0
-    for lane in lanes:
-        bad_rows, bad_files = bad_rows + lane.inherited.bad_rows, bad_files + lane.inherited.bad_files
-        read += _read_before_change(plan, lane)
-        for kind, position, part, *_ in walk_position(plan, lane.position):
-            bad_rows += part * position.get("bad", 0)
-            if kind == Indexed.kind and position["at"]:
-                read += part * cast(IndexedAnchor, position["at"])["read"]
-            elif kind == SPAN and position["at"]:
-                span = cast(SpanAnchor, position["at"])
-                read += part * span["read"]
-                bad_rows += part * span["bad_rows"]
-                bad_files += part * span["bad_files"]
-    return Counts(round(read), round(bad_rows), round(bad_files))
-
-
-def _read_before_change(plan: Description, lane: LaneSnapshot) -> int:
-    """Of the pass that the lane is on, in each source."""
-    read: dict[tuple[int, ...], int] = {}
-    low_water = LowWater(plan, lane.position) if lane.inherited.passes else None
-    for route, each in sorted((route_named(name), each.read) for name, each in lane.inherited.passes.items()):
-        if low_water and not low_water.is_past(route):
-            read.setdefault(route.branches, each)
-    return sum(read.values())
-
-
-def progress_of(plan: Description, rows: int, counts: Iterable[Counts]) -> Progress:
-    """`counts` has one entry for each rank."""
-    read, bad_rows, bad_files = map(sum, zip(*counts))
-    total = sum(source["files"]["bytes"] if "files" in source else source["items"] for source in sources_of(plan))
-    return Progress(rows, read, total, bad_rows, bad_files)
+def progress_of(plan: Description, lanes: int, rows: int, of_ranks: Iterable[Counts], *, is_over: bool) -> Progress:
+    counts, total = summed(of_ranks), size_of(plan)
+    shares = Shares(counts, lanes)
+    read = round(total * min(1.0, shares.of(plan, Route())))
+    progress = Progress(rows, total if is_over else read, total, round(counts.bad_rows), round(counts.bad_files))
+    progress.sources = {
+        name: SourceProgress(round(shares.given(name)[0]), round(shares.given(name)[1]), round(epochs, 6))
+        for name, epochs in shares.epochs.items()
+    }
+    progress.pack = PackProgress(
+        *(round(counts.counters.get(name, NONE)[1]) for name in (PACKED, PADDED, CUT, DROPPED))
+    )
+    return progress
 
 
 def with_progress(rows: Any, **options: Any) -> Iterator[Any]:

@@ -15,6 +15,7 @@ from ..sources.files import Files
 from ..stages.interleave import Interleave
 from ..stages.select import Select
 from ..stages.shard_by_row import ShardByRow
+from .changes.counting_on import outermost_mix, scheduled
 from .changes.differences import CHANGES, Difference, differences_in, in_features, refuse_unless_allowed
 from .changes.hold_outs import refuse_edited_filters, refuse_renumbering
 from .changes.matching import claim_files, mark_rewritten, match_sources
@@ -85,12 +86,14 @@ class _Restoring:
             for each in (each for each in differences if each.only_warns):
                 warn(f'{each.text}. If it gives other rows than it did, pass allow={{"pipeline"}}.')
             differences = [each for each in differences if not each.only_warns]
-        if differences:
+        if not all(each.is_ahead for each in differences):
             return self._taken_over(differences)
         state, plan = self._state, self._plan
         root = with_saved_facts(plan.root, state["plan"], plan.rules, state["epoch"]).resolve(plan.lanes)
         snapshot = self._snapshot(replace(plan, root=root), self._lanes, {})
-        return self._verified(snapshot) if "pipeline" in self._allow and depends_on_functions(root) else snapshot
+        if differences or ("pipeline" in self._allow and depends_on_functions(root)):
+            return self._verified(snapshot, differences)
+        return snapshot
 
     def _differences(self) -> list[Difference]:
         state, matching = self._state, self._matching
@@ -101,10 +104,12 @@ class _Restoring:
         if "pipeline" in self._allow:
             refuse_edited_filters(matching, self._plan.rules, state["epoch"])
         opened = [anchor for lane in self._lanes.values() for anchor in open_files(state["plan"], lane.position)]
-        found = differences_in(matching, opened)
+        mix, lanes = outermost_mix(state["plan"]), list(self._lanes.values())
+        count = scheduled(state["plan"], lanes, state["lane_count"], mix["by"]) if mix and lanes else 0
+        found = differences_in(matching, opened, count)
         old, new = state["features"], self._plan.features
         # Other stages or files explain other features, and are the better thing to name.
-        is_unexplained = all(each.only_warns or each.allowed_by == ("weights",) for each in found)
+        is_unexplained = all(each.only_warns or each.is_ahead or each.allowed_by == ("weights",) for each in found)
         if is_unexplained and old and new and old != new:
             found.append(in_features(old, new))
         if self._count != state["lane_count"]:
@@ -122,15 +127,20 @@ class _Restoring:
         order = (turn, state["rows"], state["batches"], state["finished"])
         return Snapshot(plan, state["world_size"], state["epoch"], lanes, *order)
 
-    def _verified(self, snapshot: Snapshot) -> Snapshot:
-        """Each process checks its own lanes, and a lane that does not fit starts on its own remainder."""
+    def _verified(self, snapshot: Snapshot, ahead: list[Difference]) -> Snapshot:
+        """Each process checks its own lanes, and a lane that does not fit starts on its own remainder.
+
+        An edit of a schedule's future is checked too, because a block in hand can reach into that future.
+        """
         plan = snapshot.plan
         together = plan.lanes == 1 or any(leaf.is_read_by_all for leaf in leaves_of(plan.root))
         numbers = self._lanes if together else self._wanted.own_lanes(plan.lanes)
         own = [number for number in numbers if number in self._lanes]
-        if not (misfits := [number for number in own if not still_fits(snapshot, number)]):
+        if not (misfits := [number for number in own if not still_fits(snapshot, number, strictly=bool(ahead))]):
             return snapshot
-        differences = [Difference("a function gives other rows than it did, or cannot be shown to give the same")]
+        differences = ahead or [
+            Difference("a function gives other rows than it did, or cannot be shown to give the same")
+        ]
         if together:
             return self._taken_over(differences)
         takeover = self._takeover(plan)

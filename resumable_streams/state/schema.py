@@ -5,6 +5,7 @@ from typing import TypedDict, cast
 
 import msgspec
 
+from ..core.counters import Counters
 from ..core.description import Description
 from ..core.plan import digest
 from ..core.position import Position
@@ -24,6 +25,7 @@ class LaneState(_LaneSinceVersion1, total=False):
     """See `SavedLedger`."""
     inherited: Mapping[str, object]
     """An `Inheritance`."""
+    counters: Counters
 
 
 class _SinceVersion1(TypedDict):

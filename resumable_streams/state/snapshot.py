@@ -42,8 +42,8 @@ class Snapshot:
 
     def trailing(self, number: int) -> Trailing:
         # A trail drops the rows before a later position for good, so the reader must not have this snapshot's own.
-        trail = self.lanes[number].trail
-        return Trailing(self.plan.description, trail and Trail(trail))
+        lane = self.lanes[number]
+        return Trailing(self.plan.description, lane.trail and Trail(lane.trail), lane.counters)
 
     def only(self, lanes: Iterable[int], remedy: str) -> "Snapshot":
         lanes = list(lanes)

@@ -5,8 +5,9 @@ from itertools import chain
 
 from ..core.bits import Bits
 from ..core.block import Block
+from ..core.counters import Amounts, Counters, added
 from ..core.description import Description
-from ..core.ledger import Entry, Ledger, Receipt, enter
+from ..core.ledger import CountedReceipts, Entry, Ledger, Receipt, enter
 from ..core.origins import Stretch
 from ..core.position import Position
 from ..core.route import route_named
@@ -14,7 +15,7 @@ from .positions import LowWater
 
 _LONGEST_TRAIL = 8192  # receipts
 SavedLedger = dict[str, dict[str, str]]
-"""By route, and by `span.portion`: an entry's reach, its done rows and its begun rows, with spaces between them."""
+"""By route, and by `span.portion`: an entry's reach, done rows, begun rows and bytes a row, between spaces."""
 
 
 class Trail:
@@ -56,13 +57,19 @@ class Trail:
 
 
 class BlockTrail:
-    """Takes the place of a block's receipts, and gives the trail after any of its rows."""
+    """Takes the place of a block's receipts, and gives the trail and the counters after any of its rows."""
 
-    __slots__ = ("_last", "_receipts", "_start")
+    __slots__ = ("_amounts", "_counters", "_last", "_receipts", "_start")
 
-    def __init__(self, start: Trail | None, receipts: Sequence[Receipt]) -> None:
+    def __init__(
+        self, start: Trail | None, receipts: Sequence[Receipt], counters: Counters, amounts: Sequence[Amounts]
+    ) -> None:
         """Without `start`, the lane's ledger is unknown, and the first receipt brings it."""
         self._start, self._receipts, self._last = start, receipts, (0, start)
+        self._counters, self._amounts = counters, amounts
+
+    def counters_after(self, used: int) -> Counters:
+        return added(self._counters, self._amounts[:used]) if self._amounts else self._counters
 
     def after(self, used: int) -> Trail | None:
         count, trail = self._last if self._last[0] <= used else (0, self._start)
@@ -75,23 +82,25 @@ class BlockTrail:
 class Trailing:
     """Gives each block at the top of one lane its `BlockTrail`."""
 
-    def __init__(self, plan: Description, start: Trail | None) -> None:
-        self._plan, self._trail, self._length = plan, start, 0
+    def __init__(self, plan: Description, start: Trail | None, counters: Counters) -> None:
+        self._plan, self._trail, self._length, self._counters = plan, start, 0, counters
 
     def __call__(self, block: Block) -> Block:
-        before = self._trail
+        before, given = self._trail, block.origins
+        receipts, amounts = (given.receipts, given.amounts) if isinstance(given, CountedReceipts) else (given, ())
+        trail = BlockTrail(before, receipts, self._counters, amounts)
         if block.rows:
             if before and self._length >= _LONGEST_TRAIL:
                 before.ledger(self._plan, block.start)
                 self._length = 0
-            self._trail = Trail(before or {}, block.origins)
+            self._trail, self._counters = Trail(before or {}, receipts), trail.counters_after(len(block.rows))
             self._length += len(block.rows)
-        return Block(block.rows, BlockTrail(before, block.origins), block.start, block.end)
+        return Block(block.rows, trail, block.start, block.end)
 
 
 def _beyond(ledger: Ledger, low_water: LowWater) -> Ledger:
     kept: Ledger = {}
-    for stretch, (done, begun, reach) in ledger.items():
+    for stretch, (done, begun, reach, row_bytes) in ledger.items():
         portion, row = low_water.mark(stretch.route, stretch.span)
         if stretch.portion >= portion and not low_water.is_past(stretch.route):
             if stretch.portion == portion:
@@ -99,14 +108,14 @@ def _beyond(ledger: Ledger, low_water: LowWater) -> Ledger:
             if begun.value:
                 begun = begun.without(done)
             if done.value or begun.value:
-                kept[stretch] = Entry(done, begun, reach if done.value else 0)
+                kept[stretch] = Entry(done, begun, reach, row_bytes) if done.value else Entry(begun=begun)
     return kept
 
 
 def to_saved(ledger: Ledger) -> SavedLedger:
     saved: SavedLedger = {}
-    for (route, span, portion), (done, begun, reach) in ledger.items():
-        saved.setdefault(route.name, {})[f"{span}.{portion}"] = f"{reach} {done.text()} {begun.text()}"
+    for (route, span, portion), (done, begun, reach, row_bytes) in ledger.items():
+        saved.setdefault(route.name, {})[f"{span}.{portion}"] = f"{reach} {done.text()} {begun.text()} {row_bytes:g}"
     return saved
 
 
@@ -114,7 +123,7 @@ def from_saved(saved: SavedLedger) -> Ledger:
     ledger: Ledger = {}
     for route, entries in saved.items():
         for name, text in entries.items():
-            (span, portion), (reach, done, begun) = name.split("."), text.split(" ")
+            (span, portion), (reach, done, begun, row_bytes) = name.split("."), text.split(" ")
             stretch = Stretch(route_named(route), int(span), int(portion))
-            ledger[stretch] = Entry(Bits.parse(done), Bits.parse(begun), int(reach))
+            ledger[stretch] = Entry(Bits.parse(done), Bits.parse(begun), int(reach), float(row_bytes))
     return ledger

@@ -26,7 +26,7 @@ class ReadAhead:
         self._growth = (4 if neighbours == 1 else 2) // (1 + resumed)
         self.consumed, self.alone = 0, neighbours == 1
         self.most_ahead = max(2 << 20, (16 << 20) // neighbours)
-        self.blocks = 0
+        self.blocks = self.fetched = 0
         self.wanted = 0
         """How many bytes are still missing from a long record that is being read."""
         self._open_files: set[File] = set()
@@ -110,6 +110,7 @@ class File:
             retrying(attempt, self.label, self.store.retry, reached, self._closed.wait)
         except MissingError as error:
             raise self.backend.changed(f"was removed after the stream was made: {error}".rstrip(".")) from None
+        self.read_ahead.fetched += reached() - start - len(kept)
         return b"".join(parts)
 
     def keep(self, start: int, stop: int) -> bytes:

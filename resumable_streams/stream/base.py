@@ -1,33 +1,22 @@
-"""The stream that users hold: a torch IterableDataset with a state."""
+"""The part of a stream that iterates, saves and loads."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .core.block import Row
-from .core.node import Node
-from .core.plan import Plan
-from .core.process_group import in_process_group
-from .errors import ResumableError, StateMismatchError, warn
-from .hf.known_columns import features_summary
-from .hf.sources import Reading
-from .hf.translate import translate
-from .stages.map import Filter, Map, block_size
-from .stages.pack import Pack
-from .stages.repeat import Repeat
-from .stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
-from .stages.take_in_order import take
-from .state.agreement import Agreement
-from .state.iterator import StreamIterator
-from .state.progress import Progress, counts_in, progress_of
-from .state.run import Layout, Run
-from .state.shared import Epoch
-from .storage.settings import Limits, Retry
+from ..core.block import Row
+from ..core.plan import Plan
+from ..core.process_group import in_process_group
+from ..errors import ResumableError, StateMismatchError, warn
+from ..estimate.stream import Estimate, estimate
+from ..state.agreement import Agreement
+from ..state.counts import counts_in
+from ..state.iterator import StreamIterator
+from ..state.progress import Progress, progress_of
+from ..state.run import Layout, Run
 
 _OTHER_LAYOUT = (
     "To change the number of ranks or workers, load a list of every rank's state: into rs.ResumableLoader, or into "
@@ -35,47 +24,7 @@ _OTHER_LAYOUT = (
 )
 
 
-def resumable(
-    dataset: Any,
-    *,
-    lanes: int | None = None,
-    rank: int | None = None,
-    world_size: int | None = None,
-    on_bad_row: Literal["error", "skip"] = "error",
-    origin_column: str | None = None,
-    retry: Retry = Retry(),  # noqa: B008
-    limits: Limits = Limits(),  # noqa: B008
-) -> "ResumableStream":
-    """Wrap a `datasets` stream, or any map-style dataset, so that it resumes exactly and at once.
-
-    Args:
-        lanes: How many fixed parts the data is divided into. The order depends on this and not on ranks or workers.
-            By default ranks times workers at the first start, and on a resume what the state says.
-        rank, world_size: The data-parallel ones. By default `split_dataset_by_node`'s, else torch.distributed's.
-        on_bad_row: With "skip", a bad record or the rest of a damaged file is logged, counted and passed.
-        origin_column: A column to add, with each row's file and offset.
-    """
-    if on_bad_row not in ("error", "skip"):
-        raise ValueError(f'on_bad_row must be "error" or "skip", and is {on_bad_row!r}.')
-    if lanes is not None and lanes < 1:
-        raise ValueError(f"lanes must be at least 1, and is {lanes}.")
-    if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (1 if world_size is None else world_size):
-        raise ValueError(
-            f"Give rank and world_size together, with 0 <= rank < world_size; got {rank} and {world_size}."
-        )
-    if isinstance(dataset, ResumableStream):
-        raise TypeError("This stream is wrapped already.")
-    found = translate(dataset, Reading(on_bad_row == "skip", retry, limits))
-    if rank is None:
-        rank, world_size = found.rank, found.world_size
-    place = None if rank is None or world_size is None else (rank, world_size)
-    epoch = Epoch(0 if found.epoch is None else int(found.epoch), found.epoch)
-    return ResumableStream(Run(Plan(found.root, found.features, origin_column), lanes, epoch), place)
-
-
-class ResumableStream(IterableDataset[Row]):
-    """Made by `resumable`. A stream that loads a state does what the saved one would have done next."""
-
+class StatefulStream(IterableDataset[Row]):
     def __init__(self, run: Run, place: tuple[int, int] | None) -> None:
         self.run, self.place = run, place
         """For loaders and integrations: the owner of the state, and the (rank, world_size) that the user gave."""
@@ -138,112 +87,21 @@ class ResumableStream(IterableDataset[Row]):
         return self.run.manifest()
 
     def progress(self) -> Progress:
-        """Rows handed out and bytes read by this process's lanes."""
+        """What this process's lanes have handed out."""
         snapshot = self.run.snapshot(self._layout())
-        plan = snapshot.plan.description
-        return progress_of(plan, snapshot.rows, [counts_in(plan, snapshot.lanes.values())])
+        plan = snapshot.plan
+        counts = counts_in(plan.description, snapshot.lanes.values())
+        is_over = snapshot.finished and len(snapshot.lanes) == plan.lanes
+        return progress_of(plan.description, plan.lanes, snapshot.rows, [counts], is_over=is_over)
 
     def explain(self) -> str:
         """How each source and stage resumes, and what that costs."""
         return self.run.plan_for(self._layout()).explain()
 
-    def map(
-        self,
-        function: Callable[..., Any] | None = None,
-        with_indices: bool = False,
-        input_columns: str | Sequence[str] | None = None,
-        batched: bool = False,
-        batch_size: int | None = 1000,
-        drop_last_batch: bool = False,
-        remove_columns: str | Sequence[str] | None = None,
-        features: Any = None,
-        fn_kwargs: Mapping[str, Any] | None = None,
-    ) -> "ResumableStream":
-        stage = Map(
-            parents=(self.run.plan.root,),
-            function=function or dict,
-            size=block_size(batched, batch_size, function),
-            batched=batched,
-            with_indices=with_indices,
-            input_columns=_names(input_columns),
-            fn_kwargs=fn_kwargs or {},
-            drop_last_batch=drop_last_batch,
-            remove_columns=_names(remove_columns) or (),
-        )
-        return self._then(stage.over_all_lanes(), features_summary(features))
-
-    def filter(
-        self,
-        function: Callable[..., Any] | None = None,
-        with_indices: bool = False,
-        input_columns: str | Sequence[str] | None = None,
-        batched: bool = False,
-        batch_size: int | None = 1000,
-        fn_kwargs: Mapping[str, Any] | None = None,
-    ) -> "ResumableStream":
-        stage = Filter(
-            parents=(self.run.plan.root,),
-            function=function or bool,
-            size=block_size(batched, batch_size, function),
-            batched=batched,
-            with_indices=with_indices,
-            input_columns=_names(input_columns),
-            fn_kwargs=fn_kwargs or {},
-        )
-        return self._then(stage.over_all_lanes(), self.run.plan.features)
-
-    def shuffle(
-        self,
-        seed: int | None = None,
-        generator: np.random.Generator | None = None,
-        buffer_size: int = 1000,
-        max_buffer_input_shards: int = DEFAULT_STREAMS,
-    ) -> "ResumableStream":
-        """`buffer_size` and `max_buffer_input_shards` hold per lane. Map-style data is shuffled in full."""
-        chosen = seed_of(generator or np.random.default_rng(seed))
-        return self._then(
-            shuffle(self.run.plan.root, chosen, buffer_size, max_buffer_input_shards), self.run.plan.features
-        )
-
-    def take(self, n: int) -> "ResumableStream":
-        return self._then(take(self.run.plan.root, n), self.run.plan.features)
-
-    def repeat(self, num_times: int | None) -> "ResumableStream":
-        return self._then(Repeat(parents=(self.run.plan.root,), times=num_times), self.run.plan.features)
-
-    def pack(
-        self,
-        length: int,
-        column: str = "input_ids",
-        *,
-        eos_token_id: int | None = None,
-        labels: bool = False,
-        position_ids: bool = False,
-    ) -> "ResumableStream":
-        """Rows of exactly `length` tokens, as int64 arrays. Other columns, and a lane's last partial row, are dropped.
-
-        Args:
-            eos_token_id: A token to put after each document.
-            labels: Add "labels": the tokens, with -100 where a document starts.
-            position_ids: Add "position_ids", which restart at each document.
-        """
-        if length < 1:
-            raise ValueError(f"length must be at least 1, and is {length}.")
-        stage = Pack(
-            parents=(self.run.plan.root,),
-            size=length,
-            column=column,
-            eos_token_id=eos_token_id,
-            labels=labels,
-            position_ids=position_ids,
-        )
-        return self._then(stage, None)
-
-    def _then(self, root: Node, features: str | None) -> "ResumableStream":
-        if self.run.loaded:
-            raise ResumableError("This stream holds a loaded state, which a new stage would lose. Load it last.")
-        plan = replace(self.run.plan, root=root, features=features)
-        return ResumableStream(Run(plan, self.run.lanes, Epoch(self.epoch, self.run.epoch.of_dataset)), self.place)
+    def estimate(self) -> Estimate:
+        """About how many rows and tokens one epoch has, from footers and a sample of at most 50 MB."""
+        plan = self.run.plan_for(self._layout())
+        return estimate(plan.root, plan.lanes)
 
     def __getstate__(self) -> dict[str, object]:
         # A spawned worker has no process group to ask.
@@ -266,7 +124,3 @@ def warn_of_idle(plan: Plan, layout: Layout) -> None:
             f"There are {plan.lanes} lanes for {layout.readers} ranks and workers, so some sit idle. Pass "
             f'lanes={layout.readers} to rs.resumable, and on a resume also allow={{"lanes"}}.'
         )
-
-
-def _names(columns: str | Sequence[str] | None) -> Sequence[str] | None:
-    return [columns] if isinstance(columns, str) else columns

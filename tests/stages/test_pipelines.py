@@ -1,8 +1,10 @@
 """Random pipelines against an unbroken run and against `datasets`, and the hard cases by name."""
 
 import json
+import os
 import random
 from collections import Counter
+from functools import partial, reduce
 from itertools import islice
 
 import datasets
@@ -15,7 +17,9 @@ from torch.utils.data import DataLoader
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
 from tests.support.data import FORMATS, NEW_DATASETS, flat, ids, load, make_rows, text_rows, write_shards
+from tests.support.iterables import Counting
 from tests.support.marks import has_empty_shares, leaves_shards_in_order, numbers_all_rows, shares_files
+from tests.support.tokens import by_words, worded
 
 STRATEGIES = ["first_exhausted", "all_exhausted", *["all_exhausted_without_replacement"] * NEW_DATASETS]
 KINDS = [kind for kind in FORMATS if kind not in ("txt", "tar")] + ["jsonl.gz", "csv.zst"]
@@ -93,6 +97,49 @@ def test_random_pipelines(tmp_path, seed, small_reads):
         assert rows == list(dataset)
     elif not packed and same_rows:
         assert Counter(ids(rows)) == Counter(ids(rs.resumable(dataset)))
+
+
+def random_recipe(rng, folder):
+    """A function that makes a stream of the stages that `datasets` lacks, on a given number of lanes."""
+
+    def source(number):
+        files = write_shards(folder, rng.choice(KINDS), [rng.randint(2, 15), 9], 1000 * number, f"s{number}", worded(5))
+        stream = rs.resumable(rng.choice([load(files), load(files).skip(3), Counting(range(20)), make_rows(20)]))
+        stream = stream.map(lambda row: {"text": row.get("text", "1 2")}).select_columns(["id", "text"])
+        stream = stream.shuffle(number, buffer_size=rng.choice([3, 50])) if rng.random() < 0.5 else stream
+        return stream.rename_column("text", "body").tokenize(by_words, "body")
+
+    sources = {str(number): source(number) for number in range(rng.randint(1, 3))}
+    points = {count: {name: rng.choice([1, 2, 9]) for name in sources} for count in (0, rng.randint(1, 40), 200)}
+    options = {"by": rng.choice(["rows", "tokens"]), "max_epochs": {name: rng.randint(1, 3) for name in sources}}
+    schedule, overflow = rs.Schedule(points, ramp=rng.random() < 0.5), rng.choice(["split", "truncate", "drop"])
+    stages = [
+        *rng.sample(
+            [lambda s: s.shuffle(1, buffer_size=7), lambda s: s.filter(lambda row: row["id"] % 3)], rng.randint(0, 2)
+        ),
+        rng.choice([lambda s: s, lambda s: s.pack(9, overflow=overflow, eos_token_id=0, pad_token_id=0)]),
+        rng.choice([lambda s: s, lambda s: s.pack(11, strategy="best_fit", window=3, overflow=overflow)]),
+        rng.choice([lambda s: s, lambda s: s.batch(3), lambda s: s.with_format("torch")]),
+    ]
+    return lambda lanes: reduce(lambda s, stage: stage(s), stages, rs.mix(sources, schedule, **options, lanes=lanes))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RECIPES", 30))))
+@shares_files
+def test_random_recipes_in_tokens(tmp_path, seed, small_reads):
+    rng = random.Random(seed)
+    small_reads(rng.choice([200, 1 << 16]))
+    make = partial(random_recipe(rng, tmp_path), rng.choice([1, 2, 3, 8]))
+    unbroken, resumed = make(), make()
+    count = sum(1 for _ in unbroken)
+    assert_resumes(make, stops=[count, *rng.sample(range(count), min(count, 5))])
+    list(islice(resumed, count // 2))
+    resumed.load_state_dict(resumed.state_dict())
+    assert sum(1 for _ in resumed) == count - count // 2
+    assert (resumed.progress().sources, resumed.progress().pack) == (
+        unbroken.progress().sources,
+        unbroken.progress().pack,
+    )
 
 
 @pytest.mark.parametrize("buffer_size", [1, 7, 20, 1000])

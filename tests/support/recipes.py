@@ -12,10 +12,12 @@ from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
 from tests.support.data import load, write_shards
+from tests.support.tokens import by_words
 
 EVERYTHING = {"pipeline", "lanes", "files", "weights"}
 KINDS = ["jsonl", "jsonl", "parquet", "parquet", "csv", "arrow", "feather.arrow", "jsonl.gz", "jsonl.zst", "generator"]
 FEATURES = datasets.Features(id=datasets.Value("int64"))
+PADDING = -1
 _PARTS = 64  # a token or an output is a source row's id, which of its parts it is, and how many there are
 
 
@@ -63,25 +65,34 @@ class Recipe:
     moduli: tuple = ()  # a filter drops the multiples of each
     filters_first: bool = False
     batch_size: int = 0  # of a map that keeps its rows
-    outputs: str = ""  # "pack" or "resize" give a source row several
+    outputs: str = ""  # "pack", "best_fit" or "resize" give a source row several
     size: int = 6
     shuffles_outputs: bool = False
     lanes: int = 1
+    mixes_by: str = ""  # "rows" or "tokens" use rs.mix, in which the weights then move to equal ones
+    tokenizes: bool = False
 
     def stream(self, corpus, **options):
         parts = [self._prepared(corpus.load(source, files)) for source, files in enumerate(self.files) if files]
         weights = [weight for weight, files in zip(self.weights or (), self.files) if files]
-        if len(parts) == 1:
-            (dataset,) = parts
-        elif weights:
-            weights = [weight / sum(weights) for weight in weights]
-            dataset = interleave_datasets(parts, weights, 3, stopping_strategy="all_exhausted_without_replacement")
+        if self.mixes_by:
+            stream = self._mixed(corpus, options)
         else:
-            dataset = concatenate_datasets(parts)
-        stream = rs.resumable(dataset, lanes=self.lanes, **options)
-        stream = stream.repeat(self.laps) if self.laps_around_all and self.laps > 1 else stream
+            stream = rs.resumable(_joined(parts, weights), lanes=self.lanes, **options)
+            stream = stream.repeat(self.laps) if self.laps_around_all and self.laps > 1 else stream
         stream = self._shuffled(stream) if not self.shuffles_each else stream
         return self._finished(stream if self.filters_first else self._filtered(stream))
+
+    def _mixed(self, corpus, options):
+        once, sources = replace(self, laps=1), {}
+        for source, files in enumerate(self.files):
+            if files:
+                stream = rs.resumable(once._prepared(corpus.load(source, files)), **options)
+                sources[str(source)] = stream.map(lambda row: {"weighed": [0] * (row["id"] % 4 + 1)})
+        weights = {name: (self.weights or (1, 1, 1))[int(name)] for name in sources}
+        schedule = rs.Schedule({0: weights, 150: dict.fromkeys(sources, 1)}, ramp=self.laps_around_all)
+        stream = rs.mix(sources, schedule, by=self.mixes_by, column="weighed", max_epochs=self.laps, lanes=self.lanes)
+        return stream.remove_columns("weighed")
 
     def _prepared(self, dataset):
         dataset = self._filtered(dataset) if self.filters_first else dataset
@@ -105,13 +116,29 @@ class Recipe:
             stream = stream.map(_resized, batched=True, batch_size=self.size, remove_columns="id")
         else:
             parts = (lambda row: 6 * (1 + row % 2)) if self.outputs else (lambda row: 1)
-            stream = stream.map(lambda row: {"input_ids": _tokens(row["id"], parts(row["id"]))})
-            stream = stream.pack(self.size) if self.outputs else stream
+            if self.tokenizes:
+                stream = stream.map(lambda row: {"text": " ".join(map(str, _tokens(row["id"], parts(row["id"]))))})
+                stream = stream.tokenize(by_words)
+            else:
+                stream = stream.map(lambda row: {"input_ids": _tokens(row["id"], parts(row["id"]))})
+            if self.outputs == "best_fit":
+                stream = stream.pack(self.size + 7, strategy="best_fit", window=4, pad_token_id=PADDING)
+            elif self.outputs:
+                stream = stream.pack(self.size)
         return stream.shuffle(seed=1, buffer_size=9) if self.shuffles_outputs else stream
 
     def rows(self, corpus):
         used = [row for source, files in enumerate(self.files) for file in files for row in corpus.rows[source][file]]
         return {row for row in used if all(row % each for each in self.moduli)}
+
+
+def _joined(parts, weights):
+    if len(parts) == 1:
+        return parts[0]
+    if not weights:
+        return concatenate_datasets(parts)
+    weights = [weight / sum(weights) for weight in weights]
+    return interleave_datasets(parts, weights, 3, stopping_strategy="all_exhausted_without_replacement")
 
 
 def _tokens(row, parts):
@@ -144,8 +171,11 @@ def _edits(recipe, rng):
         {"moduli": tuple(rng.sample([3, 4, 5, 7], rng.randint(0, 2)))},
         {"moduli": (rng.choice([3, 5]),), "filters_first": rng.random() < 0.5},
         {"batch_size": rng.choice([0, 4, 25])},
-        {"outputs": rng.choice(["", "pack", "resize"]), "size": rng.choice([2, 3, 6])},
+        {"outputs": rng.choice(["", "pack", "best_fit", "resize"]), "size": rng.choice([2, 3, 6])},
         {"shuffles_outputs": recipe.laps == 1 and rng.random() < 0.5},
+        {"mixes_by": rng.choice(["", "rows", "tokens"])},
+        {"mixes_by": rng.choice(["rows", "tokens"])},
+        {"tokenizes": rng.random() < 0.7},
         {"laps_around_all": rng.random() < 0.5},
         {"lanes": rng.choice([1, 2, 3, 4, 8])},
         {"lanes": rng.choice([1, 2, 3, 4, 8])},
@@ -164,7 +194,7 @@ def random_recipe(rng):
 
 def used_up(outputs):
     """How often all the parts of each source row are among `outputs`, and how many rows have only some there."""
-    counts = Counter(int(token) for tokens in outputs for token in tokens)
+    counts = Counter(int(token) for tokens in outputs for token in tokens if token != PADDING)
     whole, partly = Counter(), 0
     for row, parts in {(token // _PARTS**2, token % _PARTS) for token in counts}:
         found = [counts[part_of(row, index, parts)] for index in range(parts)]

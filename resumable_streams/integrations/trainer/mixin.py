@@ -133,7 +133,7 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
         run = stream.run.with_seed(seed, lanes)
         ranks = self._data_parallel_ranks
         loader = ResumableLoader(
-            ResumableStream(run, stream.place),
+            ResumableStream(run, stream.place, stream.row_type),
             self._train_batch_size,
             args.dataloader_num_workers,
             collator,
@@ -247,4 +247,8 @@ class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
         if self._feed is not None and "loss" in logs:
             progress, self.state.epoch = self._feed.loader.progress(), self._feed.epochs_done()
             logs.update(data_rows=progress.rows, data_share=round(progress.share, 6))
+            for name, source in progress.sources.items():
+                logs.update({f"data_{field}/{name}": value for field, value in source._asdict().items()})
+            if progress.pack.packed:
+                logs.update({f"data_tokens_{field}": value for field, value in progress.pack._asdict().items()})
         super().log(logs, *args, **kwargs)

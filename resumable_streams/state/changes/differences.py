@@ -11,10 +11,11 @@ from ...sources.files import Files
 from ...sources.span_reader import SpanAnchor
 from ...stages.concat import Concat
 from ...stages.interleave import Interleave
+from ...stages.schedule import Schedule
 from ...stages.shard_by_row import ShardByRow
 from ...stages.shuffle import Shuffle
 from .matching import Match, Matching
-from .sources import SavedSource, Source
+from .sources import SavedSource, Source, mixes_above
 from .wording import arguments_of, call_of, changed_arguments, mixes_by_size, name_of, some
 
 CHANGES = ("pipeline", "lanes", "files", "weights")
@@ -27,9 +28,12 @@ class Difference(NamedTuple):
     only_warns: bool = False
     """Whether the run goes on at the saved position if it is not allowed."""
     hint: str = ""
+    is_ahead: bool = False
+    """Whether it concerns only what is still to come, and so needs no `allow=`."""
 
 
-def differences_in(matching: Matching, open_files: Sequence[SpanAnchor]) -> list[Difference]:
+def differences_in(matching: Matching, open_files: Sequence[SpanAnchor], scheduled: float) -> list[Difference]:
+    """`scheduled` is how far the saved run had come on its schedule."""
     kept = [(match, match.saved) for match in matching.matches if match.saved and not match.saved.absent]
     found = [each for match, saved in kept for each in _in_stages(saved, match.source)]
     for match, saved in kept:
@@ -39,7 +43,8 @@ def differences_in(matching: Matching, open_files: Sequence[SpanAnchor]) -> list
     found += [*joined, *(Difference(text, ("files", "pipeline")) for text in left)]
     if not joined and not left:
         found += [each for match, saved in kept for each in _in_weights(saved, match.source)]
-    if all(each.only_warns for each in found):
+    found += [each for match, saved in kept for each in _in_mixes(saved, match.source, scheduled, bool(joined or left))]
+    if all(each.only_warns or each.is_ahead for each in found):
         if any(saved.path != match.source.path for match, saved in kept):
             found.append(Difference("the sources are in another order", ("files", "pipeline")))
         elif any(_shape(saved) != _shape(match.source) for match, saved in kept):
@@ -108,6 +113,26 @@ def _in_weights(saved: Source, present: Source) -> Iterator[Difference]:
             yield Difference(f"the mixture's weights were {old['weights']} and are {new['weights']} now", ("weights",))
 
 
+def _in_mixes(saved: Source, present: Source, scheduled: float, has_other_sources: bool) -> Iterator[Difference]:
+    for (old, name), (new, new_name) in zip(mixes_above(saved), mixes_above(present)):
+        if name != new_name:
+            yield Difference(f"source {name!r} is named {new_name!r} now")
+            continue
+        before, now = (mix["max_epochs"][mix["names"].index(name)] for mix in (old, new))
+        if before != now:
+            yield Difference(f"max_epochs of {name!r} was {before} and is {now} now", ("weights", "pipeline"))
+        one, other = Schedule.of(old["schedule"]), Schedule.of(new["schedule"])
+        if one.saved() == other.saved() or has_other_sources or old["names"] != new["names"]:
+            continue
+        if (count := one.first_difference(other)) >= scheduled:
+            yield Difference("the schedule differs from here on", (), is_ahead=True)
+        elif len(one.points) == len(other.points) == 1:
+            yield Difference(f"the mix's weights were {one.points[0]} and are {other.points[0]} now", ("weights",))
+        else:
+            text = f"the schedule differs from {count:,.0f} {old['by']} on, and the run has had {scheduled:,.0f}"
+            yield Difference(text, ("weights",))
+
+
 def _joined(match: Match, open_files: Sequence[SpanAnchor]) -> Iterator[Difference]:
     if match.saved is None:
         yield Difference(f"{match.source.title} is a new source", ("files", "pipeline"))
@@ -170,7 +195,8 @@ def _in_files(match: Match, saved: SavedSource, open_files: Sequence[SpanAnchor]
 
 
 def refuse_unless_allowed(differences: list[Difference], allow: Collection[str]) -> None:
-    refused = [each for each in differences if not each.only_warns and not set(each.allowed_by) & set(allow)]
+    binding = [each for each in differences if not (each.only_warns or each.is_ahead)]
+    refused = [each for each in binding if not set(each.allowed_by) & set(allow)]
     if not refused:
         return
     needed = {*allow, *(each.allowed_by[0] for each in refused if len(each.allowed_by) == 1)}

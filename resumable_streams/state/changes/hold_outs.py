@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from ...core.description import Description
 from ...core.node import Node, is_random, walk
+from ...core.plan import digest
 from ...core.rules import Rules
 from ...errors import DataChangedError, StateMismatchError
 from ...sources.files import Files, FilesResolved
@@ -98,6 +99,11 @@ def _check_options(saved: Source, present: Source) -> None:
     before, now = saved.description.get("glimpse"), present.description.get("glimpse", {})
     if before and "order" in now and before.get("order") != now["order"] and before["content"] != now["content"]:
         raise _other_items("is in another order than when this state was saved")
+    if "num_shards" in old and "num_shards" in new and old != new:
+        raise StateMismatchError(
+            f"The iterable had {old['num_shards']} shards when this state was saved and has {new['num_shards']} now. "
+            "Only it can read the states of those shards, so no allow= permits that. Restore num_shards."
+        )
     if old != new:
         raise StateMismatchError(
             f"{some(changed_arguments('load_dataset', old, new))}. That decides which records of {saved.title} "
@@ -132,9 +138,9 @@ def _check_same_below(match: Match, node: Node, saved: Description, manifest: Ma
     shapes = [
         (each["kind"], arguments_of(each), each.get("function"), len(each.get("from", []))) for each in (saved, present)
     ]
-    if shapes[0] != shapes[1] or (
-        saved.get("weights") != present.get("weights") and "rows" not in saved.get("facts", {})
-    ):
+    has_other_weights = saved.get("weights") != present.get("weights") and "rows" not in saved.get("facts", {})
+    mixes = [digest([each.get(key) for key in ("names", "schedule", "max_epochs")]) for each in (saved, present)]
+    if shapes[0] != shapes[1] or has_other_weights or mixes[0] != mixes[1]:
         changes = changed_arguments(call_of(present), arguments_of(saved), arguments_of(present))
         is_edited = changes and shapes[0][0] == shapes[1][0] and shapes[0][2] == shapes[1][2]
         change = some(changes) if is_edited else f"{call_of(present)} stands where {call_of(saved)} stood"

@@ -88,28 +88,51 @@ def _absent(lanes: Mapping[int, LaneSnapshot]) -> list[SavedSource]:
     for number, lane in lanes.items():
         for entry in lane.inherited.absent:
             description = entry.description
-            found.setdefault((digest(description), entry.copy), SavedSource(description)).absent[number] = entry
+            source = found.setdefault((digest(description), entry.copy), SavedSource(description, name=entry.name))
+            source.absent[number] = entry
     return list(found.values())
 
 
 def _pair(matching: Matching, manifest: Mapping[str, str]) -> None:
-    """Identical data pairs first, then data that shares files. Among equals, the stages above decide."""
+    """Data with the same name pairs first, then identical data, then data that shares files.
+
+    Among equals, the stages above decide.
+    """
     scored = []
     for new, match in enumerate(matching.matches):
         for old, saved in enumerate(matching.saved):
             if not saved.description.get("is_part") and (score := shared_data(match.node, saved.description, manifest)):
-                scored.append((-score, bool(saved.absent), -_likeness(match.source, saved), abs(new - old), new, old))
+                has_its_name = bool(saved.name) and saved.name == match.source.name
+                if has_its_name or not (saved.name or match.source.name) or _may_be_renamed(match, saved, score):
+                    rank = (not (has_its_name and score > SAME_FOLDER), -score, not has_its_name, bool(saved.absent))
+                    scored.append((*rank, -_likeness(match.source, saved), abs(new - old), new, old))
     for *_, new, old in sorted(scored):
         if matching.matches[new].saved is None and not matching.match_of(matching.saved[old]):
             matching.matches[new].saved = matching.saved[old]
-    if len(matching.matches) == len(matching.in_plan) == 1 and matching.matches[0].saved is None:
-        (match,), (saved,) = matching.matches, matching.in_plan
-        if _may_be_the_same(match.source.description, saved):
-            match.saved = saved
+    for match in (each for each in matching.matches if each.saved is None):
+        name = match.source.name
+        present = [each for each in matching.matches if each.source.name == name]
+        earlier = [each for each in matching.in_plan if each.name == name]
+        is_the_only_one = len(present) == len(earlier) == 1 and not matching.match_of(earlier[0])
+        if is_the_only_one and _may_be_the_same(match.source.description, earlier[0]):
+            match.saved = earlier[0]
+
+
+def _may_be_renamed(match: Match, saved: SavedSource, score: float) -> bool:
+    """Map-style data and generators can look alike and be different, so there two names mean two sources."""
+    if not (saved.name and match.source.name):
+        return True
+    sources = sources_of(saved.description)
+    has_files = all("files" in each and each["files"]["root"] for each in sources)
+    glimpses = [each.get("glimpse") for each in sources]
+    has_same_items = all(glimpses) and glimpses == [
+        each.get("glimpse") for each in sources_of(match.source.description)
+    ]
+    return score > SAME_FOLDER and (has_files or has_same_items)
 
 
 def _may_be_the_same(present: Description, saved: SavedSource) -> bool:
-    """For the only source of both plans, when no data is known to be in both."""
+    """For the only source with its name, or with none, in both plans, when no data is known to be in both."""
     if "files" in present and "files" in saved.description:
         is_in_its_place = present["files"]["root"] == saved.description["files"]["root"]
         return present["format"] == saved.description["format"] and (saved.shards is None or is_in_its_place)
@@ -199,6 +222,11 @@ def claim_files(matching: Matching, manifest: Mapping[str, str]) -> None:
                 places = node.files.places(match.earlier or [])
             elif len(taken) > len(node.files.shards) or "files" not in saved.description:
                 continue
+            elif saved.name and match.source.name not in ("", saved.name) and (other := matching.match_of(saved)):
+                places = _places_by_path(node.files, saved, manifest)
+                # Two names can read the same files, through other filters. Then each has a place of its own.
+                kept = other.node.files.places(other.earlier or []) if isinstance(other.node, Files) else []
+                places = [None if each in taken or stays is not None else each for each, stays in zip(places, kept)]
             else:
                 places = [None if each in taken else each for each in _places_by_path(node.files, saved, manifest)]
             if saved is match.saved or not taken.issuperset(places):

@@ -157,7 +157,8 @@ class Remainder:
         entry = entry or NO_ENTRY
         done = Bits.parse(portion.done).union(entry.done).since(portion.row)
         self.partly_used += entry.begun.since(portion.row).without(done).size
-        return portion.but(done=done.text(), reach=max(portion.reach, done.stop if portion.order else entry.reach))
+        reach = max(portion.reach, done.stop if portion.order else entry.reach)
+        return portion.but(done=done.text(), reach=reach, row_bytes=entry.row_bytes or portion.row_bytes)
 
 
 def portions_in(inherited: Pass, node: Node) -> list[Portion]:

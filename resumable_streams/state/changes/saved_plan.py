@@ -15,11 +15,16 @@ from ...stages.concat import Concat
 from ...stages.convert import Convert
 from ...stages.interleave import Interleave
 from ...stages.map import Map
+from ...stages.mix import Mix
+from ...stages.mix_source import Unit
+from ...stages.mixture import Mixture
 from ...stages.repeat import Repeat
+from ...stages.schedule import Schedule
 from ...stages.select import Select
 from ...stages.shard_by_row import ShardByRow
 from ...stages.shuffle import Shuffle
 from ...stages.take_in_order import TakeInOrder
+from ...stages.tokenize import Tokenize
 from ...storage.settings import Shard, Store
 from ...storage.stream import codec_by_name
 from ..version1.changed_files import ChangedFiles
@@ -61,6 +66,10 @@ class Unknown(Map):
     stands_for: str
 
 
+class Untokenized(Convert):
+    """Stands for `tokenize`, whose positions are its parent's."""
+
+
 def _reader_that_left(saved: Description) -> Reader:
     """It knows only how the files were divided among the lanes."""
     learned: Any = saved.get("facts", {}).get("format", {})
@@ -69,7 +78,7 @@ def _reader_that_left(saved: Description) -> Reader:
 
     class Left(Reader):
         name = saved["format"]
-        seeks = name != "replay"
+        seeks = name not in ("replay", "iterable")
         offsets_are_bytes = name in ("jsonl", "text")
         binary = name in ("parquet", "arrow", "webdataset")
 
@@ -99,7 +108,7 @@ class SavedPlan:
     def can_run(self, node: Node) -> bool:
         """Whether `node` gives the rows that it gave in the saved run, as long as it meets no file that is gone."""
         below = list(walk(node))
-        if any(isinstance(each, Unknown) or id(each) in self._cannot_run for each in below):
+        if any(isinstance(each, (Unknown, Untokenized)) or id(each) in self._cannot_run for each in below):
             return False
         # A description does not have the casts and decoders, which can skip rows too.
         skips = any(isinstance(each, Files) and each.reader.skip_bad for each in below)
@@ -117,7 +126,7 @@ class SavedPlan:
         parents = tuple(self._node(each, (*path, index), inside) for index, each in enumerate(saved.get("from", [])))
         if "files" in saved:
             node: Node = self._files(saved, inside or source)
-        elif twin and not isinstance(twin, Interleave):
+        elif twin and not isinstance(twin, Mixture):
             node = replace(twin, parents=parents)
         else:
             node = _stage(saved, parents)
@@ -160,6 +169,16 @@ def _stage(saved: Description, parents: tuple[Node, ...]) -> Node:
             weights = tuple(saved["weights"]) if "seed" in given and not by_size else None
             strategy, seed = given["stopping_strategy"], given.get("seed")
             return Interleave(parents=parents, strategy=strategy, seed=seed, probabilities=weights, by_size=by_size)
+        case Mix.kind:
+            return Mix(
+                parents=parents,
+                names=tuple(saved["names"]),
+                schedule=Schedule.of(saved["schedule"]),
+                unit=Unit(given["by"], given["column"]),
+                max_epochs=tuple(saved["max_epochs"]),
+            )
+        case Tokenize.kind:
+            return Untokenized(parents=parents, transform=list)
         case Concat.kind:
             return Concat(parents=parents)
         case Repeat.kind:

@@ -12,6 +12,7 @@ from ...stages.convert import Convert
 from ...stages.group import Group
 from ...stages.interleave import Interleave
 from ...stages.map import Map
+from ...stages.mix import Mix
 from ...stages.select import Select
 from ...stages.shard_by_row import ShardByRow
 from ...stages.take_in_order import TakeInOrder
@@ -31,6 +32,8 @@ class Source:
     path: Path = ()
     branches: tuple[int, ...] = ()
     """As in `Route`."""
+    name: str = ""
+    """Its name in the nearest `rs.mix` above it."""
 
     @property
     def kind(self) -> str:
@@ -39,7 +42,7 @@ class Source:
     @property
     def title(self) -> str:
         """For messages."""
-        return title_of(self.description)
+        return f"{self.name!r} ({title_of(self.description)})" if self.name else title_of(self.description)
 
 
 @dataclass(eq=False)
@@ -61,11 +64,17 @@ class SavedSource(Source):
         return (sources_of(self.description)[0] if is_split else self.description).get("files")
 
 
+def mixes_above(source: Source) -> list[tuple[Description, str]]:
+    """Each `rs.mix` that its rows go through, with their name there."""
+    places = zip(source.above, reversed(source.path))
+    return [(stage, stage["names"][index]) for stage, index in places if stage["kind"] == Mix.kind]
+
+
 def title_of(description: Description) -> str:
     if "files" in description:
         files = description["files"]
         if not files["root"]:
-            return "a generator"
+            return "an iterable" if description["format"] == "iterable" else "a generator"
         first = unpack(files["list"])[0].name if "list" in files and files["count"] else "*"
         return files["root"] + first + (f" ({files['count']:,} files)" if files["count"] != 1 else "")
     if "items" in description:
@@ -90,16 +99,17 @@ def _sources(node: Source) -> Iterator[Source]:
     if counts_rows(description) or "files" in description or "items" in description:
         yield node
         return
-    branches = node.kind in (Interleave.kind, Concat.kind, ShardByRow.kind, TakeInOrder.kind)
+    branches = node.kind in (Mix.kind, Interleave.kind, Concat.kind, ShardByRow.kind, TakeInOrder.kind)
     for index, parent in enumerate(description.get("from", [])):
         below = (*node.branches, index) if branches else node.branches
-        yield from _sources(Source(parent, (description, *node.above), (*node.path, index), below))
+        name = description["names"][index] if node.kind == Mix.kind else node.name
+        yield from _sources(Source(parent, (description, *node.above), (*node.path, index), below, name))
 
 
 def described(node: Node) -> tuple[Node, list[Convert]]:
     """The first node from `node` down that a description has, and the conversions above it, lowest first."""
     hidden: list[Convert] = []
-    while isinstance(node, Convert) and not node.columns:
+    while isinstance(node, Convert) and not node.is_described:
         hidden.insert(0, node)
         node = node.parent
     return node, hidden

@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from ...core.counters import total
 from ...core.description import Description
 from ...core.inheritance import Absent, Inheritance
 from ...core.plan import Plan, digest
 from ...core.portion import Portion
 from ...core.randomness import key_of
 from ...sources.files import Files
+from ..counts import counts_in
 from ..lane_snapshot import LaneSnapshot
-from ..progress import counts_in
 from ..snapshot import Snapshot
 from .bequest import Bequest, Heir
+from .counting_on import carried, outermost_mix, scheduled
 from .laps import laps_of, times_of
 from .matching import Claim, Match, Matching
 from .recovery import Recovery
@@ -55,6 +57,11 @@ class Takeover:
         absent = self._absent(passes, new)
         counts = counts_in(self._description, [saved.lanes[number] for number in old])
         rows = sum(saved.lanes[number].rows for number in old)
+        before = [saved.lanes[number] for number in old]
+        counters = [carried(lane, self._description, self._plan.description, self._matching) for lane in before]
+        count = self._scheduled([lane._replace(counters=each) for lane, each in zip(before, counters)])
+        if len(old) != len(new):
+            counters = [total(counters, 1 / len(new))] * len(new)
         return {
             number: LaneSnapshot(
                 saved.lanes[number].rows if len(old) == len(new) else len(range(index, rows, len(new))),
@@ -62,18 +69,24 @@ class Takeover:
                     changes=changes,
                     passes=deal.passes[index],
                     laps=deal.table.laps,
-                    takes={name: len(range(index, count, len(new))) for name, count in deal.takes.items()},
+                    takes={name: len(range(index, owed, len(new))) for name, owed in deal.takes.items()},
                     indices=deal.indices,
+                    scheduled=count,
                     absent=absent[index],
-                    bad_rows=0 if index else counts.bad_rows,
-                    bad_files=0 if index else counts.bad_files,
+                    bad_rows=0 if index else round(counts.bad_rows),
+                    bad_files=0 if index else round(counts.bad_files),
                 ),
+                counters=counters[index],
             )
             for index, number in enumerate(new)
         }
 
+    def _scheduled(self, lanes: Sequence[LaneSnapshot]) -> float:
+        mix = outermost_mix(self._plan.description)
+        return scheduled(self._description, lanes, self._saved.plan.lanes, mix["by"]) if mix and lanes else 0.0
+
     def _reading(self, number: int) -> Reading:
-        lane, (_, position, trail, _) = self._saved.lane(number), self._saved.lanes[number]
+        lane, (_, position, trail, *_) = self._saved.lane(number), self._saved.lanes[number]
         ledger = trail.whole() if trail else self.recovery.ledger(self._saved.plan.root, lane, position)
         return Reading(lane, position, ledger)
 
@@ -111,7 +124,7 @@ class Takeover:
             if left := leaving(source, found, self._matching, knows_all_lanes=len(lanes) == self._plan.lanes):
                 name = digest(left.description)
                 for index, own in enumerate(entries):
-                    own.append(absent_entry(left, copies[name], index, len(lanes)))
+                    own.append(absent_entry(left, source.name, copies[name], index, len(lanes)))
                 copies[name] += 1
                 if left.files:
                     self.absent_files[left.files.digest] = left.files.packed

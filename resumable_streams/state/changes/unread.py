@@ -160,7 +160,7 @@ def is_untouched(portion: Portion) -> bool:
     return not (portion.is_begun or portion.share or portion.outer or portion.order)
 
 
-def absent_entry(source: Leaving, copy: int, lane: int, lanes: int) -> Absent:
+def absent_entry(source: Leaving, name: str, copy: int, lane: int, lanes: int) -> Absent:
     """The part that one of `lanes` keeps."""
     passes = [
         [
@@ -171,4 +171,4 @@ def absent_entry(source: Leaving, copy: int, lane: int, lanes: int) -> Absent:
         ]
         for rests in source.rests
     ]
-    return Absent(source=dict(source.description), passes=passes, copy=copy)
+    return Absent(source=dict(source.description), passes=passes, copy=copy, name=name)

@@ -4,12 +4,14 @@ from ...core.description import Description
 from ...stages.convert import Convert
 from ...stages.interleave import Interleave
 from ...stages.map import Filter, Map
+from ...stages.mix import Mix
 from ...stages.pack import Pack
 from ...stages.shuffle import Shuffle
 
 _NOT_ARGUMENTS = {
     *("kind", "facts", "from", "is_part"),
-    *("files", "features", "skips", "glimpse", "weights", "by_size", "function"),  # what `Node.metadata` gives
+    # What `Node.metadata` gives:
+    *("files", "features", "skips", "glimpse", "weights", "by_size", "function", "names", "schedule", "max_epochs"),
 }
 _NAMES = {
     "interleave": "interleave_datasets",
@@ -21,6 +23,7 @@ _NAMES = {
 _SHOWN = {
     Shuffle.kind: ("seed", "buffer_size"),
     Pack.kind: ("length",),
+    Mix.kind: ("by",),
     "repeat": ("num_times",),
     "take": ("count",),
     "batch_by_column": ("by_column",),

@@ -1,0 +1,58 @@
+"""A lane's counters of the rows and tokens that it has handed on: by source of a mix, and for `pack`.
+
+Stages do not count. They mark a row's origin as `Counted`, and the top of the lane adds up the marks. So a row that is
+read ahead, dropped by a later filter or built again on a resume is not counted.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from weakref import WeakKeyDictionary
+
+from .origins import Counted, Divided, Numbered, Origin, Part
+
+Counters = Mapping[str, tuple[float, float]]
+"""Rows and tokens by counter. A document of which half is in a packed row counts as half a row."""
+Amounts = Sequence[tuple[str, float, float]]
+"""What one row adds: counters, each with rows and tokens."""
+
+SOURCE = "source "  # and the name of a source of the outermost mix
+INNER_SOURCE = "inner source "  # and the name of a source of a mix within a mix
+TOKENIZED, PACKED, PADDED, CUT, DROPPED = "tokenized", "packed", "padded", "cut", "dropped"
+NONE = (0.0, 0.0)
+
+# A batch of 1,000 rows can have as many outputs, and each of those would add it up again.
+_of_divided: WeakKeyDictionary[Divided, Counters] = WeakKeyDictionary()
+
+
+def amounts_of(origin: Origin) -> Amounts:
+    if isinstance(origin, Counted):
+        return [(origin.counter, origin.rows, origin.tokens), *amounts_of(origin.inner)]
+    if isinstance(origin, list):
+        return [amount for each in origin for amount in amounts_of(each)]
+    if isinstance(origin, Numbered):
+        return amounts_of(origin.inner)
+    if not isinstance(origin, Part):
+        return ()
+    whole, size = origin
+    if size == whole.size:
+        return amounts_of(whole.origin)
+    if whole not in _of_divided:
+        _of_divided[whole] = added({}, [amounts_of(whole.origin)])
+    return [
+        (name, rows * size / whole.size, tokens * size / whole.size)
+        for name, (rows, tokens) in _of_divided[whole].items()
+    ]
+
+
+def added(counters: Counters, of_rows: Iterable[Amounts]) -> Counters:
+    sums = dict(counters)
+    for amounts in of_rows:
+        for name, rows, tokens in amounts:
+            before = sums.get(name, NONE)
+            sums[name] = (before[0] + rows, before[1] + tokens)
+    return sums
+
+
+def total(several: Iterable[Counters], scale: float = 1.0) -> Counters:
+    return added(
+        {}, ([(name, rows * scale, tokens * scale) for name, (rows, tokens) in each.items()] for each in several)
+    )

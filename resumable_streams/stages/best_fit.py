@@ -1,0 +1,147 @@
+"""`pack(strategy="best_fit")`: no document that fits a row is cut."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from ..core.block import Block, resume
+from ..core.cursor import Cursor
+from ..core.description import Settings
+from ..core.lane import Lane
+from ..core.origins import Origin
+from ..core.position import START, Position, at
+from ..core.randomness import key_of, stratified_permutation
+from .documents import Fragment
+from .pack import Pack, PackAnchor
+
+_WINDOW_TOKENS = 1 << 18
+_FEWEST_ROWS = 64
+
+
+def default_window(length: int) -> int:
+    return max(_FEWEST_ROWS, _WINDOW_TOKENS // length)
+
+
+class BestFitAnchor(PackAnchor):
+    row: int
+    """How many documents come before this window."""
+
+
+class Bins:
+    """Rows that are being filled. Each fragment goes into the fullest row that has room for it."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self.rows: list[list[int]] = []
+        """The numbers of the documents whose last fragments each row has."""
+        self._room: list[tuple[int, int]] = []  # sorted: a row's free tokens, and its number
+
+    def has_room(self, size: int) -> bool:
+        return bool(self._room) and self._room[-1][0] >= size
+
+    def add(self, document: int, size: int) -> None:
+        if self.has_room(size):
+            room, row = self._room.pop(bisect_left(self._room, (size, 0)))
+        else:
+            room, row = self._length, len(self.rows)
+            self.rows.append([])
+        self.rows[row].append(document)
+        if room > size:
+            insort(self._room, (room - size, row))
+
+    def add_longest_first(self, sizes: Sequence[int]) -> None:
+        for document in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+            if sizes[document]:
+                self.add(document, sizes[document])
+
+
+def last_fragment(size: int, length: int) -> int:
+    """A long document fills whole rows first, and only the rest of it shares one."""
+    return size and (size - 1) % length + 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BestFit(Pack):
+    """Its blocks are windows of packed rows."""
+
+    window: int
+    """About how many rows are packed together."""
+
+    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
+        anchor = cast(BestFitAnchor | None, position["at"]) or BestFitAnchor(parent=START, row=0)
+        parent = self.parent.cursor(lane, anchor["parent"])
+        return self._reading_ahead(resume(self._windows(lane, parent, anchor), position, lane), parent)
+
+    def _reading_ahead(self, windows: Iterator[Block], parent: Cursor) -> Iterator[Block]:
+        """Fill the next window as this one drains, so that no step waits for a whole window."""
+        for window in windows:
+            documents, rows, _ = window.start.get("of", (0, 1, 0))
+            for handed_on, part in enumerate(window.slices(1)):
+                parent.read_ahead(documents * handed_on // max(1, rows))
+                yield part
+
+    def _windows(self, lane: Lane, parent: Cursor, anchor: BestFitAnchor) -> Iterator[Block]:
+        while parent.ready():
+            start: BestFitAnchor = {**anchor, "parent": parent.position()}
+            documents, bins, dropped = self._fill(lane, parent, is_first=not anchor["row"])
+            rows = self._rows(documents, bins, self.key(lane, lane.identity, start["row"]))
+            dropped += anchor.get("dropped", 0)
+            anchor = BestFitAnchor(parent=parent.position(), row=start["row"] + len(documents))
+            if not rows:
+                anchor["dropped"] = dropped
+            packed = [self.packing.row(fragments, 0 if number else dropped) for number, fragments in enumerate(rows)]
+            # Other lengths would give other rows, even if as many.
+            shape = [len(documents), len(rows), key_of(*map(len, documents)) >> 32]
+            origins: list[Origin] = [origin for _, origin in packed]
+            yield Block([row for row, _ in packed], origins, {"at": start, "of": shape}, at(anchor))
+        position = at({**anchor, "parent": parent.position()})
+        yield Block([], [], position, position)
+
+    def _fill(self, lane: Lane, parent: Cursor, *, is_first: bool) -> tuple[list[Fragment], Bins, int]:
+        """The window's documents, their places, and the number of dropped tokens."""
+        packing, length = self.packing, self.packing.length
+        documents: list[Fragment] = []
+        bins, dropped = Bins(length), 0
+
+        def look() -> tuple[Fragment, int]:
+            return packing.document(parent.look(1)[0], parent.look_at_origins(1)[0])
+
+        def take(document: Fragment, lost: int) -> int:
+            nonlocal dropped
+            if not len(document):
+                lane.tally.dropped(parent.look_at_origins(1))
+            parent.advance(1)
+            documents.append(document)
+            dropped += lost
+            return max(1, len(document) + lost)
+
+        first_row, size = parent.look(1)[0], 0
+        while size < self.window * length and parent.ready():
+            size += take(*look())
+        if is_first:
+            packing.warn_of_lost_masks(first_row)
+        bins.add_longest_first([last_fragment(len(each), length) for each in documents])
+        # The last row would be half empty on average, so the next documents join for as long as they fit.
+        while parent.ready() and 0 < len((found := look())[0]) <= length and bins.has_room(len(found[0])):
+            bins.add(len(documents), len(found[0]))
+            take(*found)
+        return documents, bins, dropped
+
+    def _rows(self, documents: list[Fragment], bins: Bins, key: int) -> list[list[Fragment]]:
+        """In a random order. A long document's rows stay together, so that a change finds few that are partly used."""
+        length, rows = self.packing.length, []
+        for number in stratified_permutation(key, len(bins.rows), 1).tolist():
+            last_fragments = []
+            for document in (documents[each] for each in sorted(bins.rows[number])):
+                *whole_rows, last = (document[start : start + length] for start in range(0, len(document), length))
+                rows += [[fragment] for fragment in whole_rows]
+                last_fragments.append(last)
+            rows.append(last_fragments)
+        return rows
+
+    def arguments(self) -> Settings:
+        return {**super().arguments(), "strategy": "best_fit", "window": self.window}
+
+    def explain(self, lanes: int) -> str | None:
+        return f"pack: a resume reads and packs one window of about {self.window:,} rows a lane again; two are held"

@@ -1,0 +1,159 @@
+"""One source of `rs.mix` in one lane: its laps, and the sizes of its rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import lru_cache
+from itertools import accumulate, repeat
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ..core.block import Row
+from ..core.cursor import Cursor
+from ..core.lane import Lane
+from ..core.node import Node
+from ..core.origins import Counted, Origin, error_at
+from ..core.position import START
+from ..core.randomness import key_of, permute
+from ..errors import ResumableError, logger
+from .mixture import SourcePlace
+
+_MOST_ROWS_AT_ONCE = 256
+_MOST_EMPTY_ROWS = 10_000
+_LAPS_LOGGED = 8  # and after those each power of 2
+
+
+class Unit(NamedTuple):
+    """What the weights of a mix count."""
+
+    by: Literal["rows", "tokens"]
+    column: str
+
+    def tokens_in(self, rows: Sequence[Row]) -> list[int]:
+        """For each row, up to the first that has no column of tokens and needs one."""
+        try:
+            return [len(row[self.column]) for row in rows]
+        except (KeyError, TypeError, IndexError):
+            counts = [self._tokens_in(row) for row in rows]
+        if self.by == "tokens":
+            counts = counts[: counts.index(None)]
+        return [count or 0 for count in counts]
+
+    def _tokens_in(self, row: Row) -> int | None:
+        try:
+            return len(row[self.column])
+        except (KeyError, TypeError, IndexError):
+            return None
+
+    def check(self, name: str, row: Row, origin: Origin) -> None:
+        if self.by == "rows":
+            return
+        if not isinstance(row, Mapping):
+            problem = f"gives a {type(row).__name__}. Give dicts, or arrays of tokens as tokens.reshape(-1, n) does"
+        elif self.column not in row:
+            problem = f"has only {list(row)}. Tokenize it, or pass column= to rs.mix"
+        elif self._tokens_in(row) is None or (len(row[self.column]) and np.ndim(row[self.column][0])):
+            problem = f"has {row[self.column]!r:.60} there. It must be a flat list"
+        else:
+            return
+        raise error_at(origin, f"the mix counts tokens in this column, and source {name!r} {problem}.", self.column)
+
+
+class SourceAnchor(SourcePlace):
+    ahead: float
+    """How far it was ahead of its share when the weights last changed, plus what it has given since."""
+    has_given: bool
+    """Whether it has given a row, or a token, in this lap."""
+
+
+@lru_cache(maxsize=256)
+def check_source(name: str, node: Node, unit: Unit) -> None:
+    """Raise unless the whole source has something to give. One lane cannot tell that from its share."""
+    with closing(Lane()) as lane:
+        cursor = node.cursor(lane)
+        for _ in range(_MOST_EMPTY_ROWS):
+            if not cursor.ready():
+                break
+            (row,), (origin,) = cursor.take(1)
+            unit.check(name, row, origin)
+            if unit.by == "rows" or unit.tokens_in([row])[0]:
+                return
+    found = "no rows" if unit.by == "rows" else f"no tokens in {unit.column!r} (in up to {_MOST_EMPTY_ROWS:,} rows)"
+    raise ResumableError(f"Source {name!r} of the mix has {found}. Check its files and filters, or leave it out.")
+
+
+class MixSource:
+    def __init__(
+        self, name: str, node: Node, unit: Unit, max_epochs: int | None, counter: str, lane: Lane, anchor: SourceAnchor
+    ) -> None:
+        self.name, self._node, self._unit, self._max_epochs, self._counter = name, node, unit, max_epochs, counter
+        self._lane, self._position, self._lap = lane, anchor["position"], anchor["lap"]
+        self.ahead, self._has_given = anchor["ahead"], anchor["has_given"]
+        self.has_left = anchor["closed"] or not self._may_read(self._lap)
+        self._cursor: Cursor | None = None
+        self._empty_laps, self._wanted, self._is_checked = 0, 2, False
+        self._rows: list[Row] = []
+        self.tokens: list[int] = []
+        self.sizes: list[int] = []
+        """Of the rows that `look` found, in the unit of the mix."""
+        # A row is due when the source's share reaches this far into it. Over the lanes that is the middle, so long
+        # rows are neither early nor late, and it differs between them, or all would draw the same source at once.
+        place = permute(key_of(name, lane.inherited.changes), np.array([lane.index]), lane.count)[0]
+        self._phase = (int(place) + 0.5) / lane.count
+
+    def anchor(self) -> SourceAnchor:
+        position = self._cursor.position() if self._cursor else self._position
+        return SourceAnchor(
+            position=position, lap=self._lap, closed=self.has_left, ahead=self.ahead, has_given=self._has_given
+        )
+
+    def open(self) -> Cursor:
+        self._cursor = self._cursor or self._node.cursor(self._lane.on_lap(self._lap), self._position)
+        return self._cursor
+
+    def look(self) -> bool:
+        """Find the next rows, on a new lap if need be. False if the source leaves the mix instead."""
+        while not self.open().ready():
+            self._end_lap()
+            if self.has_left:
+                return False
+        cursor = self.open()
+        self._rows = cursor.look(self._wanted)
+        self.tokens = self._unit.tokens_in(self._rows)
+        if not (self._is_checked and self.tokens):
+            self._unit.check(self.name, self._rows[0], cursor.look_at_origins(1)[0])
+            self._is_checked = True
+        self.sizes = self.tokens if self._unit.by == "tokens" else [1] * len(self._rows)
+        if not (self._has_given or self.sizes[0]):
+            check_source(self.name, self._node, self._unit)
+        return True
+
+    def due(self, weight: float) -> list[float]:
+        """For each row that `look` found: how much the mix will have given, since its weights changed, at its turn."""
+        before, phase = accumulate(self.sizes, initial=self.ahead), self._phase
+        return [(given + phase * size) / weight for given, size in zip(before, self.sizes)]
+
+    def take(self, count: int) -> tuple[Iterator[Row], Iterator[Origin]]:
+        cursor, sizes = self.open(), self.sizes[:count]
+        origins = map(Counted, cursor.look_at_origins(count), repeat(self._counter), self.tokens)
+        cursor.advance(count)
+        *_, self.ahead = accumulate(sizes, initial=self.ahead)
+        self._has_given = self._has_given or any(sizes)
+        self._wanted = min(_MOST_ROWS_AT_ONCE, 2 * count + 2)
+        return iter(self._rows), origins
+
+    def _may_read(self, lap: int) -> bool:
+        return self._max_epochs is None or lap < self._max_epochs
+
+    def _end_lap(self) -> None:
+        lane, lap = self._lane, self._lap
+        self._position, self._cursor = self.open().position(), None
+        self._empty_laps = 0 if self._has_given else self._empty_laps + 1
+        if not self._has_given and lap not in lane.inherited_laps:
+            check_source(self.name, self._node, self._unit)
+        self.has_left = not self._may_read(lap + 1) or lane.is_source_empty(lap, self._empty_laps)
+        if lane.index == 0 and (self.has_left or lap < _LAPS_LOGGED or not lap & lap + 1):
+            next_step = "leaves the mix" if self.has_left else "starts again"
+            logger.warning("Source %r has ended its epoch %d in lane 0, and %s.", self.name, lap + 1, next_step)
+        if not self.has_left:
+            self._position, self._lap, self._has_given = START, lap + 1, False

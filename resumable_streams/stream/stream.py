@@ -1,0 +1,265 @@
+"""The stages that can be added to a stream. Those that `datasets` has too take the same arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, NoReturn
+
+import datasets
+import numpy as np
+
+from ..core.block import Row
+from ..core.node import Node
+from ..errors import ResumableError
+from ..formats.columns import Columns
+from ..hf import column_changes
+from ..hf.formatting import formatted, tensor_format
+from ..hf.known_columns import features_summary
+from ..hf.table_maps import TensorBatch
+from ..stages import select
+from ..stages.convert import Convert, Transform
+from ..stages.documents import Packing
+from ..stages.encoders import encoder_for
+from ..stages.map import Batch, Filter, Map, batch_of, block_size
+from ..stages.mix import refuse_schedules
+from ..stages.repeat import Repeat
+from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
+from ..stages.take_in_order import take
+from ..stages.tokenize import TOKENS, Encoding, Tokenize
+from ..state.run import Run
+from ..state.shared import Epoch
+from .base import StatefulStream
+from .packing import IDS, features_of, pack
+from .row_type import RowType
+from .summary import summary_of
+
+
+class ResumableStream(StatefulStream):
+    """Made by `resumable` and `mix`. A stream that loads a state does what the saved one would have done next."""
+
+    def __init__(self, run: Run, place: tuple[int, int] | None, row_type: RowType = RowType()) -> None:  # noqa: B008
+        super().__init__(run, place)
+        self.row_type = row_type
+
+    @property
+    def features(self) -> Any:
+        """As in `datasets`: None if they are not known, as after a `map` without `features=`."""
+        return self.row_type.features and self.row_type.features.copy()
+
+    @property
+    def column_names(self) -> list[str] | None:
+        return None if self.row_type.features is None else list(self.row_type.features)
+
+    def map(
+        self,
+        function: Callable[..., Any] | None = None,
+        with_indices: bool = False,
+        input_columns: str | Sequence[str] | None = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        drop_last_batch: bool = False,
+        remove_columns: str | Sequence[str] | None = None,
+        features: Any = None,
+        fn_kwargs: Mapping[str, Any] | None = None,
+    ) -> "ResumableStream":
+        stage = Map(
+            parents=(self.run.plan.root,),
+            to_batch=self._to_batch,
+            function=function or dict,
+            size=block_size(batched, batch_size, function),
+            batched=batched,
+            with_indices=with_indices,
+            input_columns=_names(input_columns),
+            fn_kwargs=fn_kwargs or {},
+            drop_last_batch=drop_last_batch,
+            remove_columns=_names(remove_columns) or (),
+        )
+        return self._then(stage.over_all_lanes(), self.row_type.with_features(features))
+
+    def filter(
+        self,
+        function: Callable[..., Any] | None = None,
+        with_indices: bool = False,
+        input_columns: str | Sequence[str] | None = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        fn_kwargs: Mapping[str, Any] | None = None,
+    ) -> "ResumableStream":
+        stage = Filter(
+            parents=(self.run.plan.root,),
+            to_batch=self._to_batch,
+            function=function or bool,
+            size=block_size(batched, batch_size, function),
+            batched=batched,
+            with_indices=with_indices,
+            input_columns=_names(input_columns),
+            fn_kwargs=fn_kwargs or {},
+        )
+        return self._then(stage.over_all_lanes())
+
+    def shuffle(
+        self,
+        seed: int | None = None,
+        generator: np.random.Generator | None = None,
+        buffer_size: int = 1000,
+        max_buffer_input_shards: int = DEFAULT_STREAMS,
+    ) -> "ResumableStream":
+        """`buffer_size` and `max_buffer_input_shards` hold per lane. Map-style data is shuffled in full."""
+        chosen = seed_of(generator or np.random.default_rng(seed))
+        return self._then(shuffle(self._unformatted, chosen, buffer_size, max_buffer_input_shards))
+
+    def take(self, n: int) -> "ResumableStream":
+        return self._then(take(self._unformatted, n))
+
+    def skip(self, n: int) -> "ResumableStream":
+        return self._then(select.skip(self._unformatted, n))
+
+    def repeat(self, num_times: int | None) -> "ResumableStream":
+        refuse_schedules(self._unformatted, "repeat")
+        return self._then(Repeat(parents=(self._unformatted,), times=num_times))
+
+    def batch(self, batch_size: int, drop_last_batch: bool = False) -> "ResumableStream":
+        """Rows of lists. Each lane makes its own batches."""
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, and is {batch_size}.")
+        stage = Map(
+            parents=(self._unformatted,), function=batch, size=batch_size, batched=True, drop_last_batch=drop_last_batch
+        )
+        return self._then(stage, self.row_type.changed(lambda old: {name: datasets.List(old[name]) for name in old}))
+
+    def select_columns(self, column_names: str | Sequence[str]) -> "ResumableStream":
+        """The readers then neither fetch nor check other columns, unless a map or filter lies between."""
+        names = list(_names(column_names) or ())
+        self.row_type.require("select_columns", names)
+        parent = column_changes.reading_only(self._unformatted, Columns(only=frozenset(names)))
+        transform = partial(column_changes.select, names, frozenset(self.column_names or ()))
+        row_type = self.row_type.changed(lambda old: {name: old[name] for name in names})
+        return self._then(self._convert(parent, transform, f"select {names}"), row_type)
+
+    def remove_columns(self, column_names: str | Sequence[str]) -> "ResumableStream":
+        names = list(_names(column_names) or ())
+        self.row_type.require("remove_columns", names)
+        parent = column_changes.reading_only(self._unformatted, Columns(excluded=frozenset(names)))
+        return self._renamed(parent, column_changes.Renaming({}, names))
+
+    def rename_column(self, original_column_name: str, new_column_name: str) -> "ResumableStream":
+        return self.rename_columns({original_column_name: new_column_name})
+
+    def rename_columns(self, column_mapping: Mapping[str, str]) -> "ResumableStream":
+        self.row_type.require("rename_columns", column_mapping)
+        taken = [*(self.column_names or ()), *column_mapping.values()]
+        if clashes := [name for name in column_mapping.values() if taken.count(name) > 1]:
+            raise ValueError(f"rename_columns would give two columns the name {clashes[0]!r}. Remove one first.")
+        return self._renamed(self._unformatted, column_changes.Renaming(dict(column_mapping), list(column_mapping)))
+
+    def _renamed(self, parent: Node, renaming: column_changes.Renaming) -> "ResumableStream":
+        row_type = self.row_type.changed(
+            lambda old: {new: old[name] for name in old if (new := renaming.new_name(name))}
+        )
+        return self._then(self._convert(parent, renaming, renaming.description), row_type)
+
+    def _convert(self, parent: Node, transform: Transform, columns: str) -> Node:
+        return Convert(parents=(parent,), transform=transform, columns=columns, skip_bad=self.row_type.skips_bad)
+
+    def with_format(self, type: str | None = None) -> "ResumableStream":
+        """Give tensors or arrays, such as with "torch" or "numpy". Later maps and filters get them too."""
+        chosen = tensor_format(type)
+        if chosen is None and self.row_type.was_formatted:
+            raise ValueError("The dataset had a format when it was wrapped. Call with_format(None) before wrapping.")
+        return self._then(self._unformatted, replace(self.row_type, format_type=chosen))
+
+    def tokenize(self, tokenizer: Any, column: str = "text", *, add_special_tokens: bool = False) -> "ResumableStream":
+        """Replace `column` by "input_ids", an int64 array. Nothing is padded or truncated.
+
+        Args:
+            tokenizer: One of transformers or `tokenizers`, or a function from a list of strings to lists of ids.
+        """
+        self.row_type.require("tokenize", [column])
+        encoding = Encoding(encoder_for(tokenizer, add_special_tokens), column)
+        stage = Tokenize(parents=(self._unformatted,), transform=encoding, skip_bad=self.row_type.skips_bad)
+        row_type = self.row_type.changed(
+            lambda old: {name: old[name] for name in old if name != column} | {TOKENS: IDS}
+        )
+        return self._then(stage, row_type)
+
+    def pack(
+        self,
+        length: int,
+        column: str = "input_ids",
+        *,
+        eos_token_id: int | None = None,
+        labels: bool = False,
+        position_ids: bool = False,
+        segment_ids: bool = False,
+        strategy: Literal["concatenate", "best_fit"] = "concatenate",
+        columns: Mapping[str, float] | None = None,
+        overflow: Literal["split", "truncate", "drop"] = "split",
+        pad_token_id: int | None = None,
+        window: int | None = None,
+    ) -> "ResumableStream":
+        """Rows of exactly `length` tokens, as int64 arrays. Columns that are not in `columns` are dropped.
+
+        Args:
+            eos_token_id: A token to put after each document.
+            labels: Add "labels": the tokens, with -100 where a document starts and on padding.
+            position_ids: Add "position_ids", which restart at each document.
+            segment_ids: Add "segment_ids", which number a row's documents from 1, and are 0 on padding.
+            strategy: "concatenate" cuts a document wherever a row is full. "best_fit" cuts none that fits a row.
+            columns: The columns that run along the tokens, each with its padding value.
+            overflow: What happens to a document that is longer than a row.
+            pad_token_id: For "best_fit", by default `eos_token_id` or 0. Without it, "concatenate" drops each lane's
+                last partial row.
+            window: For "best_fit", about how many rows are packed together.
+        """
+        self.row_type.require("pack", [column, *(columns or ())])
+        packing = Packing(
+            length=length,
+            column=column,
+            eos_token_id=eos_token_id,
+            pad_token_id=pad_token_id,
+            overflow=overflow,
+            columns=columns or {},
+            labels=labels,
+            position_ids=position_ids,
+            segment_ids=segment_ids,
+        )
+        stage = pack(self._unformatted, packing, strategy, window)
+        return self._then(stage, self.row_type.with_features(features_of(packing)))
+
+    @property
+    def _unformatted(self) -> Node:
+        """The plan without the step of `with_format`, which always stays on top."""
+        root = self.run.plan.root
+        return root.parents[0] if self.row_type.format_type else root
+
+    @property
+    def _to_batch(self) -> Callable[[list[Row]], Any]:
+        return TensorBatch(self.row_type.format_type) if self.row_type.format_type else batch_of
+
+    def _then(self, root: Node, row_type: RowType | None = None) -> "ResumableStream":
+        if self.run.loaded:
+            raise ResumableError("This stream holds a loaded state, which a new stage would lose. Load it last.")
+        row_type = row_type or self.row_type
+        root = formatted(root, row_type.format_type) if row_type.format_type else root
+        plan = replace(self.run.plan, root=root, features=features_summary(row_type.features))
+        run = Run(plan, self.run.lanes, Epoch(self.epoch, self.run.epoch.of_dataset))
+        return ResumableStream(run, self.place, row_type)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        problem = f"A wrapped stream has no {name!r}."
+        if name == "shard":
+            problem += " It divides the data among ranks and workers itself. For a subset, call it before wrapping."
+        elif not name.startswith("_") and hasattr(datasets.IterableDataset, name):
+            problem += f" Use it on the dataset before wrapping, as in rs.resumable(dataset.{name}(...))."
+        raise AttributeError(problem)
+
+    def __repr__(self) -> str:
+        return summary_of(self.run.plan.description, self.column_names, self.run.lanes)
+
+
+def batch(columns: Batch) -> Batch:
+    return {name: [values] for name, values in columns.items()}
+
+
+def _names(columns: str | Sequence[str] | None) -> Sequence[str] | None:
+    return [columns] if isinstance(columns, str) else columns

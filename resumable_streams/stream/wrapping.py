@@ -1,0 +1,55 @@
+"""`rs.resumable`."""
+
+from typing import Any, Literal
+
+from ..core.plan import Plan
+from ..hf.known_columns import features_summary
+from ..hf.sources import Reading
+from ..hf.translate import translate
+from ..state.run import Run
+from ..state.shared import Epoch
+from ..storage.settings import Limits, Retry
+from .row_type import RowType
+from .stream import ResumableStream
+
+
+def resumable(
+    dataset: Any,
+    *,
+    lanes: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    on_bad_row: Literal["error", "skip"] = "error",
+    origin_column: str | None = None,
+    retry: Retry = Retry(),  # noqa: B008
+    limits: Limits = Limits(),  # noqa: B008
+) -> ResumableStream:
+    """Wrap a dataset so that it resumes exactly and at once.
+
+    Args:
+        dataset: A `datasets` stream, map-style data, or an iterable with `state_dict` and `load_state_dict`.
+        lanes: How many fixed parts the data is divided into. The order depends on this and not on ranks or workers.
+            By default ranks times workers at the first start, and on a resume what the state says.
+        rank, world_size: The data-parallel ones. By default `split_dataset_by_node`'s, else torch.distributed's.
+        on_bad_row: With "skip", a bad record or the rest of a damaged file is logged, counted and passed.
+        origin_column: A column to add, with each row's file and offset.
+    """
+    if on_bad_row not in ("error", "skip"):
+        raise ValueError(f'on_bad_row must be "error" or "skip", and is {on_bad_row!r}.')
+    if lanes is not None and lanes < 1:
+        raise ValueError(f"lanes must be at least 1, and is {lanes}.")
+    if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (1 if world_size is None else world_size):
+        raise ValueError(
+            f"Give rank and world_size together, with 0 <= rank < world_size; got {rank} and {world_size}."
+        )
+    if isinstance(dataset, ResumableStream):
+        raise TypeError("This stream is wrapped already.")
+    found = translate(dataset, Reading(on_bad_row == "skip", retry, limits))
+    if rank is None:
+        rank, world_size = found.rank, found.world_size
+    place = None if rank is None or world_size is None else (rank, world_size)
+    epoch = Epoch(0 if found.epoch is None else int(found.epoch), found.epoch)
+    plan = Plan(found.root, features_summary(found.features), origin_column)
+    features = found.features if found.has_known_rows else None
+    row_type = RowType(features, skips_bad=on_bad_row == "skip", was_formatted=found.is_formatted)
+    return ResumableStream(Run(plan, lanes, epoch), place, row_type)
