@@ -12,7 +12,7 @@ demo: .venv/base  ## make demo ARGS="--dataset NAME_OR_FILES"
 	.venv/bin/python examples/demo.py $(ARGS)
 
 test: .venv/test
-	.venv/bin/python -m pytest -q -n 2 $(ARGS)
+	.venv/bin/python -m pytest -q -n 3 $(ARGS)
 
 lint: .venv/test
 	.venv/bin/ruff check .

@@ -16,6 +16,8 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     if page.stem == "trainer":
         pytest.importorskip("transformers")
     write_shards(tmp_path / "data", "jsonl", [200, 200])
+    for name in ("web", "code", "math", "books"):
+        write_shards(tmp_path / "data" / name, "jsonl", [200, 200])
     monkeypatch.chdir(tmp_path)
     names = {}
     for sample in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
