@@ -71,9 +71,9 @@ def test_the_pretraining_recipe(tmp_path):
     from transformers import ByT5Tokenizer
 
     def rows(count, start):  # each fits a row, so none is partly used at a change
-        return [{"text": f"<{row}>" + "x" * (row * 7919 % (20 + start // 400))} for row in range(start, start + count)]
+        return [{"text": f"<{row}>" + "x" * (row * 7919 % (60 + start // 800))} for row in range(start, start + count)]
 
-    sizes = {"web": 3000, "code": 600, "math": 40, "books": 200}
+    sizes = {"web": 9000, "code": 4000, "math": 40, "books": 4000}  # only math ends within a packing window
     for number, (name, size) in enumerate(sizes.items()):
         write_shards(tmp_path / "data" / name, "jsonl", [size // 2] * 2, 10_000 * number, rows=rows)
     ByT5Tokenizer().save_pretrained(tmp_path / "tokenizer")

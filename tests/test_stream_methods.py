@@ -91,8 +91,8 @@ def test_repr(tmp_path):
         "    columns: ['input_ids']",
         "    lanes: 4",
         "    mix(by='tokens') of",
-        "        file: map-style data of 1 items",
-        f"        web: {tmp_path}/part-000.parquet (2 files) .shuffle(seed=3, buffer_size=1000) .tokenize",
+        "        file (weight 1): map-style data of 1 items",
+        f"        web (weight 1): {tmp_path}/part-000.parquet (2 files) .shuffle(seed=3, buffer_size=1000) .tokenize",
         "    .pack(length=8)",
         ")",
     ]

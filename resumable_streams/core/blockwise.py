@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 
 from .block import Block, Row, Taken, resume
 from .cursor import Cursor
+from .dropping import DropWatch
 from .lane import Lane
 from .node import Stage
 from .origins import Origin
@@ -44,11 +45,13 @@ class Blockwise(Stage):
         return resume(self._blocks(lane, parent, anchor, size), position, lane), parent
 
     def _blocks(self, lane: Lane, parent: Cursor, anchor: BlockwiseAnchor, size: int) -> Iterator[Block]:
+        watch = DropWatch(lane, self.kind)
         while parent.ready():
             start: BlockwiseAnchor = {**anchor, "parent": parent.position()}
             inputs = parent.take(size)
             anchor = {**start, "parent": parent.position(), "row": start["row"] + len(inputs.rows)}
             rows, origins = self.build(inputs, lane, start["row"])
+            watch.note(inputs.origins, kept=bool(rows))
             # A function that changes the row count can keep it by chance, so it is never trusted again.
             if origins is None or "regroups" in anchor:
                 origins, anchor["regroups"] = lane.tally.divide(inputs.origins, len(rows)), True

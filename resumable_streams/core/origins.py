@@ -137,7 +137,7 @@ def error_at(origin: Origin, problem: str, column: str | None) -> BadDataError:
     where = place.reader.place(offset) if place.reader else f"index {offset:,}"
     if others:
         where += f" or one of the {len(others):,} rows mapped with it"
-    return bad_data(place.file, offset, problem, column=column, place=where)
+    return bad_data(place.file or "Map-style data", offset, problem, column=column, place=where)
 
 
 class Origins(list[dict[str, Any]]):

@@ -57,6 +57,14 @@ class Sample:
             any(each.is_endless for each in samples),
         )
 
+    @classmethod
+    def mixed(cls, samples: Sequence["Sample"]) -> "Sample":
+        """Like `joined`, with each one's rows spread over the whole. How well rows pack depends on their neighbours."""
+        whole = cls.joined(samples)
+        places = [index / len(each.rows) for each in samples for index in range(len(each.rows))]
+        order = sorted(range(len(places)), key=places.__getitem__)
+        return replace(whole, rows=[whole.rows[i] for i in order], origins=[whole.origins[i] for i in order])
+
     def times(self, factor: float) -> "Sample":
         if factor == math.inf:
             return replace(self, is_endless=bool(self.rows))

@@ -64,7 +64,9 @@ def _tokens_in(row: Row, column: str) -> int:
 
 def _estimate_of(sample: Sample, column: str) -> Estimate:
     def rounded(total: Total) -> Total:
-        return Total(math.inf, 0) if sample.is_endless else Total(round(total.value), round(total.error))
+        return (
+            Total(math.inf, 0) if sample.is_endless and sample.rows else Total(round(total.value), round(total.error))
+        )
 
     rows = rounded(sample.total())
     rows_error = 0 if sample.known_rows else rows.error
@@ -126,17 +128,17 @@ class _Sampler:
         is_endless = math.inf in drawn.values()
         amounts = node.schedule.at(0) if is_endless else drawn
         resized = [sample.resized(amounts.get(name, 0), size_of) for name, sample in zip(node.names, samples)]
-        return replace(Sample.joined(resized), is_endless=is_endless)
+        return replace(Sample.mixed(resized), is_endless=is_endless)
 
 
 def _of_interleave(node: Interleave, samples: list[Sample]) -> Sample:
     drawn = [(sample, weight) for sample, weight in zip(samples, node.weights) if weight]
     if node.strategy == "all_exhausted_without_replacement":
-        return Sample.joined([sample for sample, _ in drawn])
+        return Sample.mixed([sample for sample, _ in drawn])
     lasts = [math.inf if sample.is_endless else sample.total().value / weight for sample, weight in drawn]
     length = (min if node.strategy == "first_exhausted" else max)(lasts, default=0)
     resized = [sample.resized(weight * (1 if length == math.inf else length)) for sample, weight in drawn]
-    return replace(Sample.joined(resized), is_endless=length == math.inf)
+    return replace(Sample.mixed(resized), is_endless=length == math.inf)
 
 
 def _selected(sample: Sample, start: int, stop: int | None) -> Sample:

@@ -2,25 +2,30 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import cast
 
 from ..core.block import Block, resume
 from ..core.cursor import Cursor
 from ..core.description import Settings
+from ..core.dropping import DropWatch
 from ..core.lane import Lane
+from ..core.node import Node, walk
 from ..core.origins import Origin
 from ..core.position import START, Position, at
 from ..core.randomness import key_of, stratified_permutation
+from ..errors import warn
 from .documents import Fragment
+from .mix import Mix
 from .pack import Pack, PackAnchor
 
 _WINDOW_TOKENS = 1 << 18
-_FEWEST_ROWS = 64
+_FEWEST_ROWS, _MOST_ROWS = 64, 128
 
 
 def default_window(length: int) -> int:
-    return max(_FEWEST_ROWS, _WINDOW_TOKENS // length)
+    return min(_MOST_ROWS, max(_FEWEST_ROWS, _WINDOW_TOKENS // length))
 
 
 class BestFitAnchor(PackAnchor):
@@ -82,12 +87,14 @@ class BestFit(Pack):
                 yield part
 
     def _windows(self, lane: Lane, parent: Cursor, anchor: BestFitAnchor) -> Iterator[Block]:
+        watch = DropWatch(lane, self.kind)
         while parent.ready():
             start: BestFitAnchor = {**anchor, "parent": parent.position()}
             documents, bins, dropped = self._fill(lane, parent, is_first=not anchor["row"])
             rows = self._rows(documents, bins, self.key(lane, lane.identity, start["row"]))
             dropped += anchor.get("dropped", 0)
             anchor = BestFitAnchor(parent=parent.position(), row=start["row"] + len(documents))
+            watch.note([each.whole.origin for each in documents], kept=bool(rows))
             if not rows:
                 anchor["dropped"] = dropped
             packed = [self.packing.row(fragments, 0 if number else dropped) for number, fragments in enumerate(rows)]
@@ -139,6 +146,16 @@ class BestFit(Pack):
                 last_fragments.append(last)
             rows.append(last_fragments)
         return rows
+
+    def resolve(self, lanes: int) -> Node:
+        tokens = lanes * self.window * self.packing.length
+        for mix in (each for each in walk(self) if isinstance(each, Mix) and each.unit.by == "tokens"):
+            if self.resolved is None and any(stop - start < tokens for start, stop in pairwise(mix.schedule.points)):
+                warn(
+                    f"Best fit reorders the documents within {tokens:,} tokens of the job, and the schedule has points "
+                    "that are nearer than that, so their weights run together. Give pack a smaller window=."
+                )
+        return replace(super().resolve(lanes), resolved={})
 
     def arguments(self) -> Settings:
         return {**super().arguments(), "strategy": "best_fit", "window": self.window}

@@ -53,6 +53,7 @@ class Packing:
 
     def document(self, row: Row, origin: Origin) -> tuple[Fragment, int]:
         """The row's tokens that are to be packed, and how many others it has."""
+        row = {self.column: row} if isinstance(row, np.ndarray) else row  # the items of a token file
         tokens = self._tokens(row)
         arrays = [tokens, *(self._along(row, origin, name, len(tokens)) for name in self.columns)]
         if self.eos_token_id is not None:
@@ -92,7 +93,7 @@ class Packing:
         return self.eos_token_id or 0 if is_label else values[-1].item()
 
     def warn_of_lost_masks(self, row: Row) -> None:
-        for name, masked in _USUAL_MASKS.items():
+        for name, masked in _USUAL_MASKS.items() if isinstance(row, Mapping) else ():
             is_dropped = name not in self.columns and name != self.column
             if is_dropped and isinstance(values := row.get(name), (list, np.ndarray)) and masked in values:
                 warn(f"pack drops the column {name!r}, which masks tokens. Pass columns={{{name!r}: {masked}}}.")

@@ -7,6 +7,7 @@ from typing import ClassVar, cast
 from ..core.block import Block, resume
 from ..core.cursor import Cursor
 from ..core.description import Settings
+from ..core.dropping import DropWatch
 from ..core.lane import Lane
 from ..core.node import Stage
 from ..core.position import START, Position, StageAnchor, at
@@ -49,13 +50,14 @@ class _Packer:
 
     def _documents(self, is_begun: bool) -> Iterator[Block]:
         """A truncated document counts its dropped tokens in the row where it begins."""
-        parent, is_first = self._parent, True
+        parent, is_first, watch = self._parent, True, DropWatch(self._lane, Pack.kind)
         while parent.ready():
             start = StageAnchor(parent=parent.position())
             (row,), (origin,) = parent.take(1)
             document, dropped = self._packing.document(row, origin)
             if is_first:
                 self._packing.warn_of_lost_masks(row)
+            watch.note([origin], kept=bool(len(document)))
             if not len(document):
                 self._lane.tally.dropped([origin])
             self._dropped += 0 if is_first and is_begun else dropped

@@ -36,6 +36,8 @@ class Schedule:
                 "A Schedule takes weights by counts of rows or tokens, the first of which is 0, as in "
                 f"{{0: {{'web': 1}}, 1e9: {{'web': 3, 'math': 1}}}}. Got {points!r:.200}."
             )
+        if fractions := [count for count in points if 0 < count < 1]:
+            raise ValueError(f"A Schedule counts rows or tokens, and {fractions[0]} looks like a share of the run.")
         self.points = {float(count): _checked(points[count], count) for count in sorted(points)}
         self.ramp = bool(ramp)
         self._counts = list(self.points)
@@ -117,6 +119,8 @@ def _checked(weights: Weights, count: float) -> Weights:
     if not isinstance(weights, Mapping):
         raise ValueError(f"The weights{where} must be a dict by the sources' names, and are {weights!r:.200}.")
     for name, weight in weights.items():
+        if isinstance(weight, Mapping):
+            raise ValueError("These weights look like a schedule. Pass rs.Schedule(points).")
         if not _is_amount(weight):
             raise ValueError(f"The weight of {name!r}{where} must be a number of 0 or more, and is {weight!r}.")
     if not any(weights.values()):

@@ -106,6 +106,7 @@ class _LaneCounts:
             measures[key_at("numbered", route)] += part * (cast(CountingAnchor, anchor)["row"] + skip)
 
     def _add_inherited(self, inherited: Pass, route: Route, low_water: LowWater) -> None:
+        self._measures[key_at("lap", route)] += inherited.number  # where its limit has been lowered to one lap
         self._measures[key_at("read", route)] += inherited.read
         self._measures[key_at("read_before", route)] += inherited.read
         for span, items in enumerate(inherited.spans):

@@ -61,7 +61,7 @@ class Progress(_Totals):
 
 def progress_of(plan: Description, lanes: int, rows: int, of_ranks: Iterable[Counts], *, is_over: bool) -> Progress:
     counts, total = summed(of_ranks), size_of(plan)
-    shares = Shares(counts, lanes)
+    shares = Shares(counts, lanes, is_over=is_over)
     read = round(total * min(1.0, shares.of(plan, Route())))
     progress = Progress(rows, total if is_over else read, total, round(counts.bad_rows), round(counts.bad_files))
     progress.sources = {

@@ -210,12 +210,14 @@ class _Restoring:
 
 
 def _report(differences: list[Difference], takeover: Takeover) -> None:
-    has_other_files = any(each.allowed_by == ("files",) for each in differences)
+    has_other_files = any(each.allowed_by[:1] == ("files",) for each in differences)
     logger.warning(
         "The run has changed: %s. It goes on with the rows that are unread, and %d partly used rows are read again.%s",
         some([each.text for each in differences], 10),
         takeover.partly_used,
-        " A file with a new name, size or content is read from its first row." if has_other_files else "",
+        " A new source, or a file with a new name, size or content, is read from its first row."
+        if has_other_files
+        else "",
     )
     if repeats := takeover.recovery.repeats:
         warn(

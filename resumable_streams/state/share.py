@@ -34,8 +34,10 @@ def _size_of_source(source: Description) -> int:
 
 
 class Shares:
-    def __init__(self, counts: Counts, lanes: int) -> None:
+    def __init__(self, counts: Counts, lanes: int, *, is_over: bool) -> None:
         self._counts, self._lanes = counts, lanes
+        self._has_run_out = is_over and not any(measure == "numbered" for measure, _, _ in counts.measures)
+        """Whether the stream has ended, and not through a `take`."""
         self.epochs: dict[str, float] = {}
         """Of each named source, once `of` has come to it."""
 
@@ -108,11 +110,16 @@ class Shares:
 
     def _of_mix(self, node: Description, route: Route) -> float:
         names, passes, parents = node["names"], self._passes_of_sources(node, route), node["from"]
-        self.epochs |= zip(names, passes)
+        schedule = Schedule.of(node["schedule"])
+        if self._has_run_out:  # a position after a source's last row need not show that it is the last
+            final = schedule.at(max(schedule.points))
+            ended = zip(names, passes, node["max_epochs"])
+            passes = [max(round(done), most) if most and name in final else done for name, done, most in ended]
+        self.epochs |= zip(names, map(float, passes))
         given = [self.given(name)[node["by"] == "tokens"] for name in names]
         sizes = _filled_in([units / done if units and done else None for units, done in zip(given, passes)], parents)
         limits = {name: size * most if most else math.inf for name, size, most in zip(names, sizes, node["max_epochs"])}
-        in_all = sum(Schedule.of(node["schedule"]).drawn(limits).values())
+        in_all = sum(schedule.drawn(limits).values())
         if in_all == math.inf:  # there is no end, so this is the share of the data that has come at least once
             return _mean([min(1.0, each) for each in passes], list(map(size_of, parents)))
         return sum(size * done for size, done in zip(sizes, passes)) / in_all if in_all else 1.0

@@ -27,5 +27,13 @@ def _lines(node: Description) -> Iterator[str]:
             yield f".{call_of(node)}"
     else:
         yield f"{call_of(node)} of"
-        for name, parent in zip(node.get("names", range(len(parents))), parents):
-            yield f"    {name}: " + " ".join(line.strip() for line in _lines(parent))
+        for index, parent in enumerate(parents):
+            yield f"    {_label(node, index)}: " + " ".join(line.strip() for line in _lines(parent))
+
+
+def _label(node: Description, index: int) -> str:
+    if node["kind"] != Mix.kind:
+        return str(index)
+    name, limit = node["names"][index], node["max_epochs"][index]
+    weights = " then ".join(f"{weights.get(name, 0):g}" for _, weights in node["schedule"]["points"])
+    return f"{name} (weight {weights}{f', max_epochs={limit}' if limit else ''})"

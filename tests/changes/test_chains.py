@@ -8,11 +8,12 @@ from itertools import islice
 import pytest
 
 from tests.support.data import NEW_DATASETS, through_json
-from tests.support.marks import has_empty_shares, replays_a_shard, shares_files
+from tests.support.marks import blurs_a_schedule, has_empty_shares, replays_a_shard, shares_files
 from tests.support.recipes import EVERYTHING, Corpus, changed, random_recipe, reports, used_up
 
 pytestmark = [
     pytest.mark.skipif(not NEW_DATASETS, reason="needs the mix that reads every row once"),
+    blurs_a_schedule,
     has_empty_shares,
     replays_a_shard,
     shares_files,

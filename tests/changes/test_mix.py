@@ -7,6 +7,7 @@ import pytest
 
 import resumable_streams as rs
 from tests.support.data import ids, load, make_rows, through_json, write_shards
+from tests.support.marks import blurs_a_schedule
 from tests.support.recipes import EVERYTHING, reports
 from tests.support.tokens import by_words, documents, worded
 
@@ -61,6 +62,7 @@ def test_a_schedule_that_differs_only_ahead_resumes_as_if_it_had_been_so(parts, 
 @pytest.mark.parametrize(
     "above", [lambda each: each.shuffle(1, buffer_size=150), lambda each: each.pack(50, strategy="best_fit", window=20)]
 )
+@blurs_a_schedule
 def test_an_edit_that_reaches_into_a_block_in_hand_loses_nothing(parts, above):
     stream = above(mix(parts, {"a": 1, "b": 1}, max_epochs=1))
     before, state = stopped(stream, 10)
@@ -155,3 +157,15 @@ def test_a_mix_before_a_hold_out_cannot_change():
 
     with pytest.raises(rs.StateMismatchError, match="leak a hold-out"):
         loaded(make(2), stopped(make(1), 3)[1], EVERYTHING)
+
+
+def test_a_lower_limit_finishes_the_pass_under_way():
+    def make(most):
+        return rs.mix({"a": make_rows(10)}, {"a": 1}, max_epochs=most)
+
+    before, state = stopped(make(3), 24)
+    loader = rs.ResumableLoader(make(1), collate_fn=list)
+    loader.load_state_dict(state, {"weights"})
+    assert loader.progress().sources["a"].epochs == 2.4
+    assert Counter(ids([*before, *(row for (row,) in loader)])) == dict.fromkeys(range(10), 3)
+    assert loader.progress().sources["a"].epochs == 3

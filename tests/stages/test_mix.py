@@ -131,6 +131,7 @@ def test_token_files_and_other_columns(tmp_path):
         ({"a": 1, "b": math.nan}, {}, "weight of 'b' must be"),
         ({"a": 1, "b": "2"}, {}, "weight of 'b' must be"),
         ({"a": 0, "b": 0}, {}, "At least one"),
+        ({0: {"a": 1}}, {}, "rs.Schedule"),
         ([0.5, 0.5], {}, "dict by the sources' names"),
         ({"a": 1, "b": 1, "c": 1}, {}, "weights names 'c'"),
         ({"a": 1}, {}, "'b' has no weight"),
@@ -153,6 +154,8 @@ def test_bad_schedules_are_named():
     ):
         with pytest.raises(ValueError, match=message):
             rs.Schedule(points)
+    with pytest.raises(ValueError, match="share of the run"):
+        rs.Schedule({0: {"a": 1}, 0.8: {"a": 2}})
     scheduled = rs.mix({"a": make_rows(3)}, rs.Schedule({0: {"a": 1}, 5: {"a": 2}}))
     for nest in (lambda: scheduled.repeat(2), lambda: rs.mix({"all": scheduled}, {"all": 1})):
         with pytest.raises(ValueError, match="outermost mix"):
@@ -183,3 +186,27 @@ def test_a_late_row_without_tokens_is_reached_and_named():
     assert ids(islice(rows, 20)) == list(range(20))
     with pytest.raises(rs.BadDataError, match=r"index 20.*source 'a'"):
         next(rows)
+
+
+DROPPING = {
+    "filter": lambda stream: stream.filter(lambda row: False),
+    "pack": lambda stream: stream.pack(1, overflow="drop", eos_token_id=0),
+    "best fit": lambda stream: stream.pack(1, strategy="best_fit", overflow="drop", eos_token_id=0),
+}
+
+
+@pytest.mark.parametrize("name", DROPPING)
+def test_a_stage_that_drops_everything_does_not_spin(name):
+    parts = {name: datasets.Dataset.from_list(documents(3, 100)) for name in "ab"}
+    stream = DROPPING[name](rs.mix(parts, {"a": 1, "b": 1}, lanes=2))
+    with pytest.raises(rs.ResumableError, match="has dropped every row of the mix"):
+        next(iter(stream))
+    assert stream.estimate().rows == 0
+
+
+def test_best_fit_says_when_it_blurs_a_schedule():
+    parts, schedule = {"a": documents(9, 3000), "b": documents(9, 50, 5000)}, rs.Schedule({0: {"a": 1}, 9000: {"b": 1}})
+    stream = rs.mix(parts, schedule, by="tokens")
+    with pytest.warns(rs.ResumableWarning, match="within 16,384 tokens"):
+        next(iter(stream.pack(128, strategy="best_fit")))
+    assert max(row["input_ids"].max() for row in islice(stream.pack(128, strategy="best_fit", window=20), 50)) < 5000

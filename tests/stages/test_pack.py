@@ -172,3 +172,10 @@ def test_the_offsets_for_flash_attention_are_those_of_transformers():
             assert batch[name] == expected and type(batch[name]) is int
         elif name != "labels":  # ours also mask the padding
             assert torch.equal(batch[name], expected) and batch[name].dtype == expected.dtype
+
+
+def test_the_rows_of_a_token_file():
+    assert [row["input_ids"].tolist() for row in rs.resumable(np.arange(6).reshape(3, 2)).pack(3)] == [
+        [0, 1, 2],
+        [3, 4, 5],
+    ]

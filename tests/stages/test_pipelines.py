@@ -18,7 +18,13 @@ import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
 from tests.support.data import FORMATS, NEW_DATASETS, flat, ids, load, make_rows, text_rows, write_shards
 from tests.support.iterables import Counting
-from tests.support.marks import has_empty_shares, leaves_shards_in_order, numbers_all_rows, shares_files
+from tests.support.marks import (
+    blurs_a_schedule,
+    has_empty_shares,
+    leaves_shards_in_order,
+    numbers_all_rows,
+    shares_files,
+)
 from tests.support.tokens import by_words, worded
 
 STRATEGIES = ["first_exhausted", "all_exhausted", *["all_exhausted_without_replacement"] * NEW_DATASETS]
@@ -126,6 +132,7 @@ def random_recipe(rng, folder):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RECIPES", 30))))
 @shares_files
+@blurs_a_schedule
 def test_random_recipes_in_tokens(tmp_path, seed, small_reads):
     rng = random.Random(seed)
     small_reads(rng.choice([200, 1 << 16]))

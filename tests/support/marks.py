@@ -9,3 +9,4 @@ numbers_all_rows = pytest.mark.filterwarnings("ignore:.* so each of the .* lanes
 leaves_shards_in_order = pytest.mark.filterwarnings("ignore:.* mixes rows only within its buffer")
 has_empty_shares = pytest.mark.filterwarnings("ignore:Source .* of a mix has no rows in some")
 ranks_end_apart = pytest.mark.filterwarnings("ignore:Ranks read their own lanes")
+blurs_a_schedule = pytest.mark.filterwarnings("ignore:Best fit reorders the documents")

@@ -122,9 +122,13 @@ def _in_mixes(saved: Source, present: Source, scheduled: float, has_other_source
         if before != now:
             yield Difference(f"max_epochs of {name!r} was {before} and is {now} now", ("weights", "pipeline"))
         one, other = Schedule.of(old["schedule"]), Schedule.of(new["schedule"])
-        if one.saved() == other.saved() or has_other_sources or old["names"] != new["names"]:
+        if one.saved() == other.saved():
             continue
-        if (count := one.first_difference(other)) >= scheduled:
+        if has_other_sources or old["names"] != new["names"]:  # the weights cannot but differ then
+            shown = [{key: round(value, 4) for key, value in each.at(scheduled).items()} for each in (one, other)]
+            if shown[0] != shown[1]:
+                yield Difference(f"the shares were {shown[0]} and are {shown[1]} now", ("files", "pipeline", "weights"))
+        elif (count := one.first_difference(other)) >= scheduled:
             yield Difference("the schedule differs from here on", (), is_ahead=True)
         elif len(one.points) == len(other.points) == 1:
             yield Difference(f"the mix's weights were {one.points[0]} and are {other.points[0]} now", ("weights",))

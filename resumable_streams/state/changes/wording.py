@@ -22,7 +22,7 @@ _NAMES = {
 }
 _SHOWN = {
     Shuffle.kind: ("seed", "buffer_size"),
-    Pack.kind: ("length",),
+    Pack.kind: ("length", "strategy", "overflow"),
     Mix.kind: ("by",),
     "repeat": ("num_times",),
     "take": ("count",),
@@ -57,7 +57,9 @@ def name_of(stage: Description) -> str:
 def call_of(stage: Description) -> str:
     """As in `shuffle(seed=0, buffer_size=1000)`."""
     arguments, shown = arguments_of(stage), _SHOWN.get(stage["kind"])
-    return name_of(stage) + (f"({', '.join(f'{name}={arguments[name]!r}' for name in shown)})" if shown else "")
+    return name_of(stage) + (
+        f"({', '.join(f'{name}={arguments[name]!r}' for name in shown if name in arguments)})" if shown else ""
+    )
 
 
 def changed_arguments(name: str, old: dict[str, object], new: dict[str, object]) -> list[str]:
