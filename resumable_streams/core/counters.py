@@ -4,10 +4,14 @@ Stages do not count. They mark a row's origin as `Counted`, and the top of the l
 read ahead, dropped by a later filter or built again on a resume is not counted.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import overload
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from .origins import Counted, Divided, Numbered, Origin, Part
+from .randomness import Indices
 
 Counters = Mapping[str, tuple[float, float]]
 """Rows and tokens by counter. A document of which half is in a packed row counts as half a row."""
@@ -43,9 +47,57 @@ def amounts_of(origin: Origin) -> Amounts:
     ]
 
 
+class Marks(Sequence[Amounts]):
+    """What each row of a block of a mix adds to its source's counter, as arrays."""
+
+    def __init__(self, counters: Sequence[str], sources: Indices, tokens: Indices) -> None:
+        """`sources` has each row's place in `counters`."""
+        self.counters, self.sources, self.tokens = counters, sources, tokens
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    @overload
+    def __getitem__(self, index: int) -> Amounts: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Marks": ...
+    def __getitem__(self, index: int | slice) -> "Amounts | Marks":
+        if isinstance(index, slice):
+            return Marks(self.counters, self.sources[index], self.tokens[index])
+        return [(self.counters[self.sources[index]], 1, int(self.tokens[index]))]
+
+    def together(self) -> Amounts:
+        rows, tokens = (np.bincount(self.sources, weights).tolist() for weights in (None, self.tokens))
+        return [amount for amount in zip(self.counters, rows, tokens) if amount[1]]
+
+
+class CountedOrigins(Sequence[Counted]):
+    """If no stage lies above the mix, nothing looks at single marks. So they are made on demand."""
+
+    def __init__(self, inner: Sequence[Origin], marks: Marks) -> None:
+        self.inner, self.marks = inner, marks
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def __iter__(self) -> Iterator[Counted]:
+        counters = map(self.marks.counters.__getitem__, self.marks.sources.tolist())
+        return map(Counted, self.inner, counters, self.marks.tokens.tolist())
+
+    @overload
+    def __getitem__(self, index: int) -> Counted: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Counted]: ...
+    def __getitem__(self, index: int | slice) -> Counted | Sequence[Counted]:
+        if isinstance(index, slice):
+            return CountedOrigins(self.inner[index], self.marks[index])
+        ((counter, _, tokens),) = self.marks[index]
+        return Counted(self.inner[index], counter, int(tokens))
+
+
 def added(counters: Counters, of_rows: Iterable[Amounts]) -> Counters:
     sums = dict(counters)
-    for amounts in of_rows:
+    for amounts in [of_rows.together()] if isinstance(of_rows, Marks) else of_rows:
         for name, rows, tokens in amounts:
             before = sums.get(name, NONE)
             sums[name] = (before[0] + rows, before[1] + tokens)

@@ -47,6 +47,10 @@ class Cursor:
             self._next_in_hand()
         return len(self._block.rows) - self._used
 
+    def at_hand(self) -> int:
+        """Like `ready`, without reading on."""
+        return len(self._block.rows) - self._used
+
     def look(self, count: int) -> list[Row]:
         """Up to `count` of the rows at hand, without passing them."""
         rows: list[Row] = self._block.rows[self._used : self._used + count]

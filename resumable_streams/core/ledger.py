@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 from .bits import NO_BITS, Bits
-from .counters import Amounts, Counters, added, amounts_of
+from .counters import Amounts, CountedOrigins, Counters, added, amounts_of
 from .origins import Counted, Divided, Numbered, Origin, OriginsInPlace, Part, Place, SourceRow, Stretch, uncounted
 
 
@@ -95,6 +95,9 @@ class Tally:
         return receipts
 
     def counted_receipts(self, origins: Sequence[Origin]) -> CountedReceipts:
+        if isinstance(origins, CountedOrigins) and _are_plain(origins.inner):
+            return CountedReceipts(self.receipts(origins.inner), origins.marks)
+        origins = list(origins)
         return CountedReceipts(self.receipts(list(map(uncounted, origins))), list(map(amounts_of, origins)))
 
     def skip(self, origins: Sequence[Origin]) -> None:

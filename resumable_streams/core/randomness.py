@@ -1,8 +1,9 @@
 """Randomness as a pure function of keys. The arithmetic is our own, so no library upgrade can change an order."""
 
 import copy
+import pickle
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -31,6 +32,12 @@ def _scramble(key: int, counter: Any) -> Any:
 
 def uniform(key: int, counter: int) -> float:
     return float(_scramble(key, counter) >> 11) / (1 << 53)
+
+
+def uniforms(key: int, first: int, count: int) -> npt.NDArray[np.float64]:
+    """`uniform` for `count` counters from `first` on."""
+    scrambled = _scramble(key, np.arange(first, first + count, dtype=np.uint64))
+    return np.asarray(scrambled >> 11, np.float64) / (1 << 53)
 
 
 def stratified_permutation(key: int, size: int, strata: int) -> Indices:
@@ -97,6 +104,19 @@ def seeded(key: int, mersenne: bool) -> Iterator[None]:
     finally:
         _restore(outer)
         _spare_bit_generators.append(twister)
+
+
+@contextmanager
+def watched(key: int, mersenne: bool) -> Iterator[Callable[[], bool]]:
+    """Like `seeded`. It gives a function that tells whether the generators have been drawn from or seeded since."""
+    with seeded(key, mersenne):
+        before = _fingerprint()
+        yield lambda: _fingerprint() != before
+
+
+def _fingerprint() -> tuple[object, ...]:
+    python, _, numpy, of_torch = _capture()
+    return python, pickle.dumps(numpy), of_torch.numpy().tobytes()
 
 
 class _Captured(NamedTuple):

@@ -1,10 +1,13 @@
 """`interleave_datasets`. Every lane gets a share of every source, and the stopping strategy holds in each lane."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import ClassVar, TypedDict, cast
+
+import numpy as np
 
 from ..core.block import Block, resume
 from ..core.branches import BranchesResolved
@@ -13,9 +16,9 @@ from ..core.description import Settings
 from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, Position, at
-from ..core.randomness import uniform
+from ..core.randomness import uniform, uniforms
 from ..errors import warn
-from .mixture import Mixture, SourcePlace
+from .mixture import Mixture, SourcePlace, in_order
 
 
 class InterleaveSource(SourcePlace):
@@ -33,6 +36,7 @@ class InterleaveAnchor(TypedDict):
     sources: list[InterleaveSource]
 
 
+_MOST_ROWS = 2048  # in a block
 UNREAD = InterleaveSource(position=START, lap=0, rows=0, spent=False, closed=False)
 
 
@@ -108,7 +112,7 @@ def share_left(lane: Lane) -> float:
 
 
 class Interleaver:
-    """One lane of a mix. Each row is a block, so a position never has to be rebuilt from the sources."""
+    """One lane of a mix. A block ends where a source would have to read on, so the order is that of single draws."""
 
     def __init__(self, mix: Interleave, lane: Lane, anchor: InterleaveAnchor) -> None:
         self.mix, self.lane, self.first_anchor = mix, lane, anchor
@@ -116,6 +120,8 @@ class Interleaver:
         self.key = mix.key(lane, lane.identity)
         self.lanes = [mix.lane_for(index, lane) for index in range(len(mix.parents))]
         self.cursors: dict[int, Cursor] = {}
+        # Earlier weights, which a version-1 state can hold, end at any draw.
+        self.draws_blocks = "earlier" not in anchor and "disturbed" not in anchor
         self.empty_laps = [0] * len(self.sources)
         self.use_weights(mix.weights)
         if mix.by_size and lane.inherited.passes:
@@ -128,12 +134,45 @@ class Interleaver:
         self._open()
         position = at(self.first_anchor)
         while (index := self.next_source()) is not None:
-            cursor, source = self.cursors[index], self.sources[index]
-            rows, origins = cursor.take(1)
-            self.sources[index] = {**source, "position": cursor.position(), "rows": source["rows"] + 1}
-            self.draw, self.last = self.draw + 1, index
+            at_hand = {each: self.cursors[each].at_hand() if each in self.cursors else 0 for each in self.choices}
+            order = self._order(at_hand) if self.draws_blocks and at_hand[index] > 1 else [index]
+            rows, origins = {}, {}
+            for each, count in Counter(order).items():
+                cursor, source = self.cursors[each], self.sources[each]
+                rows[each], origins[each] = iter(cursor.look(count)), iter(cursor.look_at_origins(count))
+                cursor.advance(count)
+                self.sources[each] = {**source, "position": cursor.position(), "rows": source["rows"] + count}
+            self.draw, self.last = self.draw + len(order), order[-1]
             start, position = position, at(self.anchor())
-            yield Block(rows, origins, start, position)
+            yield Block(in_order(rows, order), in_order(origins, order), start, position)
+
+    def _order(self, at_hand: Mapping[int, int]) -> list[int]:
+        """The sources of the next draws, up to the last row that one has at hand, or before a row that is not."""
+        count, choices = min(_MOST_ROWS, sum(at_hand.values())), np.array(self.choices)
+        if self.mix.in_turn:
+            drawn = choices[(self._choose() + np.arange(count)) % len(choices)]
+        elif self._draws_by_rows_left:
+            return self._order_by_rows_left(at_hand, count)
+        else:
+            numbers = uniforms(self.key, self.draw, count) * self.bounds[-1]
+            drawn = choices[np.searchsorted(self.bounds[:-1], numbers, side="right")]
+        for index, rows in at_hand.items():
+            places = np.flatnonzero(drawn == index)
+            if len(places) >= max(1, rows):
+                drawn = drawn[: places[rows - 1] + 1 if rows else places[0]]
+        order: list[int] = drawn.tolist()
+        return order
+
+    def _order_by_rows_left(self, at_hand: Mapping[int, int], count: int) -> list[int]:
+        given, rest, order = self._given(), [at_hand[index] for index in self.choices], []
+        for number in uniforms(self.key, self.draw, count).tolist():
+            place = _place_of(number, self._bounds_after(given))
+            if rest[place]:
+                order.append(self.choices[place])
+                given[place], rest[place] = given[place] + 1, rest[place] - 1
+            if not rest[place]:
+                break
+        return order
 
     def _open(self) -> None:
         lane = self.lane
@@ -162,11 +201,19 @@ class Interleaver:
         """A place in `choices`."""
         if self.mix.in_turn:
             return 0 if self.last is None else bisect_right(self.choices, self.last) % len(self.choices)
-        bounds = self.bounds
-        if self.mix.by_size and self.lane.rules.draws_by_rows_left:
-            left = (self.weights[index] / self.lane.count - self.sources[index]["rows"] for index in self.choices)
-            bounds = list(accumulate(max(1.0, rows) for rows in left))
-        return bisect_right(bounds, uniform(self.key, self.draw) * bounds[-1], hi=len(bounds) - 1)
+        bounds = self._bounds_after(self._given()) if self._draws_by_rows_left else self.bounds
+        return _place_of(uniform(self.key, self.draw), bounds)
+
+    @property
+    def _draws_by_rows_left(self) -> bool:
+        return self.mix.by_size and self.lane.rules.draws_by_rows_left
+
+    def _given(self) -> list[int]:
+        return [self.sources[index]["rows"] for index in self.choices]
+
+    def _bounds_after(self, given: list[int]) -> list[float]:
+        lanes, weights = self.lane.count, self.weights
+        return list(accumulate([max(1.0, weights[index] / lanes - rows) for index, rows in zip(self.choices, given)]))
 
     def _cursor(self, index: int) -> Cursor:
         if index not in self.cursors:
@@ -205,3 +252,7 @@ class Interleaver:
         self.weights = weights
         self.choices = [] if over else [index for index, source in weighted.items() if not source["closed"]]
         self.bounds = list(accumulate(weights[index] for index in self.choices))
+
+
+def _place_of(number: float, bounds: list[float]) -> int:
+    return bisect_right(bounds, number * bounds[-1], hi=len(bounds) - 1)

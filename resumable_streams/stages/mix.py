@@ -1,5 +1,6 @@
 """`rs.mix`: named sources, drawn so that their rows or tokens keep to a schedule of weights."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, cast
@@ -15,6 +16,9 @@ from .mix_source import MixSource, SourceAnchor, Unit, check_source
 from .mixer import MixAnchor, Mixer
 from .mixture import Mixture
 from .schedule import Schedule
+from .tokenize import Tokenize
+
+_BLOCK_TOKENS = 8192
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,7 +37,9 @@ class Mix(Mixture):
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = cast(MixAnchor | None, position["at"]) or self._first_anchor(lane)
         sources = [self._source(index, lane, each) for index, each in enumerate(anchor["sources"])]
-        return resume(Mixer(self.schedule, sources, lane.count, anchor).blocks(), position, lane)
+        # A resume tokenizes the used part of one block again.
+        most_tokens = _BLOCK_TOKENS if any(isinstance(each, Tokenize) for each in walk(self)) else math.inf
+        return resume(Mixer(self.schedule, sources, lane.count, anchor, most_tokens).blocks(), position, lane)
 
     def _first_anchor(self, lane: Lane) -> MixAnchor:
         count = 0.0 if self.is_inner else lane.inherited.scheduled

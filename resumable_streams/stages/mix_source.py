@@ -3,22 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache
-from itertools import accumulate, repeat
+from itertools import repeat
+from operator import contains, itemgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from ..core.block import Row
 from ..core.cursor import Cursor
 from ..core.lane import Lane
 from ..core.node import Node
-from ..core.origins import Counted, Origin, error_at
+from ..core.origins import Origin, error_at
 from ..core.position import START
-from ..core.randomness import key_of, permute
+from ..core.randomness import Indices, key_of, permute
 from ..errors import ResumableError, logger
 from .mixture import SourcePlace
 
-_MOST_ROWS_AT_ONCE = 256
+_MOST_ROWS_AT_ONCE = 2048
 _MOST_EMPTY_ROWS = 10_000
 _LAPS_LOGGED = 8  # and after those each power of 2
 
@@ -32,8 +34,14 @@ class Unit(NamedTuple):
     def tokens_in(self, rows: Sequence[Row]) -> list[int]:
         """For each row, up to the first that has no column of tokens and needs one."""
         try:
-            return [len(row[self.column]) for row in rows]
+            return list(map(len, map(itemgetter(self.column), rows)))
         except (KeyError, TypeError, IndexError):
+            if (
+                self.by == "rows"
+                and set(map(type, rows)) == {dict}
+                and not any(map(contains, rows, repeat(self.column)))
+            ):
+                return [0] * len(rows)
             counts = [self._tokens_in(row) for row in rows]
         if self.by == "tokens":
             counts = counts[: counts.index(None)]
@@ -86,15 +94,15 @@ class MixSource:
     def __init__(
         self, name: str, node: Node, unit: Unit, max_epochs: int | None, counter: str, lane: Lane, anchor: SourceAnchor
     ) -> None:
-        self.name, self._node, self._unit, self._max_epochs, self._counter = name, node, unit, max_epochs, counter
+        self.name, self._node, self._unit, self._max_epochs, self.counter = name, node, unit, max_epochs, counter
         self._lane, self._position, self._lap = lane, anchor["position"], anchor["lap"]
         self.ahead, self._has_given = anchor["ahead"], anchor["has_given"]
         self.has_left = anchor["closed"] or not self._may_read(self._lap)
         self._cursor: Cursor | None = None
         self._empty_laps, self._wanted, self._is_checked = 0, 2, False
         self._rows: list[Row] = []
-        self.tokens: list[int] = []
-        self.sizes: list[int] = []
+        self.tokens: Indices = np.zeros(0, np.int64)
+        self.sizes = self.tokens
         """Of the rows that `look` found, in the unit of the mix."""
         # A row is due when the source's share reaches this far into it. Over the lanes that is the middle, so long
         # rows are neither early nor late, and it differs between them, or all would draw the same source at once.
@@ -119,28 +127,28 @@ class MixSource:
                 return False
         cursor = self.open()
         self._rows = cursor.look(self._wanted)
-        self.tokens = self._unit.tokens_in(self._rows)
-        if not (self._is_checked and self.tokens):
+        self.tokens = np.array(self._unit.tokens_in(self._rows), np.int64)
+        if not (self._is_checked and len(self.tokens)):
             self._unit.check(self.name, self._rows[0], cursor.look_at_origins(1)[0])
             self._is_checked = True
-        self.sizes = self.tokens if self._unit.by == "tokens" else [1] * len(self._rows)
+        self.sizes = self.tokens if self._unit.by == "tokens" else np.ones_like(self.tokens)
         if not (self._has_given or self.sizes[0]):
             check_source(self.name, self._node, self._unit)
         return True
 
-    def due(self, weight: float) -> list[float]:
+    def due(self, weight: float) -> npt.NDArray[np.float64]:
         """For each row that `look` found: how much the mix will have given, since its weights changed, at its turn."""
-        before, phase = accumulate(self.sizes, initial=self.ahead), self._phase
-        return [(given + phase * size) / weight for given, size in zip(before, self.sizes)]
+        self._ahead_before = np.concatenate(([self.ahead], self.sizes)).cumsum()
+        return np.asarray((self._ahead_before[:-1] + self._phase * self.sizes) / weight)
 
     def take(self, count: int) -> tuple[Iterator[Row], Iterator[Origin]]:
-        cursor, sizes = self.open(), self.sizes[:count]
-        origins = map(Counted, cursor.look_at_origins(count), repeat(self._counter), self.tokens)
+        """The first `count` of the rows that `due` was asked about."""
+        cursor = self.open()
+        origins = cursor.look_at_origins(count)
         cursor.advance(count)
-        *_, self.ahead = accumulate(sizes, initial=self.ahead)
-        self._has_given = self._has_given or any(sizes)
-        self._wanted = min(_MOST_ROWS_AT_ONCE, 2 * count + 2)
-        return iter(self._rows), origins
+        self._has_given = self._has_given or bool(self.sizes[:count].any())
+        self.ahead, self._wanted = float(self._ahead_before[count]), min(_MOST_ROWS_AT_ONCE, 2 * count + 2)
+        return iter(self._rows), iter(origins)
 
     def _may_read(self, lap: int) -> bool:
         return self._max_epochs is None or lap < self._max_epochs

@@ -4,18 +4,19 @@ Each source's share accrues at the weight in force, so a change of weights cause
 job's step. It follows the schedule at its own count times the number of lanes.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, repeat
-from typing import TypedDict, TypeVar
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TypedDict
+
+import numpy as np
 
 from ..core.block import Block
+from ..core.counters import CountedOrigins, Marks
 from ..core.position import at
+from ..core.randomness import Indices
 from .mix_source import MixSource, SourceAnchor
+from .mixture import in_order
 from .schedule import Phase, Schedule
-
-T = TypeVar("T")
-_BLOCK_TOKENS = 8192  # a resume tokenizes the used part of one block again
 
 
 class MixAnchor(TypedDict):
@@ -29,7 +30,11 @@ class MixAnchor(TypedDict):
 class Mixer:
     """It gives the same order however its rows are cut into blocks."""
 
-    def __init__(self, schedule: Schedule, sources: list[MixSource], lanes: int, anchor: MixAnchor) -> None:
+    def __init__(
+        self, schedule: Schedule, sources: list[MixSource], lanes: int, anchor: MixAnchor, most_tokens: float
+    ) -> None:
+        """A block ends once it has `most_tokens`."""
+        self._most_tokens = most_tokens
         self._schedule, self._sources, self._lanes, self._first_anchor = schedule, sources, lanes, anchor
         self._count, self._since = anchor["count"], anchor["since"]
         self._phase = self._present_phase()
@@ -39,10 +44,12 @@ class Mixer:
     def blocks(self) -> Iterator[Block]:
         position = at(self._first_anchor)
         while sources := self._ready_sources():
-            order = self._order(sources)
-            rows, origins = zip(*(source.take(order.count(index)) for index, source in enumerate(sources)))
+            drawn, tokens = self._order(sources)
+            counts, order = np.bincount(drawn, minlength=len(sources)).tolist(), drawn.tolist()
+            rows, origins = zip(*(source.take(count) for source, count in zip(sources, counts)))
+            marks = Marks([source.counter for source in sources], drawn, tokens)
             start, position = position, at(self._anchor())
-            yield Block(_in_order(rows, order), _in_order(origins, order), start, position)
+            yield Block(in_order(rows, order), CountedOrigins(in_order(origins, order), marks), start, position)
         yield Block([], [], position, at(self._anchor()))
 
     def _anchor(self) -> MixAnchor:
@@ -70,19 +77,19 @@ class Mixer:
         self._since = count
         self._phase = self._present_phase()
 
-    def _order(self, sources: list[MixSource]) -> list[int]:
-        """The source of each row of the next block. This moves the count to the block's end."""
-        turns = [list(zip(each.due(self._phase.weights[each.name]), repeat(i))) for i, each in enumerate(sources)]
+    def _order(self, sources: list[MixSource]) -> tuple[Indices, Indices]:
+        """The source and the tokens of each row of the next block. This moves the count to the block's end."""
+        due = [each.due(self._phase.weights[each.name]) for each in sources]
+        lengths = [len(each) for each in due]
+        by_turn = np.argsort(np.concatenate(due), kind="stable")
         # The order is known up to the last row at hand of the source that runs out of those first.
-        merged, last_known = sorted(turn for each in turns for turn in each), min(each[-1] for each in turns)
-        order = [index for _, index in merged[: bisect_right(merged, last_known)]]
-        sizes = _in_order([iter(each.sizes) for each in sources], order)
-        counts = list(accumulate((size * self._lanes for size in sizes), initial=self._count))
-        tokens = list(accumulate(_in_order([iter(each.tokens) for each in sources], order), initial=0))
-        length = min(len(order), bisect_left(counts, self._phase.stop), bisect_left(tokens, _BLOCK_TOKENS))
-        self._count = counts[length]
-        return order[:length]
-
-
-def _in_order(parts: Sequence[Iterator[T]], order: list[int]) -> list[T]:
-    return list(map(next, map(parts.__getitem__, order)))
+        is_last = np.zeros(len(by_turn), bool)
+        is_last[[stop - 1 for stop in accumulate(lengths)]] = True
+        by_turn = by_turn[: is_last[by_turn].argmax() + 1]
+        tokens = np.concatenate([each.tokens for each in sources])[by_turn]
+        sizes = np.concatenate([each.sizes for each in sources])[by_turn]
+        counts = np.concatenate(([self._count], sizes * self._lanes)).cumsum()
+        in_phase, in_budget = counts.searchsorted(self._phase.stop), tokens.cumsum().searchsorted(self._most_tokens) + 1
+        length = min(len(by_turn), int(in_phase), int(in_budget))
+        self._count = float(counts[length])
+        return np.arange(len(sources)).repeat(lengths)[by_turn[:length]], tokens[:length]
