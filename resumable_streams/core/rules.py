@@ -18,5 +18,7 @@ class Rules:
     """A shuffled concatenation draws each source by its estimated unread rows, and not by its bytes."""
     separates_random_numbers: bool = True
     """Users' functions draw other numbers on each branch, and generators also in each lap and epoch."""
+    loads_items_together: bool = True
+    """Items of map-style data get a seed each only once one of them has drawn a random number."""
     numpy_as_usual: bool = True
     """Users' functions get NumPy's usual bit generator, so that `np.random.seed(n)` gives its usual numbers."""

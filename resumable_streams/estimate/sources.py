@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import closing
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from ..errors import BadDataError, LimitError, ResumableError
 from ..formats.base import Piece, Reader
 from ..sources.files import Files
 from ..sources.indexed import Indexed
+from ..sources.items import bytes_in
 from ..storage.chunks import CHUNK
 from ..storage.file import ReadAhead
 from ..storage.stream import codec_by_name
@@ -25,7 +25,6 @@ _SLOT = 256 << 10  # bytes that are sampled at each place of a file that can be 
 _COMPRESSED_SLOT = 1 << 20
 _MOST_FOOTERS = 32
 _ITEMS_AT_ONCE = 64
-_OBJECT_BYTES = 100_000  # for a value that does not tell its size, such as an image
 Part = tuple[list[Row], float]
 
 
@@ -134,20 +133,13 @@ def _without_start(parts: list[Part]) -> list[Part]:
 
 def sample_items(node: Indexed, budget: Budget) -> Sample:
     parts: list[Part] = []
-    size, count = 0, min(node.length, int(budget.rows) // 16)
+    size, count, loader = 0, min(node.length, int(budget.rows) // 16), node.loader(Lane())
     for start in range(0, count, _ITEMS_AT_ONCE):
         indices = node.rows[0] + permute(0, np.arange(start, min(count, start + _ITEMS_AT_ONCE)), node.length)
-        parts.append((rows := node.load(indices.tolist(), Lane()), len(rows)))
-        if (size := size + sum(map(_bytes_in, rows))) >= budget.fetched:
+        rows: list[Row] = []
+        while len(rows) < len(indices):
+            rows += loader.load(indices[len(rows) :].tolist())
+        parts.append((rows, len(rows)))
+        if (size := size + sum(map(bytes_in, rows))) >= budget.fetched:
             break
     return Sample.of(parts, node.length)
-
-
-def _bytes_in(value: object) -> int:
-    if isinstance(value, (str, bytes)):
-        return len(value)
-    if isinstance(value, (Mapping, tuple)):
-        return sum(map(_bytes_in, value.values() if isinstance(value, Mapping) else value))
-    if isinstance(value, list):
-        return len(value) * _bytes_in(value[0]) if value else 0
-    return 4 if value is None or isinstance(value, (int, float)) else getattr(value, "nbytes", _OBJECT_BYTES)

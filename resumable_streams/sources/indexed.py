@@ -7,17 +7,17 @@ from typing import Any, ClassVar, TypedDict, cast
 
 import numpy as np
 
-from ..core.block import Block, Row
+from ..core.block import Block
 from ..core.description import Glimpse, Settings
 from ..core.lane import Lane
 from ..core.node import Node, within
 from ..core.origins import Origin, OriginsInPlace, Place, Stretch
 from ..core.portion import Portion, Step, Unread
 from ..core.position import Position, at
-from ..core.randomness import Indices, permute, seeded
+from ..core.randomness import Indices, permute
+from .items import ItemLoader
 
-_AT_ONCE = 1024  # indices permuted
-_BATCH = 32  # rows fetched from a plain table
+_AT_ONCE = 4096  # indices permuted
 _LONGEST_BLOCK = 1 << 16  # of a stage that `advance` can stop inside
 
 
@@ -66,13 +66,15 @@ class Indexed(Node):
         return [Portion(hi=size, order=order)]
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        anchor, step = _anchor_of(position), _BATCH if self.plain else 1
-        anchor = self._after(lane, anchor, position.get("skip", 0), lane.tally.rebuilt)
+        anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.tally.rebuilt)
+        loader = self.loader(lane)
         for place, rows in self._unread(lane, anchor):
-            for start in range(0, len(rows), step):
-                part, before = rows[start : start + step], anchor
+            while rows:
+                part, offsets = rows[: loader.count], place.offsets()
+                is_run = isinstance(part, range)
+                items = loader.load(offsets[part[0] : part[-1] + 1] if is_run else [offsets[row] for row in part])
+                part, rows, before = part[: len(items)], rows[len(items) :], anchor
                 anchor = _moved(lane, anchor, len(part), place.stretch.portion, place.first + part[-1] + 1)
-                items = self.load([place.offsets()[row] for row in part], lane)
                 yield Block(items, OriginsInPlace(place, part), at(before), at(anchor))
 
     def _unread(self, lane: Lane, anchor: IndexedAnchor) -> Iterator[tuple[Place, Sequence[int]]]:
@@ -100,16 +102,12 @@ class Indexed(Node):
                 count -= len(rows)
         return anchor
 
-    def load(self, indices: list[int], lane: Lane) -> list[Row]:
-        if self.plain:
-            rows: list[Row] = self.dataset.__getitems__(indices)
-            return rows
-        rows = []
-        for index in indices:
-            with seeded(self.key(lane, index) ^ lane.branch, lane.rules.numpy_as_usual):
-                item = self.dataset[index]
-            rows.append(dict(item) if type(item) is dict else item)  # later stages may change it, and it may be stored
-        return rows
+    def loader(self, lane: Lane) -> ItemLoader:
+        def key_of(index: int) -> int:
+            return self.key(lane, index) ^ lane.branch
+
+        draws = not lane.rules.loads_items_together
+        return ItemLoader(self.dataset, key_of, lane.rules.numpy_as_usual, plain=self.plain, draws=draws)
 
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
         anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.tally.rebuilt)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, ClassVar
 
 from ..core.block import Row, Taken
@@ -32,7 +32,7 @@ Batch = dict[str, Any]
 
 
 def batch_of(rows: list[Row]) -> Batch:
-    columns = dict.fromkeys(column for row in rows for column in row)
+    columns = dict.fromkeys(chain.from_iterable(rows))
     return {column: [row.get(column) for row in rows] for column in columns}
 
 

@@ -22,6 +22,7 @@ from .tokenize import Tokenize
 
 DEFAULT_STREAMS = 10
 _SLICE = 64
+_FIRST_ROWS = 256  # a start or a resume hands these on before it fetches anything beyond its window
 
 
 def seed_of(generator: np.random.Generator) -> int | None:
@@ -72,12 +73,13 @@ class Shuffle(Blockwise):
 
     def _reading_ahead(self, windows: Iterator[Block], parent: Cursor) -> Iterator[Block]:
         """Fill the next window as this one drains, so that no step waits for a whole window."""
+        handed_on = -_FIRST_ROWS
         for window in windows:
-            handed_on = 0
             for part in window.slices(_SLICE):
                 parent.read_ahead(handed_on)
                 yield part
                 handed_on += len(part.rows)
+            handed_on = 0
 
     @property
     def length(self) -> int | None:

@@ -21,6 +21,7 @@ RULES = Rules(
     rotates_shares=False,
     draws_by_rows_left=False,
     separates_random_numbers=False,
+    loads_items_together=False,
     numpy_as_usual=False,
 )
 
