@@ -14,10 +14,11 @@ from tqdm import tqdm
 from . import harness
 
 NAMES = [
+    "pipeline",
+    "stages",
     "resume",
     "field",
     "network",
-    "tokens",
     "recipes",
     "shard_size",
     "topics",

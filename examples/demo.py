@@ -1,4 +1,4 @@
-"""Read with two workers, die by SIGKILL, resume in a new process, and check that no row was lost or repeated."""
+"""Shuffle, tokenize and pack in two workers, die by SIGKILL, resume, and check that no row was lost or repeated."""
 
 import argparse
 import glob
@@ -18,12 +18,13 @@ from pathlib import Path
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 
+import numpy as np
 from datasets import load_dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import resumable_streams as rs
 
-BATCH = 100
+BATCH, BUFFER, LENGTH = 100, 10_000, 2048
 BUILDERS = {
     "jsonl": "json",
     "json": "json",
@@ -61,18 +62,50 @@ def open_dataset(options):
     return load_dataset(options.dataset, options.config, split=options.split, streaming=True)
 
 
+def as_bytes(texts):
+    """A tokenizer that needs no download."""
+    return [np.frombuffer((text or "").encode(errors="replace"), np.uint8) for text in texts]
+
+
+def has_text(dataset):
+    return "text" in (dataset.column_names or next(iter(dataset)))
+
+
+def pipeline(dataset, **options):
+    """Data without a "text" column is only shuffled."""
+    stream = rs.resumable(dataset, **options)
+    if not has_text(dataset):
+        return stream.shuffle(seed=0, buffer_size=BUFFER)
+    return stream.select_columns("text").shuffle(seed=0, buffer_size=BUFFER).tokenize(as_bytes).pack(LENGTH)
+
+
+def pipeline_of_datasets(dataset):
+    def packed(batch):
+        tokens = np.concatenate(as_bytes(batch["text"])).astype(np.int64)
+        return {"input_ids": list(tokens[: len(tokens) // LENGTH * LENGTH].reshape(-1, LENGTH))}
+
+    if not has_text(dataset):
+        return dataset.shuffle(seed=0, buffer_size=BUFFER)
+    dataset = dataset.select_columns("text").shuffle(seed=0, buffer_size=BUFFER)
+    return dataset.map(packed, batched=True, remove_columns="text")
+
+
 def hashes(rows):
-    plain = [{name: value for name, value in row.items() if " at 0x" not in repr(value)[-20:]} for row in rows]
-    return [blake2b(repr(row).encode(), digest_size=8).hexdigest() for row in plain]
+    def content(value):
+        if isinstance(value, np.ndarray):
+            return value.tobytes()
+        return b"" if " at 0x" in repr(value)[-20:] else repr(value).encode()
+
+    return [blake2b(b"".join(map(content, row.values())), digest_size=8).hexdigest() for row in rows]
 
 
-def make_loader(stream):
-    return StatefulDataLoader(stream, batch_size=BATCH, num_workers=2, collate_fn=hashes)
+def make_loader(stream, workers=2):
+    return StatefulDataLoader(stream, batch_size=BATCH, num_workers=workers, collate_fn=hashes)
 
 
 def job(options):
     """One life of the training job. It saves at `--save-at` and works on for five batches more, as a real one would."""
-    checkpoint, loader = options.job / "checkpoint.json", make_loader(rs.resumable(open_dataset(options)))
+    checkpoint, loader = options.job / "checkpoint.json", make_loader(pipeline(open_dataset(options)))
     saved = json.loads(checkpoint.read_text()) if checkpoint.exists() else {"seen": [], "data": {}}
     loader.load_state_dict(saved["data"])
     for batch in islice(loader, options.batches - len(saved["seen"])):
@@ -90,17 +123,15 @@ def stop(loader):
 
 
 def resume_seconds(make_stream, batches):
-    first = make_loader(make_stream())
+    """Without workers, since `datasets` 5.2 fails to load the state of a shuffle into them."""
+    first = make_loader(make_stream(), workers=0)
     for _ in islice(first, batches):
         pass
     state = first.state_dict()
-    stop(first)
-    start, loader = time.perf_counter(), make_loader(make_stream())
+    start, loader = time.perf_counter(), make_loader(make_stream(), workers=0)
     loader.load_state_dict(state)
     next(iter(loader), None)
-    seconds = time.perf_counter() - start
-    stop(loader)
-    return seconds
+    return time.perf_counter() - start
 
 
 def main(options, folder):
@@ -108,8 +139,8 @@ def main(options, folder):
         print(f"Writing {options.megabytes} MB of Python's library source as two JSONL shards.")
         options.dataset = build_shards(folder, options.megabytes)
     dataset = open_dataset(options)
-    print(rs.resumable(dataset, lanes=2).explain(), "\n")
-    unbroken = list(islice(loader := make_loader(rs.resumable(dataset)), options.batches))
+    print(pipeline(dataset, lanes=2).explain(), "\n")
+    unbroken = list(islice(loader := make_loader(pipeline(dataset)), options.batches))
     stop(loader)
     save_at = max(1, len(unbroken) * 9 // 10)
     command = [sys.executable, __file__, *sys.argv[1:], "--dataset", options.dataset, "--job", str(folder)]
@@ -122,11 +153,11 @@ def main(options, folder):
     wanted, got = (Counter(row for batch in batches for row in batch) for batches in (unbroken, seen))
     print(f"A new process went on from the checkpoint: {got.total():,} rows in all, ", end="")
     print(f"{(wanted - got).total()} lost, {(got - wanted).total()} repeated, in the same order: {seen == unbroken}.\n")
-    print("Time from loading the state to the first batch, workers' start included:")
-    ours = resume_seconds(lambda: rs.resumable(dataset), save_at)
+    print("Time from loading the state to the first batch, in one process:")
+    ours = resume_seconds(lambda: pipeline(dataset), save_at)
     print(f"  resumable_streams {ours:7.3f} s")
-    theirs = resume_seconds(lambda: dataset, save_at)
-    print(f"  datasets          {theirs:7.3f} s   ({theirs / ours:.1f} times as long)")
+    theirs = resume_seconds(lambda: pipeline_of_datasets(dataset), save_at)
+    print(f"  datasets          {theirs:7.3f} s   ({theirs / ours:.1f} times as long, and its shuffle buffer is lost)")
     sys.exit(seen != unbroken)
 
 
