@@ -223,7 +223,10 @@ _LINEAR = "decompresses and discards from the start of the file, so the cost GRO
 _STREAM_COSTS = {
     None: "seeks to a byte offset: about 0.3 MB fetched and 1 MB held per open file",
     "gzip": "restarts at a deflate block: about 2 MB fetched, and 32 KiB of the data in the state, per open file",
-    "zstd": "restarts at a frame and discards from there, so in a single-frame file the cost GROWS with the position",
+    "zstd": (
+        "restarts at a frame or at a checkpoint inside one: up to 12 MB fetched, and a window of up to 8 MiB of the "
+        "data saved, per open file. With a larger window (--long, --ultra) the cost GROWS with the position in the frame"
+    ),
 }
 
 

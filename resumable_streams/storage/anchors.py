@@ -27,17 +27,27 @@ class Restart(TypedDict, total=False):
     mark: Mark | None
     """The file's bytes at `raw`. An anchor holds this key itself, and its restart does not."""
 
-    # A deflate block inside a gzip member also has these five.
+    window: str
+    """Inside a gzip member or a zstd frame: what the decoder needs of the bytes before, compressed and in base64.
+
+    For gzip that is 32 KiB of output, and for zstd a preamble (see `zstd_preamble`).
+    """
+
+    # A deflate block inside a gzip member also has these four.
     bit: int
     """The bit of the byte at `raw` with which the block starts."""
-    window: str
-    """The 32 KiB of output before the block, which it may refer to. They are compressed, and in base64."""
     crc: int
     """The checksum of the member's output before the block."""
     size: int
     """The length of that output."""
     proved: int
     """The offset in the file up to which the block was decoded to prove that it starts here."""
+
+    # A place inside a zstd frame also has these two.
+    first: Mark
+    """The first decoded bytes after the place."""
+    checksum: bool
+    """Whether the frame ends with a checksum."""
 
     # Text that is not UTF-8 has these two in place of `raw`.
     inner: "Restart"

@@ -31,6 +31,14 @@ class Damage(Exception):
     """A decoder or a parser met bytes that cannot be right. The reader above it adds the file and the place."""
 
 
+class LateDamage(Damage):
+    """Damage that a resume cannot see. All bytes before it must be handed on, since a resume hands them on."""
+
+
+class UnusableRestart(Exception):
+    """A saved restart does not give the bytes that followed it when it was saved."""
+
+
 def raw_chunks(file: File, start: int, stop: int) -> Iterator[Chunk]:
     """The file from `start` to its end. Past `stop` only the rest of one record is expected, so reads are small."""
     overhang = 1 << 9
@@ -50,7 +58,7 @@ class Feed:
 
     def __init__(self, file: File, offset: int) -> None:
         self._chunks = raw_chunks(file, offset, file.size)
-        self.data, self.offset = b"", offset
+        self.file, self.data, self.offset = file, b"", offset
 
     def have(self, size: int) -> bool:
         """Read on until `data` holds `size` bytes. Gives False if the file ends first."""

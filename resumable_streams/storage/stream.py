@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Iterator
 from typing import cast
 
-from .anchors import Anchor, Restart, marked_range
-from .chunks import Chunk, Damage, Feed, raw_chunks
+from ..errors import BadDataError, warn
+from .anchors import Anchor, Mark, Restart, mark_of, marked_range
+from .chunks import Chunk, Damage, Feed, LateDamage, UnusableRestart, raw_chunks
 from .file import FIRST_READ, File
 from .frames import read_frames
 from .gzip import read_gzip
+from .zstd import read_zstd
 
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
@@ -21,6 +23,7 @@ _MAGIC = {
 }
 _EXTENSIONS = {"gz": "gzip", "gzip": "gzip", "tgz": "gzip", "zst": "zstd", "zstd": "zstd", "lzma": "xz"}
 _LONGEST_CATCH_UP = 2 << 20
+_LONGEST_SECOND_REQUEST = 8 << 20
 
 
 def codec_by_name(name: str) -> str | None:
@@ -54,19 +57,23 @@ class ByteStream:
             "raw": self.offset if self.plain else 0,
             "out": self.offset if self.plain else 0,
         }
+        inner = restart.get("inner", restart)
         if mark := anchor.get("mark"):
             # The decompressor must go from its restart to the offset, so fetch all of that in one request, unless it is
-            # far.
+            # far. A restart that has lost its window lies before the mark, and the bytes after the mark can wait.
             start = marked_range(mark).start
             reached = min(anchor.get("reached", start), start + _LONGEST_CATCH_UP)
-            file.verify(mark, min(stop, reached + FIRST_READ))
+            file.verify(mark, min(stop, reached + FIRST_READ) if self.plain or inner["raw"] >= start else 0)
         self._restarts: deque[Restart] = deque([{**restart, "mark": mark}])
         self._feed: Feed | None = None
-        self._chunks = self._decompress(restart.get("inner", restart), stop)
+        self._chunks = self._decompress(inner, stop)
+        if _LONGEST_CATCH_UP < anchor.get("reached", 0) - inner["raw"] <= _LONGEST_SECOND_REQUEST:
+            self._chunks = self._catching_up(self._chunks, anchor["reached"])
         if not is_utf8(encoding):
             self._chunks = _transcode(self._chunks, restart, encoding or "", errors or "strict")
         self._chunks = _from_offset(self._chunks, restart["out"], self.offset)
-        self._rest = b""
+        self._opened_at, self._rest = self.offset, b""
+        self._late_damage: LateDamage | None = None
         self._source, self._source_size = (0, 0), 1
 
     def _decompress(self, restart: Restart, stop: int) -> Iterator[Chunk]:
@@ -75,10 +82,50 @@ class ByteStream:
         self._feed = Feed(self.file, restart["raw"])
         if self.codec == "gzip":
             return read_gzip(self._feed, restart)
+        if self.codec == "zstd":
+            return self._inside_frame(self._feed, restart) if "window" in restart else read_zstd(self._feed, restart)
         return read_frames(self.codec, self._feed, restart["out"])
+
+    def _inside_frame(self, feed: Feed, restart: Restart) -> Iterator[Chunk]:
+        try:
+            yield from _starting_with(restart["first"], read_zstd(feed, restart))
+            return
+        except UnusableRestart:
+            warn(
+                f"{self.file.label}: the saved zstd checkpoint at byte {restart['raw']:,} does not give the bytes that "
+                "it gave before, so the file is decoded from its start. The resume is exact, but slow."
+            )
+        self._feed, out = Feed(self.file, 0), restart["out"]
+        chunks = _from_offset(read_zstd(self._feed, {"raw": 0, "out": 0}), 0, out)
+        later = (
+            Chunk(data, found if found and found["out"] >= out else None, source)
+            for data, found, source in chunks
+            if data
+        )
+        try:
+            yield from _starting_with(restart["first"], later)
+        except UnusableRestart:
+            problem = f"has the size it had when this state was saved, but other content near byte {restart['raw']:,}"
+            raise self.file.backend.changed(problem) from None
+
+    def _catching_up(self, chunks: Iterator[Chunk], reached: int) -> Iterator[Chunk]:
+        """Ask for all bytes up to `reached` at once, since none of them gives a new row."""
+        for chunk in chunks:
+            self.file.read_ahead.wanted = max(0, reached - self._fetched)
+            yield chunk
+            if self._fetched >= reached:
+                break
+        self.file.read_ahead.wanted = 0
+        yield from chunks
 
     def more(self) -> bytes:
         """The next chunk of bytes, which is empty only at the end."""
+        data = self._next()
+        if self._late_damage and not data:
+            raise self._error(self._late_damage)
+        return data
+
+    def _next(self) -> bytes:
         data, self._rest = self._rest, b""
         try:
             while not data and (chunk := next(self._chunks, None)):
@@ -86,11 +133,18 @@ class ByteStream:
                 if data and chunk.source:
                     self._source, self._source_size = chunk.source, len(data)
                 if chunk.restart:
+                    if chunk.restart["out"] <= self._opened_at:
+                        self._restarts.clear()  # a long catch-up would otherwise hold every window that it passes
                     self._restarts.append(chunk.restart)
+        except LateDamage as damage:
+            self._late_damage = damage
         except Damage as damage:
-            raise self.file.damaged(self._feed.offset if self._feed else self.offset, str(damage)) from None
+            raise self._error(damage) from None
         self.offset += len(data)
         return data
+
+    def _error(self, damage: Damage) -> BadDataError:
+        return self.file.damaged(self._feed.offset if self._feed else self.offset, str(damage))
 
     def read(self, size: int) -> bytes:
         parts = []
@@ -113,8 +167,8 @@ class ByteStream:
         """Whether the stream is known to end here. It looks ahead only when nearly all of the file has been read."""
         if self.plain or self._rest or self._fetched < self.file.size - 16:
             return self.plain and self.offset >= self.file.size
-        self.unread(data := self.more())
-        return not data
+        self.unread(data := self._next())
+        return not (data or self._late_damage)
 
     @property
     def consumed(self) -> int:
@@ -146,6 +200,21 @@ def _from_offset(chunks: Iterator[Chunk], at: int, offset: int) -> Iterator[Chun
     for data, restart, source in chunks:
         yield Chunk(data[offset - at :] if at < offset else data, restart, source)
         at += len(data)
+
+
+def _starting_with(mark: Mark, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Hands on nothing until the first bytes are known to be the marked ones."""
+    marked, held, data = marked_range(mark), [], b""
+    try:
+        while len(data) < len(marked) and (chunk := next(chunks, None)):
+            held.append(chunk)
+            data += chunk.data
+    except Damage:
+        raise UnusableRestart from None
+    if mark_of(marked.start, data[: len(marked)]) != mark:
+        raise UnusableRestart
+    yield from held
+    yield from chunks
 
 
 def _transcode(chunks: Iterator[Chunk], restart: Restart, encoding: str, errors: str) -> Iterator[Chunk]:
