@@ -225,7 +225,7 @@ _STREAM_COSTS = {
     "gzip": "restarts at a deflate block: about 2 MB fetched, and 32 KiB of the data in the state, per open file",
     "zstd": (
         "restarts at a frame or at a checkpoint inside one: up to 12 MB fetched, and a window of up to 8 MiB of the "
-        "data saved, per open file. With a larger window (--long, --ultra) the cost GROWS with the position in the frame"
+        "data saved, per open file. With a larger window (--long, --ultra) the cost GROWS within the frame"
     ),
 }
 

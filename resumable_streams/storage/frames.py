@@ -11,7 +11,7 @@ from ..errors import ResumableError
 from .anchors import Restart
 from .chunks import Chunk, Damage, Feed, with_sources
 
-MOST_OUTPUT = 256 << 10
+_MOST_OUTPUT = 256 << 10
 _MOST_PARTS = 32
 _NO_MEMORY = re.compile("not enough memory|allocation_failed")  # zstd and lz4 raise no MemoryError
 
@@ -91,7 +91,7 @@ def decode_chunk(codec: str, decoder: Decoder, feed: Feed, compressed: bytes) ->
     parts: list[bytes] = []
     while len(parts) < _MOST_PARTS:
         try:
-            data, compressed = decompressor.decompress(compressed, MOST_OUTPUT), b""
+            data, compressed = decompressor.decompress(compressed, _MOST_OUTPUT), b""
         except corrupt as error:
             if _NO_MEMORY.search(str(error)):
                 raise MemoryError(str(error)) from error
@@ -103,3 +103,11 @@ def decode_chunk(codec: str, decoder: Decoder, feed: Feed, compressed: bytes) ->
         if decompressor.eof or decompressor.needs_input:
             break
     return parts, None
+
+
+def output_of(decoder: Decoder, data: bytes) -> Iterator[bytes]:
+    """All that `data` decodes to, in parts of a bounded size."""
+    decompressor = decoder.decompressor
+    yield decompressor.decompress(data, _MOST_OUTPUT)
+    while not (decompressor.needs_input or decompressor.eof):
+        yield decompressor.decompress(b"", _MOST_OUTPUT)

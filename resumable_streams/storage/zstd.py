@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from ..errors import warn
 from .anchors import Restart, mark_of
 from .chunks import Chunk, Feed, LateDamage, UnusableRestart, with_sources
-from .frames import DECODERS, decode_chunk, zstd_library
+from .frames import DECODERS, decode_chunk, output_of, zstd_library
 from .zstd_blocks import LONGEST_HEADER, read_header
-from .zstd_preamble import FrameHistory, output_of
+from .zstd_preamble import FrameHistory
 
 CHECKPOINT_EVERY = 7 << 20
 """Compressed bytes. A checkpoint compresses a whole window, so they are as far apart as `LONGEST_GAP` allows."""
@@ -106,7 +106,7 @@ class _Frame:
     def _checkpoint(self) -> Restart | None:
         feed, history = self.feed, self._history
         gap = feed.offset - self._last_raw
-        if gap > LONGEST_GAP and not self._warned:
+        if gap > LONGEST_GAP and self.out > self._last_out and not self._warned:  # a skippable frame has no output
             self._warn()
         due = gap >= CHECKPOINT_EVERY or self.out - self._last_out >= CHECKPOINT_EVERY_OUTPUT
         if not (due and history and history.has_window) or history.ended or feed.offset < self._next_try:
@@ -123,7 +123,7 @@ class _Frame:
     def _warn(self) -> None:
         self._warned = True
         if self._history:
-            reason = "its blocks depend on others that lie too far back"
+            reason = "the repeat offsets of its decoder cannot be worked out"
         else:
             reason = f"its window is larger than {LARGEST_WINDOW / 2**20:g} MiB, as with --long or --ultra"
         warn(

@@ -1,10 +1,12 @@
 """Reading and writing the headers of zstd frames and blocks. RFC 8878, section 3.1.1."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 RAW, RLE, COMPRESSED = range(3)
 LARGEST_BLOCK = 128 << 10
 LONGEST_HEADER = 18
+MATCH_LENGTH = 34
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _ONE_BLOCK_WINDOW = 7 << 3
 
@@ -65,6 +67,13 @@ def block(kind: int, body: bytes) -> bytes:
     return BlockHeader(kind, len(body)).write() + body
 
 
+def raw_blocks(data: bytes) -> Iterator[bytes | memoryview]:
+    """The parts of blocks that give `data`."""
+    for at in range(0, len(data), LARGEST_BLOCK):
+        part = memoryview(data)[at : at + LARGEST_BLOCK]
+        yield from (BlockHeader(RAW, len(part)).write(), part)
+
+
 def zeros(size: int) -> bytes:
     """Blocks that give at least `size` zero bytes."""
     return (BlockHeader(RLE, LARGEST_BLOCK).write() + b"\0") * -(-size // LARGEST_BLOCK)
@@ -76,10 +85,11 @@ def sequences_block(literal_count: int, sequences: bytes) -> bytes:
 
 
 def match_block(offset_value: int) -> bytes:
-    """A block that gives a zero and then copies 34 bytes. Values 1 to 3 name a repeat offset, and 4 is offset 1."""
+    """A block that gives a zero and then copies some bytes. Values 1 to 3 name a repeat offset, and 4 is offset 1."""
     code = offset_value.bit_length() - 1
     # One sequence, with tables of one symbol each. The value's top bit doubles as the end mark of the bit stream.
-    return sequences_block(1, bytes([1, 0b01010100, 1, code, 31]) + offset_value.to_bytes(code // 8 + 1, "little"))
+    tables = bytes([1, 0b01010100, 1, code, MATCH_LENGTH - 3])
+    return sequences_block(1, tables + offset_value.to_bytes(code // 8 + 1, "little"))
 
 
 class Sections(NamedTuple):
@@ -90,8 +100,6 @@ class Sections(NamedTuple):
     """The literals section if it brings a Huffman table, and otherwise empty."""
     sequences: bytes
     """The sequences section, or nothing if it has no sequences."""
-    own_tables: bool
-    """Whether the sequences reuse none of the three tables of earlier blocks."""
 
 
 def read_sections(body: bytes) -> Sections:
@@ -107,10 +115,7 @@ def read_sections(body: bytes) -> Sections:
         stored, count = divmod(_number(body, 0, length) >> 4, 1 << bits)
         end = length + stored
     literals, sequences = body[:end] if kind == COMPRESSED else b"", body[end:]
-    if not sequences or sequences.startswith((b"\0", b"\x80\0")):
-        return Sections(count, literals, b"", False)
-    modes = _number(sequences, 1 if sequences[0] < 128 else 2 if sequences[0] < 255 else 3, 1)
-    return Sections(count, literals, sequences, 3 not in (modes >> 6, modes >> 4 & 3, modes >> 2 & 3))
+    return Sections(count, literals, b"" if sequences.startswith((b"\0", b"\x80\0")) else sequences)
 
 
 def _number(data: bytes, at: int, length: int) -> int:

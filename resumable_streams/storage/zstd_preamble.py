@@ -6,42 +6,14 @@ decoder is given a preamble, whose output is thrown away, and then the rest of t
 
     header | a window of zeros | primer | the last Huffman table | the real window, as raw blocks
 
-The primer is the sequences of the latest blocks, from one that brings all three tables. It may leave a repeat offset
-as it found it, and the decoder would then give wrong bytes without an error. `_settles` proves that it does not.
+The primer (`zstd_primer`) sets the sequence tables and the repeat offsets.
 """
 
-import hashlib
 from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
 
-from .frames import DECODERS, MOST_OUTPUT, Decoder
-from .zstd_blocks import (
-    COMPRESSED,
-    LARGEST_BLOCK,
-    RAW,
-    BlockHeader,
-    Header,
-    block,
-    match_block,
-    read_sections,
-    sequences_block,
-    write_header,
-    zeros,
-)
-
-_MOST_PRIMER_BYTES = 1 << 20
-_MOST_PRIMER_BLOCKS = 256
-_SOME_OFFSETS = b"".join(map(match_block, (1100, 1400, 1700)))
-_OTHER_OFFSETS = b"".join(map(match_block, (2900, 3300, 3700)))
-# Copies noise from each repeat offset in turn, since using the third moves it to the front. The noise is longer than
-# the offsets above, so each of them copies other bytes.
-_SHOW_OFFSETS = (block(RAW, hashlib.shake_128().digest(4096)) + match_block(3)) * 3
-
-
-class _Sequences(NamedTuple):
-    block: bytes
-    own_tables: bool
+from .frames import DECODERS, output_of
+from .zstd_blocks import COMPRESSED, RAW, BlockHeader, Header, block, raw_blocks, read_sections, write_header, zeros
+from .zstd_primer import Primer
 
 
 class FrameHistory:
@@ -54,8 +26,7 @@ class FrameHistory:
         self._header_left = header.length
         self._partial = b""  # the start of a block
         self._huffman = b""
-        self._sequences: deque[_Sequences] = deque()
-        self._sequence_bytes, self._has_all_sequences = 0, True
+        self._primer = Primer(header)
         self._output: deque[bytes] = deque()
         self._output_bytes = self._total_output = 0
 
@@ -66,21 +37,12 @@ class FrameHistory:
         data, at = self._partial + data[skipped:], 0
         while not self.ended and (stop := at + (head := BlockHeader.read(data, at)).length) <= len(data):
             if head.kind == COMPRESSED:
-                self._add_block(data[at + 3 : stop])
+                sections = read_sections(data[at + 3 : stop])
+                self._huffman = sections.huffman_literals or self._huffman
+                self._primer.add(sections)
             at, self.ended = stop, head.last
         self._partial = b"" if self.ended else data[at:]
         return len(data) - at if self.ended else 0
-
-    def _add_block(self, body: bytes) -> None:
-        sections = read_sections(body)
-        self._huffman = sections.huffman_literals or self._huffman
-        if sections.sequences:
-            kept = sequences_block(sections.literal_count, sections.sequences)
-            self._sequences.append(_Sequences(kept, sections.own_tables))
-            self._sequence_bytes += len(kept)
-        while self._sequence_bytes > _MOST_PRIMER_BYTES or len(self._sequences) > _MOST_PRIMER_BLOCKS:
-            self._sequence_bytes -= len(self._sequences.popleft().block)
-            self._has_all_sequences = False
 
     def add_output(self, data: bytes) -> None:
         self._output.append(data)
@@ -94,38 +56,25 @@ class FrameHistory:
         return self._output_bytes >= self.header.window
 
     def preamble(self) -> bytes | None:
-        """The preamble for the place that the decoder has reached, which must have given all the output that it can."""
-        if (primer := self._primer()) is None:
+        """The preamble for the place that the decoder has reached, once it has given all its output."""
+        if (primer := self._primer.prove()) is None:
             return None
         header = self.header
         lead = zeros(header.window) + primer + (block(COMPRESSED, self._huffman + b"\0") if self._huffman else b"")
-        content_size = None
-        if header.content_size is not None:
-            # The decoder compares this size at the frame's end, so a resume meets the same damage there.
-            trial = _trial(write_header(header.window_code) + lead)
-            if trial is None or header.content_size < self._total_output:
+        decoder, content_size = DECODERS["zstd"](), header.content_size
+        try:
+            lead_size = sum(map(len, output_of(decoder, write_header(header.window_code) + lead)))
+        except decoder.error:
+            return None
+        if content_size is not None:
+            if content_size < self._total_output:
                 return None
-            content_size = trial.size + header.window + header.content_size - self._total_output
-        parts = [write_header(header.window_code, content_size), lead, *self._window_blocks(), self._open_block()]
-        return b"".join(parts)
-
-    def _primer(self) -> bytes | None:
-        """A short primer that is proved. Each one that is tried has at least four times the blocks of the last."""
-        blocks, tried = [each.block for each in self._sequences], 0
-        for count, first in enumerate(reversed(self._sequences), 1):
-            if first.own_tables and count >= 4 * tried:
-                primer, tried = b"".join(blocks[-count:]), count
-                if _settles(self.header, primer):
-                    return _SOME_OFFSETS + primer
-        return b"".join(blocks) if self._has_all_sequences else None
-
-    def _window_blocks(self) -> Iterator[bytes | memoryview]:
-        excess = self._output_bytes - self.header.window
-        for data in map(memoryview, self._output):
-            for at in range(excess, len(data), LARGEST_BLOCK):
-                part = data[at : at + LARGEST_BLOCK]
-                yield from (BlockHeader(RAW, len(part)).write(), part)
-            excess = 0
+            # The decoder compares this size at the frame's end, so a resume meets the same damage there.
+            content_size += lead_size + header.window - self._total_output
+        oldest, *later = self._output
+        window = [oldest[self._output_bytes - header.window :], *later]
+        blocks = (part for data in window for part in raw_blocks(data))
+        return b"".join([write_header(header.window_code, content_size), lead, *blocks, self._open_block()])
 
     def _open_block(self) -> bytes:
         head = BlockHeader.read(self._partial, 0)
@@ -133,31 +82,3 @@ class FrameHistory:
             return self._partial
         # A decoder passes the bytes of a raw block on as they come, so those are in the window already.
         return head._replace(size=head.length - len(self._partial)).write()
-
-
-def output_of(decoder: Decoder, data: bytes) -> Iterator[bytes]:
-    decompressor = decoder.decompressor
-    yield decompressor.decompress(data, MOST_OUTPUT)
-    while not (decompressor.needs_input or decompressor.eof):
-        yield decompressor.decompress(b"", MOST_OUTPUT)
-
-
-class _Trial(NamedTuple):
-    size: int
-    offsets: bytes
-    """Bytes that depend on the repeat offsets at the end."""
-
-
-def _trial(data: bytes) -> _Trial | None:
-    decoder = DECODERS["zstd"]()
-    try:
-        return _Trial(sum(map(len, output_of(decoder, data))), b"".join(output_of(decoder, _SHOW_OFFSETS)))
-    except decoder.error:
-        return None
-
-
-def _settles(header: Header, primer: bytes) -> bool:
-    """Whether the repeat offsets after `primer` are the same whatever they were before it."""
-    opening = write_header(header.window_code) + zeros(header.window)
-    result = _trial(opening + _SOME_OFFSETS + primer)
-    return result is not None and result == _trial(opening + _OTHER_OFFSETS + primer)

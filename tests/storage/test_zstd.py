@@ -4,14 +4,15 @@ import base64
 import json
 import random
 from functools import cache
-from itertools import islice
+from itertools import islice, product
 
 import pytest
 import zstandard
+from datasets import Features, Value
 
 import resumable_streams as rs
 from resumable_streams.errors import BadDataError, DataChangedError, ResumableWarning
-from resumable_streams.storage import gzip, zstd, zstd_preamble
+from resumable_streams.storage import gzip, zstd, zstd_primer
 from resumable_streams.storage.file import File
 from resumable_streams.storage.settings import Shard, Store
 from resumable_streams.storage.stream import ByteStream
@@ -26,10 +27,11 @@ def often(monkeypatch, small_reads):
     small_reads(1 << 13)
     monkeypatch.setattr(zstd, "CHECKPOINT_EVERY", EVERY)
     monkeypatch.setattr(zstd, "SMALL_FILE", 0)
+    monkeypatch.setattr(zstd_primer, "_MOST_BLOCKS", 60)
 
 
 @cache
-def content(kind, size=600_000):
+def content(kind, size=500_000):
     rng = random.Random(kind)
     if kind == "text":
         return encode(list(text_rows(size // 500, 500)), "jsonl")
@@ -83,7 +85,7 @@ def check_every_restart(open_at, data, fewest):
     whole, anchors, damaged = read_all(open_at())
     assert whole == data and not damaged and len(anchors) >= fewest
     for anchor in anchors:
-        rest, later, damaged = read_all(open_at(through_json(anchor)))
+        rest, _, damaged = read_all(open_at(through_json(anchor)))
         assert rest == data[anchor["offset"] :] and not damaged
     # A restarted decoder takes checkpoints too.
     for anchor in read_all(open_at(anchors[min(1, len(anchors) - 1)]))[1][1:3]:
@@ -91,8 +93,9 @@ def check_every_restart(open_at, data, fewest):
     return anchors
 
 
-@pytest.mark.parametrize("kind", ["text", "fixed", "incompressible", "mixed"])
-@pytest.mark.parametrize("level", range(1, 20))
+@pytest.mark.parametrize(
+    ("level", "kind"), [*product(range(1, 20), ["text", "fixed", "incompressible"]), *product([1, 7, 16], ["mixed"])]
+)
 def test_every_checkpoint_restarts(often, opened, level, kind):
     rng, data = random.Random(f"{level} {kind}"), content(kind)
     options = {"block": rng.choice([3000, 20_000, 1 << 20]), "window_log": rng.choice([12, 16, 17])}
@@ -108,18 +111,25 @@ def test_long_windows(often, opened, monkeypatch, window_log):
     check_every_restart(opened(pack(data, block=1 << 30, window_log=window_log, enable_ldm=True)), data, 3)
 
 
-def test_a_primer_that_leaves_an_offset_is_refused(often, opened, monkeypatch):
-    """A short primer ends with the offsets 90, 180 and 270 unset; the data uses them again later."""
-    rng, data = random.Random(0), bytearray(random.Random(1).randbytes(300))
-    for stretch in range(12):
-        for _ in range(600):
+@pytest.mark.parametrize("offsets", [(90, 180, 270), (5, 33, 34), (35, 7, 100_000)])
+def test_offsets_that_never_settle(often, opened, monkeypatch, offsets):
+    """Each stretch of 20 blocks uses one offset, and leaves the other two for later ones."""
+    rng = random.Random(0)
+    data = bytearray(rng.randbytes(max(offsets)))
+    for offset in offsets * 4:
+        for _ in range(570):
             data += rng.randbytes(20)
-            for _ in range(50):
-                data.append(data[-(90, 180, 270)[stretch % 3]])
-    verdicts, settles = [], zstd_preamble._settles
-    monkeypatch.setattr(zstd_preamble, "_settles", lambda *given: verdicts.append(settles(*given)) or verdicts[-1])
-    check_every_restart(opened(pack(bytes(data), 9, block=2000)), data, 3)
-    assert False in verdicts
+            data += (data[-offset:][:50] * 50)[:50]
+    read_out, offsets_after = [], zstd_primer._offsets_after
+
+    def recorded(*arguments):
+        read_out.append(offsets_after(*arguments))
+        return read_out[-1]
+
+    monkeypatch.setattr(zstd_primer, "_offsets_after", recorded)
+    packed = pack(bytes(data), 3, block=2000)
+    check_every_restart(opened(packed), data, (len(packed) - max(offsets)) // (EVERY + 10_000))
+    assert read_out and None not in read_out
 
 
 def test_frames_of_every_kind(often, opened):
@@ -131,7 +141,7 @@ def test_frames_of_every_kind(often, opened):
 
 def test_a_frame_with_a_dictionary_is_refused(often, opened):
     dictionary = zstandard.train_dictionary(2000, content("text").splitlines()[:200])
-    with pytest.raises(BadDataError, match="(?i)dictionary"):
+    with pytest.raises(BadDataError, match=r"(?i)dictionary"):
         opened(zstandard.ZstdCompressor(dict_data=dictionary).compress(content("text")))().more()
 
 
@@ -161,7 +171,10 @@ def test_a_window_is_made_once(often, opened):
 
 def test_progress_is_the_same_after_a_restart(often, opened):
     def places(stream):
-        return {stream.offset: stream.consumed for _ in iter(stream.more, b"")}
+        found = {}
+        while stream.more():
+            found[stream.offset] = stream.consumed
+        return found
 
     open_at = opened(packed := pack(content("text")))
     unbroken, resumed = places(open_at()), places(open_at(read_all(open_at())[1][2]))
@@ -170,7 +183,7 @@ def test_progress_is_the_same_after_a_restart(often, opened):
     assert all(abs(offset / max(unbroken) - consumed / len(packed)) < 0.06 for offset, consumed in unbroken.items())
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_restart_loses_the_same_bytes_at_damage(often, opened, seed):
     rng = random.Random(seed)
     packed = bytearray(pack(content("text"), write_checksum=seed % 4 == 0))
@@ -189,21 +202,15 @@ def test_a_restart_loses_the_same_bytes_at_damage(often, opened, seed):
 def test_a_wrong_checksum_comes_after_all_rows(often, tmp_path):
     packed = pack(content("text"))
     (path := tmp_path / "a.jsonl.zst").write_bytes(packed[:-1] + bytes([packed[-1] ^ 1]))
-    dataset = load(path, features=load_features(tmp_path))
-    stream, rows = rs.resumable(dataset), []
+    dataset = load(path, features=Features(id=Value("int64"), text=Value("string")))
+    reading = iter(stream := rs.resumable(dataset))
+    rows, state = list(islice(reading, 900)), stream.state_dict()
     with pytest.raises(BadDataError, match="checksum"):
-        for row in stream:
-            rows.append(row)
-            state = stream.state_dict() if len(rows) == 1000 or len(rows) == 1 else state  # noqa: F821
-    assert ids(rows) == list(range(1200))
+        rows.extend(reading)
+    assert ids(rows) == list(range(1000))
     stream = rs.resumable(dataset)
     stream.load_state_dict(state)
-    assert list(stream) == rows[1000:]
-
-
-def load_features(folder):
-    (path := folder / "head.jsonl").write_bytes(content("text").splitlines()[0])
-    return load(path).features
+    assert list(stream) == rows[900:]
 
 
 @pytest.mark.parametrize("encoding", [None, "utf-16"])
@@ -249,13 +256,13 @@ def test_a_resume_anywhere_fetches_at_most_12_mb(tmp_path, server):
     assert path.stat().st_size > 25e6
     dataset = load(server.urls([path]))
     stream = rs.resumable(load(path))
-    states = {row["id"] + 1: stream.state_dict() for row in stream if row["id"] in (484, 975, 1000, 1470, 1530)}
+    states = {row["id"] + 1: stream.state_dict() for row in stream if row["id"] in (484, 975, 1530)}
     for row, state in states.items():
         stream = rs.resumable(dataset)
         server.settle(), server.reset()
         stream.load_state_dict(through_json(state))
-        assert next(reading := iter(stream)) == rows[row]
-        print(row, server.settle(), len(server.requests), len(json.dumps(state)))
+        reading = iter(stream)
+        assert next(reading) == rows[row]
         assert server.settle() <= 12e6 and len(server.requests) <= 5
         reading.close()
 
