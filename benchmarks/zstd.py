@@ -5,13 +5,29 @@ import os
 from functools import partial
 from unittest.mock import patch
 
-import resumable_streams as rs
-from tests.support.data import load
+import zstandard
 
-from .harness import drain, first_row_of_datasets, first_row_of_ours, serving, shards, side_by_side, states_at
+import resumable_streams as rs
+from tests.support.data import encode, load
+
+from . import harness
+from .harness import drain, first_row_of_datasets, first_row_of_ours, rows_of_length, serving, side_by_side, states_at
 from .resume import measure
 
 ROWS = 70_000  # about 40 MB
+
+
+def one_frame(rows):
+    """A file at level 3. It is written in parts, since the larger one has 2 GB of text."""
+    path = harness.folder / "data" / f"one-frame-{rows}.jsonl.zst"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(".partial")
+        with zstandard.ZstdCompressor(write_checksum=True).stream_writer(unfinished.open("wb")) as writer:
+            for start in range(0, rows, 10_000):
+                writer.write(encode(rows_of_length(min(10_000, rows - start), 2700, start), "jsonl"))
+        unfinished.rename(path)
+    return str(path)
 
 
 def without_checkpoints(stream):
@@ -20,7 +36,7 @@ def without_checkpoints(stream):
 
 
 def resumes(server, rows):
-    paths, stop = shards("jsonl.zst", rows), rows * 9 // 10
+    paths, stop = [one_frame(rows)], rows * 9 // 10
     local, remote = load(paths), load(server.urls(paths))
     (ours,), (theirs,) = states_at(rs.resumable(local), [stop]), states_at(local, [stop])
     seconds, megabytes, row = measure(server, partial(first_row_of_ours, remote, ours), 5)
@@ -41,7 +57,7 @@ def run():
     with serving() as server:
         for rows in (ROWS, 10 * ROWS):
             yield resumes(server, rows)
-    dataset = load(paths := shards("jsonl.zst", ROWS))
+    dataset = load(paths := [one_frame(ROWS)])
     times = side_by_side(
         {"with": lambda: drain(rs.resumable(dataset)), "without": lambda: without_checkpoints(rs.resumable(dataset))}, 9
     )
