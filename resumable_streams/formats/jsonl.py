@@ -19,6 +19,7 @@ from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream
 from .base import Anchor, Cast, Learned, Piece, Reader, Records, Row
+from .json_documents import BoundedDocuments
 from .json_records import TOO_DEEP, Found, find_records, starts_of_object_lines, starts_record
 from .json_rows import RowDecoder
 from .json_types import JsonObject, depth_exceeds
@@ -46,7 +47,11 @@ class JsonLines(LineReader):
 
     def reader_for(self, head: bytes) -> Reader:
         is_document = _ARRAY if self.rules > 1 else _ARRAY_OR_INDENTED_OBJECT
-        return self.documents if is_document.match(head) else self
+        return self._bounded_documents if is_document.match(head) else self
+
+    @property
+    def _bounded_documents(self) -> Reader:
+        return BoundedDocuments(store=self.store, parser=self.documents)
 
     @property
     def starts_record(self) -> StartsRecord | None:
@@ -60,7 +65,7 @@ class JsonLines(LineReader):
 
     def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
         if anchor and "offset" not in anchor:
-            return self.documents.read(piece, anchor, read_ahead)
+            return self._bounded_documents.read(piece, anchor, read_ahead)
         return super().read(piece, anchor, read_ahead)
 
     def learn(self, shard: Shard) -> Learned:

@@ -1,5 +1,6 @@
 """Parquet. A row's offset is its number in the file."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, cast
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from pyarrow.compute import Expression
 
 _ROW = "\0row"
+_ROOM_FOR_A_TABLE = 4 << 20
 
 
 class ParquetAnchor(Anchor, total=False):
@@ -75,7 +77,8 @@ class Parquet(TableReader):
     def read_tables(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
         mark, footer = identify(file, anchor), Footer(file)
         columns = self._columns_in(footer)
-        extra = [name for name in footer.names if name not in columns and self._filter_reads(footer.schema, name)]
+        others = set(footer.names) - set(columns)
+        extra = [name for name in footer.names if name in others and self._filter_reads(footer.schema, name)]
         wanted = self._wanted(footer, piece, 0)
         if not wanted:
             return
@@ -97,7 +100,9 @@ class Parquet(TableReader):
 
         if not anchor:
             yield Records([], anchor_at(first_row), piece.lo)
-        for part in _decoded_ahead(Groups(file, footer, columns + extra).parts(wanted, start), file.read_ahead):
+        # A run of format 1 that skips damage must go on losing the same rows, so its tables keep their old edges.
+        groups = Groups(file, footer, columns + extra, sized=self.rules > 1 or not self.skip_bad)
+        for part in _decoded_ahead(groups.parts(wanted, start), file.read_ahead):
             stop = part.row + len(part.table)
             table, offsets = self._filtered(part)
             after = anchor_at(stop, part.after) if stop < last_row else None
@@ -119,9 +124,10 @@ class Parquet(TableReader):
     def _columns_in(self, footer: Footer) -> list[str]:
         if self.columns is None:
             return self.columns_to_read(footer.names)
-        if self.rules == 1 and (missing := [name for name in self.columns if name not in footer.names]):
+        counts = Counter(footer.names)
+        if self.rules == 1 and (missing := [name for name in self.columns if name not in counts]):
             raise Damage(f"it has no column {missing[0]!r}")
-        return self.columns_to_read([name for column in self.columns for name in footer.names if name == column])
+        return self.columns_to_read([name for name in self.columns for _ in range(counts[name])])
 
     def _filter_reads(self, schema: pa.Schema, name: str) -> bool:
         return self.filter is not None and self._filter_error(schema.remove(schema.names.index(name))) is not None
@@ -154,7 +160,8 @@ class Parquet(TableReader):
 def _decoded_ahead(parts: Iterator[Part], read_ahead: ReadAhead) -> Iterator[Part]:
     """Decode the next table while the rows of this one are used.
 
-    A lane that has several files open does not, because each decoding thread holds memory.
+    A lane that has several files open does not, nor do many lanes in one process, because each decoding
+    thread holds memory.
     """
 
     def step() -> Part | None:
@@ -162,6 +169,7 @@ def _decoded_ahead(parts: Iterator[Part], read_ahead: ReadAhead) -> Iterator[Par
 
     part = step()
     while part:
-        ahead = Task(step, decodes=True).result if read_ahead.flowing and read_ahead.alone else step
+        has_room = read_ahead.allowance >= _ROOM_FOR_A_TABLE
+        ahead = Task(step, decodes=True).result if read_ahead.flowing and read_ahead.alone and has_room else step
         yield part
         part = ahead()

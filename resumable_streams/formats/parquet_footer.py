@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from ..storage.chunks import CHUNK, Damage
 from ..storage.file import File
@@ -20,6 +21,7 @@ _FILE_ROWS, _FILE_GROUPS = 3, 4
 _GROUP_CHUNKS, _GROUP_ROWS = 1, 3
 _CHUNK_META, _CHUNK_INDEX_AT, _CHUNK_INDEX_SIZE = 3, 4, 5
 _META_VALUES, _META_SIZE = 5, 7
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 12, "BYTE_ARRAY": 0}
 Span = tuple[int, int]
 
 
@@ -37,6 +39,10 @@ class ColumnChunk(NamedTuple):
     """Whether each row has one value. In a column with lists, a row has any number."""
     has_index: bool
     decoded_size: int
+    """The bytes of the pages after decompression."""
+    width: int
+    """The bytes of one value, or 0 if values differ in length."""
+    codec: str
 
     @property
     def label(self) -> str:
@@ -48,12 +54,17 @@ class Footer:
         self._size, self._bytes = file.size, _fetch(file)
         self._struct: thrift.Struct = {}
         self._parsing = threading.Lock()
+        self.digest = xxhash.xxh3_64_intdigest(self._bytes)
+        self.walks: list[object] = []
+        """Keeps what `shared_walk` has found for as long as the file is open."""
         with decoding(FOOTER):
             self.metadata = metadata = pq.read_metadata(self.as_file())
             self.schema = metadata.schema.to_arrow_schema()
             self.names: list[str] = self.schema.names
             paths = pq.ParquetFile(pa.BufferReader(b""), metadata=metadata).reader.column_paths
-            self._flat = [not metadata.schema.column(leaf).max_repetition_level for leaf in range(len(paths))]
+            leaves = [metadata.schema.column(leaf) for leaf in range(len(paths))]
+            self._flat = [not leaf.max_repetition_level for leaf in leaves]
+            self._widths: list[int] = [_WIDTHS.get(leaf.physical_type, leaf.length) for leaf in leaves]
             self.group_rows: list[int] = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
         self._paths: list[list[str]] = paths
         # Some old writers count 0 rows for the file, so only rows that no group has are damage.
@@ -100,6 +111,8 @@ class Footer:
             flat=self._flat[leaf],
             has_index=meta.has_offset_index,
             decoded_size=meta.total_uncompressed_size,
+            width=self._widths[leaf],
+            codec=meta.compression,
         )
         if chunk.values < chunk.rows or (chunk.flat and chunk.values > chunk.rows):
             raise Damage(f"{FOOTER} is corrupt: {chunk.label} has {chunk.values:,} values for {chunk.rows:,} rows")

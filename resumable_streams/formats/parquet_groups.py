@@ -1,7 +1,9 @@
 """Fetching the wanted rows of a Parquet file's row groups in bounded memory."""
 
+from bisect import bisect_right
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -16,15 +18,21 @@ from .parquet_decoding import Decoder, View
 from .parquet_footer import ColumnChunk, Footer, Span
 from .parquet_pages import PageWatcher, SavedPage
 from .parquet_seek import Entry, enter
+from .parquet_sizes import decoded_size
 
 # A row group of up to this size is fetched in one piece, even by a resume.
 _SMALL_GROUP = 2 << 20
 # Seeking to a page is worth its requests when it passes over this many bytes of one column.
 _WORTH_SEEKING = 1 << 20
 _BATCH_BYTES = 1 << 20
+_MOST_BATCHES_A_TABLE = 4
+# Each column of a table has a fixed cost. Beyond this many columns tables widen, or that cost would grow as a square.
+_WIDE = 512
 # This many row groups are decoded in the background while one is being used.
 _GROUPS_AHEAD = 2
 _MOST_DECODED = 32 << 20
+# The requests for this many columns run side by side, so joining them would only add a round trip.
+_FEW_COLUMNS = 16
 Pages = dict[str, SavedPage]  # by the number of the leaf column
 
 
@@ -74,17 +82,20 @@ class _Group(NamedTuple):
 class Groups:
     """Reads some columns of one file's row groups."""
 
-    def __init__(self, file: File, footer: Footer, columns: Sequence[str]) -> None:
-        self._file, self._footer, self._columns = file, footer, list(columns)
+    def __init__(self, file: File, footer: Footer, columns: Sequence[str], *, sized: bool) -> None:
+        """Without `sized`, the size of tables depends only on the bytes that the footer gives for the group."""
+        self._file, self._footer, self._columns, self._sized = file, footer, list(columns), sized
         self._run = Ranges(file, [])
 
     def parts(self, wanted: Sequence[Wanted], start: Start) -> Iterator[Part]:
         read_ahead = self._file.read_ahead
         started: dict[int, Iterator[pa.Table]] = {}
+        self._note_window(wanted)
         for group, upcoming in self._with_upcoming(wanted, start):
             if group.damage:
                 raise group.damage
-            ahead = _GROUPS_AHEAD if read_ahead.flowing and read_ahead.alone else 0
+            has_room = (_GROUPS_AHEAD + 1) * sum(chunk.decoded_size for chunk in group.chunks) <= read_ahead.allowance
+            ahead = _GROUPS_AHEAD if read_ahead.flowing and read_ahead.alone and has_room else 0
             for later in takewhile(lambda each: each.whole, [group, *islice(upcoming, ahead)]):
                 if later.want.group not in started:
                     started[later.want.group] = self._whole(later, eagerly=bool(ahead))
@@ -108,6 +119,18 @@ class Groups:
                 yield Part(want.first_row + row, table.select(self._columns), after)
                 row = stop
 
+    def _note_window(self, wanted: Sequence[Wanted]) -> None:
+        """Tell the read-ahead how many bytes hold the rows that a resume needs, so that it asks for them at once."""
+        read_ahead = self._file.read_ahead
+        with suppress(Damage):  # it is raised when the reading reaches the group
+            for want in wanted:
+                if not (rows := min(len(want.rows), read_ahead.window_rows)):
+                    return
+                read_ahead.window_rows -= rows
+                size = sum(chunk.stop - chunk.start for chunk in self._footer.chunks(want.group, set(self._columns)))
+                is_large = size > 2 * read_ahead.most_ahead or (want is wanted[0] and size > _SMALL_GROUP)
+                read_ahead.window_bytes += size * rows // self._footer.group_rows[want.group] if is_large else size
+
     def _with_upcoming(self, wanted: Sequence[Wanted], start: Start) -> Iterator[tuple[_Group, deque[_Group]]]:
         """Each group, with as many of the next ones as may be read ahead. A file can have thousands."""
         read_ahead = self._file.read_ahead
@@ -117,7 +140,8 @@ class Groups:
             # A resume may need only the end of the first group, so that one is fetched whole only if small.
             upcoming.append(self._describe(want, 2 * read_ahead.most_ahead if number or start.whole else _SMALL_GROUP))
             size += upcoming[-1].size
-            while len(upcoming) > _GROUPS_AHEAD and size - upcoming[0].size > read_ahead.ahead + read_ahead.request:
+            reach = max(read_ahead.ahead, read_ahead.window_left) + read_ahead.request
+            while len(upcoming) > _GROUPS_AHEAD and size - upcoming[0].size > reach:
                 size -= upcoming[0].size
                 yield upcoming.popleft(), upcoming
         while upcoming:
@@ -141,15 +165,26 @@ class Groups:
             if page and page[2] and chunk.stop - chunk.start > _WORTH_SEEKING and self._footer.is_top_level(chunk)
         }
 
-    def _step(self, want: Wanted) -> int:
-        """How many rows make a table."""
+    def _step(self, want: Wanted, decoded_bytes: int, columns: int) -> int:
+        """How many rows make a table, if `columns` are read and take `decoded_bytes` in the whole group.
+
+        Damage loses the whole table in which it is met. So this depends on the file alone, and never on where the
+        reading began or on what else the process reads.
+        """
         group = self._footer.metadata.row_group(want.group)
-        return int(max(16, min(4096, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))))
+
+        def rows_in_a_batch(size: int, width: int) -> int:
+            return int(_BATCH_BYTES * group.num_rows * max(_WIDE, width) // _WIDE // max(1, size))
+
+        usual = max(16, min(4096, rows_in_a_batch(group.total_byte_size, group.num_columns if self._sized else 0)))
+        if not self._sized:
+            return usual
+        return max(1, min(usual, rows_in_a_batch(decoded_bytes // _MOST_BATCHES_A_TABLE, columns)))
 
     def _whole(self, group: _Group, eagerly: bool) -> Iterator[pa.Table]:
         want, chunks = group.want, group.chunks
         if not chunks:
-            return _without_columns(want.rows, self._step(want))
+            return _without_columns(want.rows, self._step(want, 0, 0))
         self._run.start(group.size)
         held = {chunk: self._run.read(chunk.stop - chunk.start) for chunk in chunks}
         try:
@@ -157,8 +192,9 @@ class Groups:
             decoder = self._checked(want, held)
         except Damage as damage:
             return _raising(damage)
-        small = self._footer.metadata.row_group(want.group).total_byte_size <= _MOST_DECODED
-        return decoder.tables(want.rows, self._step(want), in_background=eagerly and small)
+        size = sum(decoded_size(chunk, partial(_head_of, data)) for chunk, data in held.items())
+        small = size <= min(_MOST_DECODED, self._file.read_ahead.allowance // _GROUPS_AHEAD)
+        return decoder.tables(want.rows, self._step(want, size, len(chunks)), in_background=eagerly and small)
 
     def _checked(self, want: Wanted, chunks: dict[ColumnChunk, bytes]) -> Decoder:
         held = {}
@@ -167,21 +203,42 @@ class Groups:
             held[chunk.start] = watcher.see(data)
             watcher.check_total()
         view = View(self._footer.metadata, want.group, list(chunks))
-        return Decoder(self._file, view, partial(_slice_of, held), 0)
+        return Decoder(self._file, view, partial(_slice_of, sorted(held), held), 0)
 
     def _streamed(
         self, want: Wanted, chunks: list[ColumnChunk], start: Start
     ) -> tuple[Iterator[pa.Table], list[PageWatcher]]:
+        self._hold_small_ranges(chunks)
         entries = self._entries(want.rows.start, chunks, start)
+        total = sum(chunk.stop - chunk.start for chunk in chunks)
+        streams = {
+            chunk: Ranges(self._file, entry.ranges, (chunk.stop - chunk.start) / total)
+            for chunk, entry in entries.items()
+        }
+        for stream in streams.values():
+            stream.start(1)
+        self._file.hold([])
+        size = sum(decoded_size(chunk, stream.peek) for chunk, stream in streams.items())
+        step = self._step(want, size, len(chunks))
         watchers = {chunk: PageWatcher(self._file, chunk, *entry) for chunk, entry in entries.items()}
         views = [entry.view(self._footer, chunk) for chunk, entry in entries.items() if entry.row]
         if rest := [chunk for chunk, entry in entries.items() if not entry.row]:
             views.append(View(self._footer.metadata, want.group, rest))
         sources = []
         for view in views:
-            reads = _Chunks(self._file, [(entries[chunk].ranges, watchers[chunk]) for chunk in view.chunks])
-            sources.append(Decoder(self._file, view, reads.read, FIRST_READ).tables(want.rows, self._step(want)))
+            reads = _Chunks([(entries[chunk].ranges, streams[chunk], watchers[chunk]) for chunk in view.chunks])
+            sources.append(Decoder(self._file, view, reads.read, FIRST_READ).tables(want.rows, step))
         return map(_side_by_side, zip(*sources)), list(watchers.values())
+
+    def _hold_small_ranges(self, chunks: list[ColumnChunk]) -> None:
+        """In a wide group, fetch the small chunks and the page indexes together: each would take a request."""
+        if not self._file.backend.remote or len(chunks) <= _FEW_COLUMNS:
+            return
+        spans = [(chunk.start, chunk.stop) for chunk in chunks if chunk.stop - chunk.start <= FIRST_READ]
+        for chunk in chunks:
+            with suppress(Damage):  # `enter` reports it
+                spans += [self._footer.index_span(chunk)] if chunk.has_index else []
+        self._file.hold(spans)
 
     def _entries(self, row: int, chunks: list[ColumnChunk], start: Start) -> dict[ColumnChunk, Entry]:
         leaves = Counter(chunk.column for chunk in chunks)
@@ -199,10 +256,9 @@ class Groups:
 class _Chunks:
     """Serves Arrow's reads of several column chunks, each from a read-ahead of its own."""
 
-    def __init__(self, file: File, chunks: list[tuple[list[Span], PageWatcher]]) -> None:
+    def __init__(self, chunks: list[tuple[list[Span], Ranges, PageWatcher]]) -> None:
         self._by_next_offset = {}
-        for spans, watcher in chunks:
-            (ranges := Ranges(file, spans)).start(1)
+        for spans, ranges, watcher in chunks:
             end = spans[0][0] + sum(stop - start for start, stop in spans)
             self._by_next_offset[spans[0][0]] = (ranges, end, watcher)
 
@@ -222,9 +278,15 @@ def _raising(damage: Damage) -> Iterator[pa.Table]:
     raise damage
 
 
-def _slice_of(held: dict[int, bytes], start: int, stop: int) -> bytes:
-    origin = max((offset for offset in held if offset <= start), default=None)
-    return b"" if origin is None else held[origin][start - origin : stop - origin].ljust(stop - start, b"\0")
+def _head_of(data: bytes, size: int) -> bytes:
+    return data[:size]
+
+
+def _slice_of(offsets: Sequence[int], held: Mapping[int, bytes], start: int, stop: int) -> bytes:
+    if not (after := bisect_right(offsets, start)):
+        return b""
+    origin = offsets[after - 1]
+    return held[origin][start - origin : stop - origin].ljust(stop - start, b"\0")
 
 
 def _side_by_side(tables: Sequence[pa.Table]) -> pa.Table:

@@ -52,6 +52,24 @@ def _parse_header(data: bytes, at: int, offset: int, chunk: ColumnChunk) -> Page
     return Page(offset, stop, count)
 
 
+class DictionaryHeader(NamedTuple):
+    start: int
+    stop: int
+    """The page's body lies between these offsets, which count from the chunk's start."""
+    entries: int
+    decoded_size: int
+
+
+def dictionary_header(data: bytes, chunk: ColumnChunk) -> DictionaryHeader | None:
+    """From the chunk's first bytes. None if it does not begin with a dictionary."""
+    page = _parse_header(data, 0, chunk.start, chunk)
+    header, end = thrift.read(data)
+    if thrift.integer(header, _PAGE_TYPE) != _DICTIONARY_PAGE:
+        return None
+    entries = thrift.integer(thrift.member(header, _DICTIONARY_HEADER), _COUNT)
+    return DictionaryHeader(end, page.stop - chunk.start, entries, thrift.integer(header, _PAGE_DECODED_SIZE))
+
+
 def read_header(file: File, chunk: ColumnChunk, offset: int) -> Page:
     for size in (1 << 10 if chunk.has_index else 12 << 10, 1 << 20, _LONGEST_HEADER):
         try:

@@ -12,7 +12,8 @@ from ..storage.chunks import Damage
 from ..storage.file import File
 from .parquet_decoding import Decoder, View
 from .parquet_footer import ColumnChunk, Footer, Span
-from .parquet_pages import Page, SavedPage, count_ahead, parse_index, read_header, report_index, walk
+from .parquet_pages import Page, SavedPage, count_ahead, parse_index, read_header, report_index
+from .parquet_walks import shared_walk
 
 
 class Entry(NamedTuple):
@@ -50,7 +51,7 @@ def enter(file: File, footer: Footer, chunk: ColumnChunk, row: int, known: Saved
             index = None
     # Without an index, a page of lists may start in the middle of a row.
     if row and chunk.flat:
-        first, page, page_row = _page_with(row, (page for page in walk(file, chunk, chunk.start) if page.length))
+        first, page, page_row = _page_with(row, (page for page in shared_walk(file, footer, chunk) if page.length))
         return _entry(chunk, first, page.offset, page_row, index)
     return _entry(chunk, 0, 0, 0, index)
 

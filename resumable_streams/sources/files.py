@@ -64,6 +64,8 @@ class Files(Node):
     seed: int | None = None
     streams: int = 1
     """How many files a lane has open at a time."""
+    window: int = 0
+    """The rows in a window of the shuffle above, which a resume fetches at once. It changes no row."""
 
     @property
     def found(self) -> FilesResolved:
@@ -79,17 +81,26 @@ class Files(Node):
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = cast(FilesAnchor | None, position["at"]) or FilesAnchor(streams=[], turn=0, given=0)
-        return resume(self.read(lane, anchor), position, lane)
+        if self.window and self.generations(lane) == 1:
+            blocks = self._open_spans(lane, anchor, self.window + position.get("skip", 0))
+        else:
+            blocks = self.read(lane, anchor)
+        return resume(blocks, position, lane)
 
     def read(self, lane: Lane, anchor: FilesAnchor) -> Iterator[Block]:
+        return self._open_spans(lane, anchor, 0)
+
+    def _open_spans(self, lane: Lane, anchor: FilesAnchor, rows_needed: int) -> Iterator[Block]:
         """Not a generator, so that the downloads of all lanes start together, when they are opened."""
         spans = self.spans(lane, anchor.get("generation", 0))
         sizes = [part.portion.size for span in spans for part in span.parts]
         self._skips.expect(lane.index, len(sizes), sum(sizes))
         root, cursors = self.files.summary["root"], {}
+        rows_each = -(-rows_needed // max(1, len(anchor.get("live", spans))))
         for number, (span, position) in enumerate(zip(spans, anchor["streams"] or [START] * len(spans))):
             lane.open_files.add(read_ahead := ReadAhead(len(spans), resumed=bool(anchor["streams"])))
-            cursors[number] = Cursor(SpanReader(span, root, lane, read_ahead, self._skips).open(position), position)
+            blocks = SpanReader(span, root, lane, read_ahead, self._skips).open(position, rows_each)
+            cursors[number] = Cursor(blocks, position)
         return self._blocks(anchor, RoundRobin(cursors, anchor["turn"]))
 
     def spans(self, lane: Lane, generation: int = 0) -> list[Span]:

@@ -12,11 +12,14 @@ from ..core.position import Position, at
 from ..core.skips import SkipCounter
 from ..errors import BadDataError, LimitError, logger
 from ..formats.base import Anchor, Piece, Reader, Records
+from ..storage.anchors import marked_range
 from ..storage.background import Task
+from ..storage.chunks import CHUNK
 from ..storage.file import ReadAhead
 from ..storage.settings import protocol_of, redact
 
 GONE = "gone"  # the recipe of a shard that a version-1 state lists, and that has been removed or changed
+_LONGEST_CATCH_UP = 4 << 20
 
 
 class _BetweenFiles(TypedDict):
@@ -74,10 +77,25 @@ class SpanReader:
         self._read_ahead, self._skips = read_ahead, skips
         self._early: dict[int, Task[Iterator[Records]]] = {}
 
-    def open(self, position: Position) -> Iterator[Block]:
+    def open(self, position: Position, rows_needed: int = 0) -> Iterator[Block]:
+        """`rows_needed` is how many rows a resume is expected to read before it gives its first."""
         anchor = cast(SpanAnchor | None, position["at"]) or SpanAnchor(piece=0, read=0, bad_rows=0, bad_files=0)
+        if rows_needed and position["at"] and anchor["piece"] < len(self._parts):
+            self._expect(anchor, rows_needed + position.get("skip", 0))
         self._open_early(anchor["piece"], anchor.get("place"))
         return resume(self._blocks(anchor), position, self._lane, one_file=True)
+
+    def _expect(self, anchor: SpanAnchor, rows: int) -> None:
+        place = anchor.get("place", {})
+        if "offset" not in place:
+            self._read_ahead.window_rows = rows
+        elif rows_before := anchor["row"] - self._parts[anchor["piece"]].portion.row:
+            start = marked_range(mark).start if (mark := place.get("mark")) else 0
+            catch_up = place.get("reached", start) - start  # a decompressor begins before the place
+            # Rows differ in size, and a guess that falls short costs a round trip for each file.
+            self._read_ahead.window_bytes = (
+                min(catch_up, _LONGEST_CATCH_UP) + CHUNK + round(1.1 * rows * anchor["into"] / rows_before)
+            )
 
     def _open_early(self, number: int, place: Anchor | None) -> None:
         if number in self._early or number >= len(self._parts):
@@ -106,7 +124,7 @@ class SpanReader:
                     anchor = after
                     self._read_ahead.blocks += bool(rows)
                     left = portion.size - anchor["into"] if "into" in anchor else 0
-                    if rows and left <= self._read_ahead.ahead:
+                    if rows and left <= max(self._read_ahead.ahead, self._read_ahead.window_left):
                         self._open_early(number + 1, None)
             except BadDataError as error:
                 if isinstance(error, LimitError) or not reader.skip_bad:

@@ -2,30 +2,48 @@
 
 import os
 import threading
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import partial
+from weakref import WeakSet
 
 from ..errors import BadDataError, LimitError, bad_data
 from .anchors import Mark, mark_of, marked_range
 from .backends import backend_for
-from .background import Abandoned, exiting
+from .background import Abandoned, Task, exiting
 from .retry import MissingError, retrying
 from .settings import Shard, Store, protocol_of, redact
 
 FIRST_READ = 256 << 10
+PROCESS_BUDGET = 64 << 20
+"""The bytes that all the readers of a process may together have fetched or decoded before they are needed."""
+_LONGEST_JOINED = 4 << 20
+
+_reading: "WeakSet[ReadAhead]" = WeakSet()  # those that have a file open
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reading.clear)
 
 
 class ReadAhead:
     """Decides how far ahead to fetch for a list of files that are read one after another.
 
     It starts at nothing, so that a resume fetches little, and grows with the bytes that are used, up to 16 MiB.
-    `neighbours` is the number of lists that a lane reads at once; they share that budget.
+    `neighbours` is the number of lists that a lane reads at once; they share those 16 MiB. All the lists of a process
+    share `PROCESS_BUDGET`.
     """
 
     def __init__(self, neighbours: int = 1, resumed: bool = False) -> None:
-        # A resume may have to read two shuffle windows, where a fresh start reads one. Its read-ahead grows half as
-        # fast, so that it fetches no more than twice as much in all.
-        self._growth = (4 if neighbours == 1 else 2) // (1 + resumed)
+        # A resume under a shuffle must read a window or two before its first row, and should fetch little beyond.
+        if neighbours == 1:
+            self._growth = 2.0 if resumed else 4.0
+        else:
+            self._growth = 0.5 if resumed else 2.0
         self.consumed, self.alone = 0, neighbours == 1
         self.most_ahead = max(2 << 20, (16 << 20) // neighbours)
+        """It also decides which Parquet groups are fetched whole, so it must not depend on the process."""
+        self.window_rows = self.window_bytes = 0
+        """What a resume needs from these files before its first row. The reader turns the rows into bytes."""
         self.blocks = self.fetched = 0
         self.wanted = 0
         """How many bytes are still missing from a long record that is being read."""
@@ -42,11 +60,24 @@ class ReadAhead:
         # The file is added before the check, so a `close` on another thread cannot miss it. A lock would do too, but
         # a fork can copy one while it is held.
         self._open_files.add(file)
+        _reading.add(self)
         if self._closed:
             file.close()
 
     def remove_file(self, file: "File") -> None:
         self._open_files.discard(file)
+        if not self._open_files:
+            _reading.discard(self)
+
+    @property
+    def allowance(self) -> int:
+        """This list's part of `PROCESS_BUDGET`."""
+        return PROCESS_BUDGET // max(1, len(_reading))
+
+    @property
+    def window_left(self) -> int:
+        """How many of `window_bytes` are still to be read. They are needed, so no budget applies to them."""
+        return max(0, self.window_bytes - self.consumed)
 
     @property
     def flowing(self) -> bool:
@@ -56,16 +87,15 @@ class ReadAhead:
     @property
     def ahead(self) -> int:
         """How many bytes to fetch before they are needed."""
-        return min(self._growth * max(0, self.consumed - (0 if self.flowing else 8 << 20)), self.most_ahead)
+        used = self.consumed - max(self.window_bytes, 0 if self.flowing else 8 << 20)
+        return min(int(self._growth * max(0, used)), self.most_ahead, self.allowance)
 
     @property
     def request(self) -> int:
         """How many bytes to ask for in one request."""
-        return max(
-            FIRST_READ,
-            min(self.wanted, self.most_ahead),
-            min(self.consumed // 2, self.most_ahead // 4 if self.ahead else 1 << 20),
-        )
+        largest = min(self.most_ahead // 4 if self.ahead else 1 << 20, self.allowance // 2)
+        used = self.consumed - self.window_bytes
+        return max(FIRST_READ, min(self.wanted, self.most_ahead), min(used // 2, largest))
 
 
 class File:
@@ -78,6 +108,7 @@ class File:
         self.backend = backend_for(protocol_of(shard.url))(shard, store)
         self._closed = threading.Event()
         self._kept = (0, b"")
+        self._held: list[tuple[int, bytes]] = []
         self._pid = os.getpid()
         if read_ahead:
             read_ahead.add_file(self)
@@ -90,6 +121,8 @@ class File:
     def read(self, start: int, stop: int) -> bytes:
         """Exactly the bytes from `start` to `stop` or the end of the file."""
         stop = min(stop, self.size)
+        if start >= self._kept[0] + len(self._kept[1]):  # the reading has passed those bytes
+            self._kept = (0, b"")
         parts = [kept] if (kept := self.kept(start, stop)) else []
 
         def reached() -> int:
@@ -115,13 +148,29 @@ class File:
 
     def keep(self, start: int, stop: int) -> bytes:
         """Read a range that is about to be asked for again."""
-        self._kept = (start, self.read(start, stop))
-        return self._kept[1]
+        self._kept = (start, data := self.read(start, stop))
+        return data
+
+    def hold(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Like `keep` for many small ranges, in place of those held before. Ranges that touch share a request."""
+        joined: list[tuple[int, int]] = []
+        for start, stop in sorted(ranges):
+            if joined and start <= joined[-1][1] and stop - joined[-1][0] <= _LONGEST_JOINED:
+                joined[-1] = (joined[-1][0], max(stop, joined[-1][1]))
+            else:
+                joined.append((start, stop))
+        self._held = []
+        tasks = [(start, Task(partial(self.read, start, stop))) for start, stop in joined]
+        self._held = [(start, task.result()) for start, task in tasks]
 
     def kept(self, start: int, stop: int) -> bytes:
-        """As much of this range as `keep` holds, from its start."""
-        offset, data = self._kept
-        return data[start - offset : stop - offset] if start >= offset else b""
+        """As much of this range as `keep` or `hold` has, from its start."""
+        held = self._held
+        index = bisect_right(held, start, key=lambda each: each[0])
+        for offset, data in (*held[max(0, index - 1) : index], self._kept):
+            if offset <= start < offset + len(data):
+                return data[start - offset : stop - offset]
+        return b""
 
     def verify(self, mark: Mark, read_to: int = 0) -> None:
         """Raise unless the marked bytes are unchanged. The same request fetches and keeps the bytes up to `read_to`."""

@@ -20,10 +20,12 @@ class Retry:
 
 @dataclass(frozen=True)
 class Limits:
-    """Bounds on one record, which keep memory bounded on damaged or hostile files."""
+    """Bounds on what must be held whole, which keep memory bounded on damaged or hostile files."""
 
     record_bytes: int = 256 << 20
     nesting: int = 100
+    document_bytes: int = 1 << 30
+    """A JSON file that is one document, such as an array, after decompression."""
 
 
 @dataclass(frozen=True)

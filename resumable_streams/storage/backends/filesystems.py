@@ -12,7 +12,7 @@ import fsspec.asyn
 from fsspec import AbstractFileSystem
 
 from ...errors import StorageError
-from ..background import Task
+from ..background import call_with_timeout
 from ..retry import MissingError, retrying
 from ..settings import Store, protocol_of, redact
 from .base import Entry, grouped, measure_in_parallel
@@ -67,7 +67,7 @@ def forget(fs: AbstractFileSystem, url: str) -> None:
 
 def retrying_listing(call: Callable[[], T], what: str, store: Store) -> T:
     """Retry a client's listing call, which may take many requests and has no time limit of its own."""
-    return retrying(lambda: Task(call).result(20 * store.retry.stall), redact(what), store.retry)
+    return retrying(lambda: call_with_timeout(call, 20 * store.retry.stall), redact(what), store.retry)
 
 
 def measure_by_folder(urls: Sequence[str], store: Store, tag_of: Callable[[Details], str]) -> dict[str, Entry]:

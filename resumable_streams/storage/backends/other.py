@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..background import Task
+from ..background import call_with_timeout
 from ..settings import Shard, Store
 from .base import Entry, Reply
 from .filesystems import Details, filesystem_of, forget, measure_by_folder
@@ -23,7 +23,7 @@ class OtherFilesystem(Timestamped):
         return measure_by_folder(urls, store, lambda details: str(details.get("ETag") or "").strip('"'))
 
     def request(self, start: int, stop: int, reply: Reply) -> None:
-        data, details = Task(lambda: self._read(start, stop)).result(4 * self.store.retry.stall)
+        data, details = call_with_timeout(lambda: self._read(start, stop), 4 * self.store.retry.stall)
         self.check_size(details["size"])
         # cat_file returns the whole file when a server ignores Range, so the length is the only proof of a seek.
         if len(data) != stop - start:
