@@ -19,6 +19,7 @@ class _Walk:
 
 # A walk lasts as long as one of the footers that used it, which is while its file is open.
 _walks: WeakValueDictionary[tuple[str, int, int], _Walk] = WeakValueDictionary()
+_lock = threading.Lock()
 
 
 def shared_walk(file: File, footer: Footer, chunk: ColumnChunk) -> Iterator[Page]:
@@ -26,7 +27,8 @@ def shared_walk(file: File, footer: Footer, chunk: ColumnChunk) -> Iterator[Page
     if not file.backend.remote:
         yield from walk(file, chunk, chunk.start)
         return
-    shared = _walks.setdefault((file.shard.url, footer.digest, chunk.start), _Walk())
+    with _lock:
+        shared = _walks.setdefault((file.shard.url, footer.digest, chunk.start), _Walk())
     footer.walks.append(shared)
     offset = chunk.start
     for number in count():
@@ -40,5 +42,12 @@ def shared_walk(file: File, footer: Footer, chunk: ColumnChunk) -> Iterator[Page
         offset = shared.pages[number].stop
 
 
+def _forget_walks() -> None:
+    """A fork can copy a lock while it is held."""
+    global _lock
+    _lock = threading.Lock()
+    _walks.clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_walks.clear)  # a fork can copy a lock while it is held
+    os.register_at_fork(after_in_child=_forget_walks)

@@ -20,6 +20,7 @@ from ..storage.settings import protocol_of, redact
 
 GONE = "gone"  # the recipe of a shard that a version-1 state lists, and that has been removed or changed
 _LONGEST_CATCH_UP = 4 << 20
+_MARGIN = 1.1  # rows differ in size, and a guess that falls short costs a round trip for each file
 
 
 class _BetweenFiles(TypedDict):
@@ -86,16 +87,15 @@ class SpanReader:
         return resume(self._blocks(anchor), position, self._lane, one_file=True)
 
     def _expect(self, anchor: SpanAnchor, rows: int) -> None:
-        place = anchor.get("place", {})
-        if "offset" not in place:
+        """Tell the read-ahead about the next `rows`. Their bytes are guessed from the rows before the anchor."""
+        place, first_row = anchor.get("place", {}), self._parts[anchor["piece"]].portion.row
+        if "offset" not in place:  # a footer will tell
             self._read_ahead.window_rows = rows
-        elif rows_before := anchor["row"] - self._parts[anchor["piece"]].portion.row:
+        elif (rows_before := anchor.get("row", first_row) - first_row) > 0:
             start = marked_range(mark).start if (mark := place.get("mark")) else 0
-            catch_up = place.get("reached", start) - start  # a decompressor begins before the place
-            # Rows differ in size, and a guess that falls short costs a round trip for each file.
-            self._read_ahead.window_bytes = (
-                min(catch_up, _LONGEST_CATCH_UP) + CHUNK + round(1.1 * rows * anchor["into"] / rows_before)
-            )
+            catch_up = min(place.get("reached", start) - start, _LONGEST_CATCH_UP)  # a decompressor begins earlier
+            size = _MARGIN * rows * anchor["into"] / rows_before
+            self._read_ahead.window_bytes = catch_up + CHUNK + round(size)
 
     def _open_early(self, number: int, place: Anchor | None) -> None:
         if number in self._early or number >= len(self._parts):
