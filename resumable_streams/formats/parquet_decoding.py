@@ -1,7 +1,9 @@
 """Decoding column chunks with Arrow, in tables whose edges do not depend on where the reading began."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,6 +16,7 @@ from .parquet_footer import ColumnChunk
 from .random_access import RandomAccess
 
 ReadRange = Callable[[int, int], bytes]
+When = Literal["as needed", "at once", "in background"]
 
 
 class View(NamedTuple):
@@ -32,6 +35,9 @@ class _Decoded(NamedTuple):
     rows: range
     batches: list[pa.RecordBatch]
     """Not yet validated."""
+
+
+_Outcome = tuple[deque[_Decoded], Exception | None]
 
 
 class Decoder:
@@ -76,14 +82,28 @@ class Decoder:
             count -= len(batch)
         return batches
 
-    def tables(self, rows: range, step: int, *, in_background: bool = False) -> Iterator[pa.Table]:
+    def tables(self, rows: range, step: int, when: When = "as needed") -> Iterator[pa.Table]:
         """These rows of the group, in tables that end on multiples of `step`.
 
         Damage loses the whole table in which it is met. Fixed edges make a resume lose the same rows as any other run.
-        With `in_background`, another thread starts to decode all the rows now.
+        Arrow's reader holds several times the bytes of a page, so a small group takes less memory if all of it is
+        decoded at once: when its first table is asked for, or in the background from now on.
         """
         decoded = self._decode(rows.stop, step)
-        return self._checked(_in_background(decoded) if in_background else decoded, rows.start)
+        if when != "as needed":
+            job = partial(self._until_error, decoded)
+            decoded = _when_done(Task(job, decodes=True).result if when == "in background" else job)
+        return self._checked(decoded, rows.start)
+
+    def _until_error(self, parts: Iterator[_Decoded]) -> _Outcome:
+        decoded: deque[_Decoded] = deque()
+        try:
+            decoded.extend(parts)
+        except Exception as error:
+            return decoded, error
+        del self._reader, self._source
+        self._batches = None
+        return decoded, None
 
     def _decode(self, end: int, step: int) -> Iterator[_Decoded]:
         # This makes as few calls to Arrow as it can: on another thread, each one ends in a wait for the GIL.
@@ -109,22 +129,10 @@ class Decoder:
                 batch.validate()
 
 
-def _in_background(parts: Iterator[_Decoded]) -> Iterator[_Decoded]:
-    """`parts`, which another thread starts to decode now. An error is raised after the parts before it."""
-
-    def until_error() -> tuple[list[_Decoded], Exception | None]:
-        decoded: list[_Decoded] = []
-        try:
-            decoded.extend(parts)
-        except Exception as error:
-            return decoded, error
-        return decoded, None
-
-    def when_done() -> Iterator[_Decoded]:
-        decoded, error = task.result()
-        yield from decoded
-        if error:
-            raise error
-
-    task = Task(until_error, decodes=True)
-    return when_done()
+def _when_done(outcome: Callable[[], _Outcome]) -> Iterator[_Decoded]:
+    """An error is raised after the parts before it."""
+    decoded, error = outcome()
+    while decoded:
+        yield decoded.popleft()
+    if error:
+        raise error

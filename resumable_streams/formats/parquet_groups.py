@@ -31,6 +31,7 @@ _WIDE = 512
 # This many row groups are decoded in the background while one is being used.
 _GROUPS_AHEAD = 2
 _MOST_DECODED = 32 << 20
+_DECODED_AT_ONCE = 8 << 20
 # The requests for this many columns run side by side, so joining them would only add a round trip.
 _FEW_COLUMNS = 16
 Pages = dict[str, SavedPage]  # by the number of the leaf column
@@ -193,8 +194,10 @@ class Groups:
         except Damage as damage:
             return _raising(damage)
         size = sum(decoded_size(chunk, partial(_head_of, data)) for chunk, data in held.items())
-        small = size <= min(_MOST_DECODED, self._file.read_ahead.allowance // _GROUPS_AHEAD)
-        return decoder.tables(want.rows, self._step(want, size, len(chunks)), in_background=eagerly and small)
+        step = self._step(want, size, len(chunks))
+        if eagerly and size <= min(_MOST_DECODED, self._file.read_ahead.allowance // _GROUPS_AHEAD):
+            return decoder.tables(want.rows, step, "in background")
+        return decoder.tables(want.rows, step, "at once" if size <= _DECODED_AT_ONCE else "as needed")
 
     def _checked(self, want: Wanted, chunks: dict[ColumnChunk, bytes]) -> Decoder:
         held = {}
