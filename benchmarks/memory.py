@@ -59,14 +59,16 @@ def made(name, write):
     return sorted(map(str, place.iterdir()))
 
 
-def huge_rows(kind, size, **options):
+def huge_rows(kind, size, small_pages=True, **options):
     def rows(count, start):
         return ({"id": i, "text": random.Random(i).randbytes(size // 2).hex()} for i in range(start, start + count))
 
-    # A page for each row: Arrow decompresses a page whole, so larger pages set a floor of their own.
-    pages = {"group": 20, "use_dictionary": False, "write_batch_size": 1} if kind == "parquet" else {}
-    paths = made(f"{kind}-{size}", lambda folder: write_shards(folder, kind, [20] * 10, rows=rows, **pages))
-    return Case(f"{kind}, rows of {size / MB:g} MB", paths, 200, size, buffer_size=10, **options)
+    # Arrow decompresses a page whole, so large pages set a floor of their own.
+    pages = {"use_dictionary": False, "write_batch_size": 1} if small_pages else {}
+    name = f"{kind}-{size}" + ("" if small_pages else "-default")
+    paths = made(name, lambda folder: write_shards(folder, kind, [20] * 10, rows=rows, group=20, **pages))
+    title = f"{kind}, rows of {size / MB:g} MB" + ("" if small_pages else ", pyarrow's default pages")
+    return Case(title, paths, 200, size, buffer_size=10, **options)
 
 
 def repeated_value(rows, size=250_000):
@@ -180,6 +182,7 @@ def run(scale=1.0):
     others = [
         huge_rows("jsonl", scaled(5 * MB), batch_size=8),
         huge_rows("parquet", scaled(5 * MB), batch_size=8),
+        huge_rows("parquet", scaled(5 * MB), small_pages=False),
         many_lanes("parquet", 64, scaled(4000)),
         repeated_value(scaled(4000)),
         one_group(scaled(370_000)),

@@ -168,6 +168,10 @@ def _decoded_ahead(parts: Iterator[Part], read_ahead: ReadAhead) -> Iterator[Par
         return next(parts, None)
 
     part = step()
+    # Many files are opened on many threads, and Arrow's allocator keeps what each has freed. Giving that back makes
+    # the next file slower to open, so a resume that is fetching its window does not.
+    if read_ahead.allowance < _ROOM_FOR_A_TABLE and not read_ahead.window_bytes:
+        pa.default_memory_pool().release_unused()
     while part:
         has_room = read_ahead.allowance >= _ROOM_FOR_A_TABLE
         ahead = Task(step, decodes=True).result if read_ahead.flowing and read_ahead.alone and has_room else step

@@ -54,6 +54,12 @@ def test_a_dictionary_expands_a_little_at_a_time(tmp_path, compression, others, 
     assert 1 << 20 < sum(len(row["text"]) for row in rows) <= most
 
 
+def test_an_open_file_with_small_groups_holds_little_more_than_one_of_them(tmp_path):
+    pq.write_table(pa.table({"text": [text(2000, seed) for seed in range(1000)]}), path := tmp_path / "a.parquet")
+    before, blocks = pa.total_allocated_bytes(), blocks_of(path)
+    assert next(blocks).anchor and pa.total_allocated_bytes() - before < 2 * 2_000_000
+
+
 def test_a_run_of_equal_numbers_expands_a_little_at_a_time(tmp_path):
     lists = pa.FixedSizeListArray.from_arrays(np.zeros(4_000_000, np.int64), 10_000)
     pq.write_table(pa.table({"values": lists}), path := tmp_path / "a.parquet")
