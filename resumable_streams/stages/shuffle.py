@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from ..core.lane import Lane
 from ..core.node import Node, walk
 from ..core.position import Position
 from ..core.randomness import stratified_permutation
+from ..sources.files import Files
 from ..sources.indexed import Indexed
 from .convert import Convert
 from .map import Map
@@ -46,7 +47,16 @@ def shuffle(node: Node, seed: int | None, buffer_size: int, streams: int) -> Nod
     node = node.shuffled(seed, streams)
     if all(isinstance(each, (Indexed, Convert)) or (isinstance(each, Map) and not each.batched) for each in walk(node)):
         return node  # already a permutation of everything
-    return Shuffle(parents=(node,), seed=seed, size=buffer_size, streams=streams)
+    return Shuffle(parents=(_with_window(node, buffer_size),), seed=seed, size=buffer_size, streams=streams)
+
+
+def _with_window(node: Node, rows: int) -> Node:
+    """Tell the files how many rows a resume needs, unless a stage between may make many rows of one."""
+    if isinstance(node, Files):
+        return replace(node, window=rows)
+    if isinstance(node, Convert) or (isinstance(node, Map) and not node.batched):
+        return replace(node, parents=(_with_window(node.parent, rows),))
+    return node
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
