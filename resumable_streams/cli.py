@@ -17,7 +17,9 @@ from .state.lane_snapshot import LaneSnapshot
 from .state.merging import merge_states
 from .state.positions import open_files
 from .state.progress import progress_of
-from .state.schema import LaneState, State
+from .state.schema import LaneState, State, window_names
+from .state.window_files import WindowFiles
+from .state.windows import if_sound
 from .storage.file import File
 from .storage.listing import measure
 from .storage.settings import Shard, Store
@@ -38,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         state, manifest, extra = _read(options.checkpoint)
         if options.command == "verify":
+            _report_windows(state, checkpoint.windows_of(options.checkpoint))
             return _verify(state, manifest, Store(options.storage_options))
     except (ResumableError, OSError) as error:
         print(f"resumable-streams: {error}", file=sys.stderr)
@@ -105,6 +108,17 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield f"lane {lane['lane']}: {lane['rows']:,} rows"
         for place in lane["open"]:
             yield f"  {place['file']}  " + ", ".join(f"{name} {at:,}" for name, at in place.items() if name != "file")
+
+
+def _report_windows(state: State, files: WindowFiles) -> None:
+    """They do not change the exit status, since the data fits without them."""
+    held, names = state.get("windows", {}), window_names(state)
+    lacking = [name for name in names if not (if_sound(name, held.get(name)) or if_sound(name, files.read(name)))]
+    if lacking:
+        print(
+            f"{len(lacking):,} of {len(names):,} windows are missing or damaged in {files.folder}. A resume is exact, "
+            "but decodes those gzip or zstd files from their start."
+        )
 
 
 def _verify(state: State, manifest: dict[str, str], store: Store) -> int:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from ..loader.loader import ResumableLoader
+from ..state.checkpoint import Folder
 
 
 class CheckpointEntry:
@@ -11,13 +12,16 @@ class CheckpointEntry:
 
     That library drops keys which the loading side lacks, and keeps one rank's value for a key that all have. So
     this is one string that holds the whole job's state, and is the same on every rank.
+
+    Args:
+        windows: As in `ResumableLoader.gather_state`. The checkpoint's own folder will do.
     """
 
-    def __init__(self, loader: ResumableLoader) -> None:
-        self._loader = loader
+    def __init__(self, loader: ResumableLoader, *, windows: Folder | None = None) -> None:
+        self._loader, self._windows = loader, windows
 
     def state_dict(self) -> dict[str, Any]:
-        return {"json": json.dumps(self._loader.gather_state())}
+        return {"json": json.dumps(self._loader.gather_state(windows=self._windows))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loader.load_state_dict(json.loads(state["json"]))
+        self._loader.load_state_dict(json.loads(state["json"]), windows=self._windows)

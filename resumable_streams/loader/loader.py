@@ -15,7 +15,9 @@ from ..state.lane_reader import LaneReader
 from ..state.merging import merge_states
 from ..state.progress import Progress, progress_of
 from ..state.run import Layout, Stopped
+from ..state.schema import without_windows
 from ..state.snapshot import Snapshot
+from ..state.window_files import WindowFiles
 from ..stream import ResumableStream, resumable, warn_of_idle
 from .collate import CollateFn, Collator, collate
 from .peers import NoPeers, Peers, Tag
@@ -194,32 +196,54 @@ class ResumableLoader:
         return dict(self.snapshot().state())
 
     def load_state_dict(
-        self, state: object, allow: Collection[str] = (), manifest: Mapping[str, str] | None = None
+        self,
+        state: object,
+        allow: Collection[str] = (),
+        manifest: Mapping[str, str] | None = None,
+        *,
+        windows: checkpoint.Folder | None = None,
     ) -> None:
-        """Takes this rank's state, the whole job's, a list of every rank's, or those of a StatefulDataLoader."""
-        snapshot = self._run.restore(state, allow, manifest, self._layout)
+        """Takes this rank's state, the whole job's, a list of every rank's, or those of a StatefulDataLoader.
+
+        Args:
+            windows: The folder that `gather_state` was given.
+        """
+        files = None if windows is None else checkpoint.windows_of(windows)
+        snapshot = self._run.restore(state, allow, manifest, self._layout, files)
         own = snapshot.only(self._own_lanes(snapshot.plan.lanes), _MERGE)
         self._stop()
         self._run.load(snapshot)
         others = [lane for number, lane in snapshot.lanes.items() if number not in own.lanes]
         self._others_counts = (snapshot.epoch, [counts_in(snapshot.plan.description, others)])
 
-    def gather_state(self) -> dict[str, Any]:
-        """The whole job's state, on every rank. It loads on any layout."""
+    def gather_state(self, *, windows: checkpoint.Folder | None = None) -> dict[str, Any]:
+        """The whole job's state, on every rank. It loads on any layout.
+
+        Args:
+            windows: A folder in which each rank keeps the windows of its open gzip and zstd files. They are never
+                gathered, so on several ranks a resume without this folder decodes those files from their start.
+        """
         if self._place[2].size < self._place[1]:
             raise ResumableError("gather_state() needs a process group. Pass every rank's state to rs.merge_states.")
         with self._together() as peers:
             snapshot = self.snapshot()
-            return dict(merge_states(peers.gather(self._tag("gather_state", snapshot), snapshot.state())))
+            own = snapshot.state()
+            if windows is not None:
+                WindowFiles(windows).write(own.get("windows", {}))
+            if windows is not None or peers.size > 1:
+                own = without_windows(own)
+            return dict(merge_states(peers.gather(self._tag("gather_state", snapshot), own)))
 
     def save(
         self, folder: checkpoint.Folder, *, extra: dict[str, Any] | None = None, write: bool | None = None
     ) -> None:
         """Write the whole job's state to `folder`, atomically. All ranks return once it is on disk.
 
+        Each rank writes the windows of its own open gzip and zstd files beside it.
+
         Args:
             extra: JSON to keep with the state; `load` returns it.
-            write: Whether this rank writes. Rank 0 does by default; set it on one rank a node for local disks.
+            write: Whether this rank writes the state. By default rank 0; for local disks, set it on one a node.
         """
         with self._together() as peers:
             snapshot, (rank, world_size, _) = self.snapshot(), self._place
@@ -240,7 +264,7 @@ class ResumableLoader:
     def load(self, folder: checkpoint.Folder, allow: Collection[str] = ()) -> dict[str, Any]:
         """Go on from what `save` wrote, on any layout. Returns its `extra`."""
         state, manifest, extra = checkpoint.read(folder)
-        self.load_state_dict(state, allow, manifest)
+        self.load_state_dict(state, allow, manifest, windows=folder)
         return extra
 
     def skip(self, batches: int) -> int:

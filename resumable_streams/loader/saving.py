@@ -1,11 +1,14 @@
 """Writing the state of all ranks to a folder."""
 
+import os
 from collections.abc import Callable, Mapping
 
 from ..errors import ResumableError
 from ..state import checkpoint
 from ..state.merging import merge_states
+from ..state.schema import window_names, without_windows
 from ..state.snapshot import Snapshot
+from ..state.window_files import WindowFiles
 from .peers import NoPeers, Tag
 
 
@@ -30,12 +33,19 @@ def try_to_save(
         name = checkpoint.rank_file(rank, world_size)
         return _attempt(lambda: checkpoint.write(folder, name, snapshot.state(), {} if rank else manifest(), extra))
     writers = peers.gather(tag, rank == 0 if write is None else write)
-    states = peers.exchange({other: snapshot.state() for other, writes in enumerate(writers) if writes})
+    own, windows = snapshot.state(), WindowFiles(folder)
+    # After the gather, no rank is still cleaning up after an earlier save. And the exchange waits for these files.
+    windows.write(own.get("windows", {}))
+    states = peers.exchange({other: without_windows(own) for other, writes in enumerate(writers) if writes})
     error = None
     if states:
         state = merge_states(states.values())
         error = _attempt(lambda: checkpoint.write(folder, checkpoint.STATE_FILE, state, manifest(), extra))
-    reports = peers.gather(tag, None if error is None else _for_other_ranks(error, rank, folder))
+    report = None if error is None else _for_other_ranks(error, rank, folder)
+    reports, names = zip(*peers.gather(tag, (report, window_names(own))))
+    # Windows without a state are on a node's own disk, which no writer cleans.
+    if not any(reports) and os.path.isdir(windows.folder) and not checkpoint.files_in(folder):
+        windows.remove_others(set().union(*names))
     return error or next((report for report in reports if report is not None), None)
 
 

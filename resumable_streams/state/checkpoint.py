@@ -4,19 +4,19 @@ A save is either one file with the whole job's state, or a set of files with one
 several saves, after a kill or from an earlier release. The newest one that is finished counts.
 """
 
-import errno
 import json
 import os
 import re
-import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
 from ..errors import StateMismatchError, warn
+from .atomic import replace_file, sync_folder
 from .merging import merge_states
-from .schema import State
+from .schema import State, window_names, without_windows
+from .window_files import WindowFiles
 
 Folder = str | os.PathLike[str]
 Extra = dict[str, Any]
@@ -40,21 +40,32 @@ def rank_file(rank: int, world_size: int) -> str:
 def write(folder: Folder, name: str, state: State, manifest: dict[str, str], extra: Mapping[str, object]) -> None:
     """Write one file of a save. A kill at any moment leaves either the previous file or the new one.
 
-    The writer that finishes the save removes the folder's other saves.
+    The state's windows go first, into files of their own. The writer that finishes the save removes the folder's other
+    saves, and their windows.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps(_Content(state=state, extra=dict(extra), manifest=manifest), indent=1)
+    text = json.dumps(_Content(state=without_windows(state), extra=dict(extra), manifest=manifest), indent=1)
+    windows = WindowFiles(folder)
+    windows.write(state.get("windows", {}))
     own = _names_in_save(name)
     superseded = [path for path in _saved_files(folder) if path.name not in own]
     _remove_temporary_files(folder, except_for=own - {name})  # the other ranks of this save remove their own
-    while not _replace(folder / name, text):
-        pass  # each other writer removes temporary files only once, so this ends
-    _sync(folder)
-    if superseded and not _is_unfinished([folder / each for each in sorted(own)]):
+    replace_file(folder / name, text.encode())
+    sync_folder(folder)
+    files = [folder / each for each in sorted(own)]
+    if (superseded or windows.folder.exists()) and not _is_unfinished(files):
         for path in superseded:
             path.unlink(missing_ok=True)
-        _sync(folder)
+        sync_folder(folder)
+        _remove_unused_windows(windows, files)
+
+
+def _remove_unused_windows(windows: WindowFiles, files: list[Path]) -> None:
+    """A window that is newer than one of the save's files may be of a rank that has gone on to its next save."""
+    with suppress(OSError, StateMismatchError):  # another writer has replaced this save, and cleans up after it
+        began = min(path.stat().st_mtime_ns for path in files)
+        windows.remove_others({name for path in files for name in window_names(_read_file(path)["state"])}, began)
 
 
 def _remove_temporary_files(folder: Path, except_for: set[str]) -> None:
@@ -63,34 +74,6 @@ def _remove_temporary_files(folder: Path, except_for: set[str]) -> None:
         if (match := _TEMPORARY_FILE.fullmatch(path.name)) and match[1] not in except_for:
             with suppress(OSError):  # another user's leftover must not prevent a save
                 path.unlink()
-
-
-def _replace(path: Path, text: str) -> bool:
-    """Returns False if another writer removed the temporary file before it was in place."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    file = temporary.open("w", encoding="utf-8")
-    try:
-        with file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ESTALE):  # NFS gives the second
-            return False
-        raise
-    finally:
-        temporary.unlink(missing_ok=True)
-    return True
-
-
-def _sync(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _saved_files(folder: Path) -> list[Path]:
@@ -162,6 +145,11 @@ def read(folder: Folder) -> tuple[State, dict[str, str], Extra]:
         return merge_states(each["state"] for each in contents), contents[0]["manifest"], contents[0]["extra"]
     except StateMismatchError as error:
         raise StateMismatchError(f"{folder}: {error}") from None
+
+
+def windows_of(folder: Folder) -> WindowFiles:
+    """Those of the state that `read` gives."""
+    return WindowFiles(Path(folder).parent if Path(folder).is_file() else folder)
 
 
 def _read_file(path: Path) -> _Content:

@@ -1,5 +1,6 @@
 """Where one lane stands, and its saved form."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
@@ -14,6 +15,7 @@ from ..core.route import Route, route_named
 from .positions import LowWater
 from .schema import LaneState
 from .trail import Trail, from_saved, to_saved
+from .windows import Detacher, HintedRestart, Windows, with_restarts
 
 
 class LaneSnapshot(NamedTuple):
@@ -30,15 +32,26 @@ class LaneSnapshot(NamedTuple):
         counters = block.origins.counters_after(used) if rows else self.counters
         return LaneSnapshot(self.rows + rows, block.position(used), trail, self.inherited, counters)
 
-    def state(self, plan: Description) -> LaneState:
-        state = LaneState(rows=self.rows, position=self.position)
+    def state(self, plan: Description, windows: Windows) -> LaneState:
+        """The saved form refers to the lane's windows by name. They are added to `windows`."""
+        detach = Detacher(windows)
+        state = LaneState(rows=self.rows, position=with_restarts(self.position, detach))
         if self.trail:
             state["ledger"] = to_saved(self.trail.ledger(plan, self.position))
         if self.inherited is not NOTHING:
-            state["inherited"] = msgspec.to_builtins(_still_needed(self.inherited, LowWater(plan, self.position)))
+            inherited = _still_needed(self.inherited, LowWater(plan, self.position))
+            state["inherited"] = with_restarts(msgspec.to_builtins(inherited), detach)
         if self.counters:
             state["counters"] = self.counters
+        if detach.names:
+            state["windows"] = sorted(detach.names)
         return state
+
+    def with_restarts(self, change: Callable[[HintedRestart], HintedRestart]) -> "LaneSnapshot":
+        inherited = self.inherited
+        if inherited is not NOTHING:
+            inherited = msgspec.convert(with_restarts(msgspec.to_builtins(inherited), change), Inheritance)
+        return self._replace(position=with_restarts(self.position, change), inherited=inherited)
 
     @classmethod
     def of(cls, state: LaneState) -> "LaneSnapshot":
@@ -50,7 +63,7 @@ class LaneSnapshot(NamedTuple):
 
 
 def _still_needed(inherited: Inheritance, low_water: LowWater) -> Inheritance:
-    """Without the portions that have been read since. Each can hold a bitmap and a window of gzip data."""
+    """Without the portions that have been read since. Each can hold a bitmap and a window."""
     passes = {}
     for name, each in inherited.passes.items():
         if not low_water.is_past(route := route_named(name)):

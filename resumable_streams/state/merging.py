@@ -76,5 +76,6 @@ def _joined(states: list[State]) -> State:
             "rows": rows,
             "turn": first["turn"] if len(turns) == 1 else rows % first["lane_count"],
             "lanes": dict(sorted(lanes.items(), key=lambda item: int(item[0]))),
+            "windows": {name: window for each in states for name, window in each.get("windows", {}).items()},
         }
     )

@@ -27,9 +27,12 @@ from .changes.verification import depends_on_functions, still_fits
 from .changes.wording import some
 from .lane_snapshot import LaneSnapshot
 from .merging import as_one, missing_lanes
-from .positions import open_files
+from .positions import Visit, open_files, walk_position
+from .schema import window_names
 from .snapshot import Snapshot
 from .version1.order import as_released
+from .window_files import WindowFiles
+from .windows import Attacher
 
 
 class Wanted(NamedTuple):
@@ -42,7 +45,12 @@ class Wanted(NamedTuple):
 
 
 def restore(
-    plan: Plan, wanted: Wanted, saved: object, allow: Collection[str], manifest: Mapping[str, str] | None
+    plan: Plan,
+    wanted: Wanted,
+    saved: object,
+    allow: Collection[str],
+    manifest: Mapping[str, str] | None,
+    windows: WindowFiles | None = None,
 ) -> Snapshot:
     """The snapshot that `saved` stands for in `plan`, or a refusal that names the difference."""
     if isinstance(allow, bool):
@@ -51,7 +59,7 @@ def restore(
     if unknown := allow.difference(CHANGES):
         raise ValueError(f"allow may hold {sorted(CHANGES)}, and holds {sorted(unknown)}.")
     with _without_garbage_collection():
-        return _Restoring(plan, wanted, saved, allow, manifest or {}).snapshot()
+        return _Restoring(plan, wanted, saved, allow, manifest or {}, windows).snapshot()
 
 
 @contextmanager
@@ -68,7 +76,13 @@ def _without_garbage_collection() -> Iterator[None]:
 
 class _Restoring:
     def __init__(
-        self, plan: Plan, wanted: Wanted, saved: object, allow: frozenset[str], manifest: Mapping[str, str]
+        self,
+        plan: Plan,
+        wanted: Wanted,
+        saved: object,
+        allow: frozenset[str],
+        manifest: Mapping[str, str],
+        windows: WindowFiles | None,
     ) -> None:
         state = self._state = as_one(saved)
         self._wanted, self._allow, self._manifest = wanted, allow, manifest
@@ -78,8 +92,26 @@ class _Restoring:
         plan = as_released(plan) if state.get("rules", 1) == 1 else plan
         self._plan = replace(plan, seed=state["seed"], seed_is_shared=True, lanes=state["lane_count"])
         self._matching = match_sources(plan.root, state["plan"], self._lanes, manifest)
+        self._has_hints, self._window_files = bool(window_names(state)), windows
+        self._attacher = Attacher(state.get("windows", {}), windows.read if windows else None)
 
     def snapshot(self) -> Snapshot:
+        snapshot = self._fitted()
+        if not self._has_hints:
+            return snapshot
+        lanes = self._with_windows(snapshot.lanes, self._wanted.own_lanes(snapshot.plan.lanes))
+        if "windows" in self._state:  # a loader that takes over a stream's state may have other lanes than the stream
+            lanes = {number: lane.with_restarts(self._attacher.if_held) for number, lane in lanes.items()}
+        if lacking := self._attacher.lacking:
+            _warn_of_lacking(lacking, self._window_files)
+        return replace(snapshot, lanes=lanes)
+
+    def _with_windows(self, lanes: Mapping[int, LaneSnapshot], opened: Iterable[int]) -> dict[int, LaneSnapshot]:
+        """`lanes`, with the windows of those that will be opened."""
+        numbers = [number for number in opened if number in lanes] if self._has_hints else []
+        return {**lanes, **{number: lanes[number].with_restarts(self._attacher.needed) for number in numbers}}
+
+    def _fitted(self) -> Snapshot:
         differences = self._differences()
         refuse_unless_allowed(differences, self._allow)
         if "pipeline" not in self._allow:
@@ -136,6 +168,8 @@ class _Restoring:
         together = plan.lanes == 1 or any(leaf.is_read_by_all for leaf in leaves_of(plan.root))
         numbers = self._lanes if together else self._wanted.own_lanes(plan.lanes)
         own = [number for number in numbers if number in self._lanes]
+        self._lanes = self._with_windows(self._lanes, own)
+        snapshot = replace(snapshot, lanes=self._lanes)
         if not (misfits := [number for number in own if not still_fits(snapshot, number, strictly=bool(ahead))]):
             return snapshot
         differences = ahead or [
@@ -162,6 +196,10 @@ class _Restoring:
         keeps_sizes = all(each.allowed_by in (("lanes",), ("weights",)) for each in differences)
         root = self._with_sources_facts(self._plan.root, (), keeps_sizes).resolve(count)
         plan = replace(self._plan, root=root, lanes=count)
+        # Where a ledger does not tell which rows are done, the takeover builds the lane's blocks again.
+        shares_rows = any(visit.kind == ShardByRow.kind for visit in self._visits()) if self._has_hints else False
+        replayed = [number for number, lane in self._lanes.items() if shares_rows or lane.trail is None]
+        self._lanes = self._with_windows(self._lanes, replayed)
         takeover = self._takeover(plan)
         if self._is_whole:
             lanes = takeover.lanes(list(self._lanes), range(count))
@@ -172,6 +210,10 @@ class _Restoring:
                 warn(f"{cost}.")
         _report(differences, takeover)
         return self._snapshot(plan, lanes, takeover.absent_files)
+
+    def _visits(self) -> Iterator[Visit]:
+        for lane in self._lanes.values():
+            yield from walk_position(self._state["plan"], lane.position)
 
     def _lane_by_lane(self, takeover: Takeover, plan: Plan) -> dict[int, LaneSnapshot]:
         """For one rank's state, which tells nothing of the other ranks' lanes."""
@@ -207,6 +249,16 @@ class _Restoring:
             node = replace(node, resolved={**facts, "rules": RULES} if "pipeline" in self._allow else facts)
             node = node.with_cuts(counts_rows=False) if "limit" in facts else node
         return under(conversions, node)
+
+
+def _warn_of_lacking(names: list[str], files: WindowFiles | None) -> None:
+    where, remedy = "this state", "Use loader.save, or give gather_state and load_state_dict a folder as windows=."
+    if files:
+        where, remedy = str(files.folder), "Keep that folder with the state, where every rank can read it."
+    warn(
+        f"Windows of open gzip or zstd files are missing or damaged in {where}: {some(names, 3)}. The resume is exact, "
+        f"but slow, as it decodes those files from their start. {remedy}"
+    )
 
 
 def _report(differences: list[Difference], takeover: Takeover) -> None:

@@ -18,6 +18,7 @@ from .restore import Wanted, restore
 from .shared import Epoch, LoadedIn, SharedStatus
 from .snapshot import Snapshot
 from .version1 import order as version1
+from .window_files import WindowFiles
 
 
 class Layout(NamedTuple):
@@ -81,7 +82,8 @@ class Run:
         plan = replace(self.plan, seed=seed, seed_is_shared=True)
         run = Run(plan, lanes or self.lanes, Epoch(self.epoch.get(), self.epoch.of_dataset))
         if self.loaded:
-            run.load(restore(run.plan, Wanted(run.lanes), self.loaded.state(), (), self.loaded.plan.absent_files))
+            wanted = Wanted(run.lanes, own_lanes=lambda lanes: ())  # the first load has looked for their windows
+            run.load(restore(run.plan, wanted, self.loaded.state(), (), self.loaded.plan.absent_files))
             run.epoch.request(self.epoch.get())
         return run
 
@@ -97,10 +99,15 @@ class Run:
         return self._restored or self._resolved[key]
 
     def restore(
-        self, state: object, allow: Collection[str], manifest: Mapping[str, str] | None, layout: Layout
+        self,
+        state: object,
+        allow: Collection[str],
+        manifest: Mapping[str, str] | None,
+        layout: Layout,
+        windows: WindowFiles | None = None,
     ) -> Snapshot:
         """Check a state against the plan. This changes nothing, so a refusal leaves the run as it was."""
-        return restore(self.plan, Wanted(self.lanes, layout.readers, layout.own_lanes), state, allow, manifest)
+        return restore(self.plan, Wanted(self.lanes, layout.readers, layout.own_lanes), state, allow, manifest, windows)
 
     def manifest(self) -> dict[str, str]:
         """The lists of all files, those of sources that have left included."""

@@ -10,6 +10,7 @@ from ..core.description import Description
 from ..core.plan import digest
 from ..core.position import Position
 from ..errors import StateMismatchError
+from .windows import Windows
 
 FORMAT = "resumable_streams"
 VERSION = 2
@@ -26,6 +27,8 @@ class LaneState(_LaneSinceVersion1, total=False):
     inherited: Mapping[str, object]
     """An `Inheritance`."""
     counters: Counters
+    windows: list[str]
+    """The names of the windows that the lane's hints refer to."""
 
 
 class _SinceVersion1(TypedDict):
@@ -48,13 +51,30 @@ class _SinceVersion1(TypedDict):
 class State(_SinceVersion1, total=False):
     rules: int
     """The version of the rules that decide the order. Without it, 1."""
+    windows: Windows
+    """Outside the checksum: any of them may be missing, and its name shows whether one is damaged."""
 
 
 def sealed(fields: Mapping[str, object]) -> State:
-    """A fresh copy of `fields`, with version and checksum."""
+    """A fresh copy of `fields`, with version and checksum. The windows are neither copied nor hashed."""
     content = {"version": VERSION, **fields, "format": FORMAT}
     content.pop("checksum", None)
-    return cast(State, {**msgspec.json.decode(msgspec.json.encode(content)), "checksum": digest(content)})
+    windows = content.pop("windows", None)
+    state = cast(State, {**msgspec.json.decode(msgspec.json.encode(content)), "checksum": digest(content)})
+    if windows and isinstance(windows, Mapping):
+        state["windows"] = dict(windows)
+    return state
+
+
+def without_windows(state: State) -> State:
+    bare = state.copy()
+    bare.pop("windows", None)
+    return bare
+
+
+def window_names(state: State) -> set[str]:
+    """Of the windows that the state refers to, whether it holds them or not."""
+    return {name for lane in state["lanes"].values() for name in lane.get("windows", [])}
 
 
 def checked(state: object) -> State:

@@ -11,6 +11,7 @@ from ..errors import StateMismatchError
 from .lane_snapshot import LaneSnapshot
 from .schema import State, sealed
 from .trail import Trail, Trailing
+from .windows import Windows
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Snapshot:
 
     def state(self) -> State:
         plan = self.plan
+        windows: Windows = {}
+        lanes = {str(number): lane.state(plan.description, windows) for number, lane in self.lanes.items()}
         return sealed(
             {
                 "epoch": self.epoch,
@@ -69,6 +72,7 @@ class Snapshot:
                 "rules": plan.rules.version,
                 "features": plan.features,
                 "plan": plan.description,
-                "lanes": {str(number): lane.state(plan.description) for number, lane in self.lanes.items()},
+                "lanes": lanes,
+                "windows": windows,
             }
         )
