@@ -4,6 +4,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..core.randomness import Indices
+from ..core.round_robin import ENDLESS
 
 LIVE, ENDED, FAILED = range(3)
 _STATUSES = 4
@@ -27,6 +28,11 @@ def sequence(reports: Indices, turn: int) -> tuple[Indices, int | None]:
 
 def live_lanes(reports: Indices) -> int:
     return int(np.count_nonzero(reports % _STATUSES != ENDED))
+
+
+def sizes(reports: Indices) -> Indices:
+    """How many rows each lane has left. That is known only of those that have ended."""
+    return np.where(reports % _STATUSES == ENDED, reports // _STATUSES, ENDLESS)
 
 
 def has_failed(reports: Indices, lane: int) -> bool:

@@ -24,6 +24,13 @@ class Reached(NamedTuple):
     """For each own lane that has given rows: how many, and the last one's block and its count in it."""
 
 
+class _Depth(NamedTuple):
+    """Batches to make ahead: `least` keep the workers busy, and up to `most` are made if they are small enough."""
+
+    least: int
+    most: int
+
+
 class Running:
     def __init__(
         self,
@@ -36,7 +43,8 @@ class Running:
         collator: Collator,
     ) -> None:
         self._start, self._rank, self._peers, self._collator = snapshot, rank, peers, collator
-        self._depth = workers.count and max(2, workers.count)
+        collating = workers.count if workers.collate_in == "workers" else 1
+        self._depth = _Depth(collating, max(2, workers.count)) if workers.count else _Depth(0, 0)
         self.reached = Reached(None, 0, {})
         self._ahead: deque[tuple[Step, Callable[[], object]]] = deque()
         self._ending: Exception | None = None
@@ -47,7 +55,7 @@ class Running:
         """The batch counts once the caller has set `reached`. Raises StopIteration, or LaneFailed at a lane's error."""
         reached = self.reached
         self._drop_yielded()
-        while not self._ending and len(self._ahead) <= min(self._depth, reached.batches):
+        while not self._ending and len(self._ahead) <= min(self._batches_ahead, reached.batches):
             try:
                 step = next(self._upcoming)
             except (StopIteration, LaneFailed) as ending:
@@ -56,7 +64,8 @@ class Running:
                 seed = batch_seed(self._start, step.rows_before, self._rank)
                 self._ahead.append((step, self._collator.submit(step.rows, seed)))
             if not reached.batches:  # ranks must make their collective calls at the same steps
-                self._depth = max([self._depth, *(depth for depth, _ in self._steps.heard)])
+                depths = [self._depth, *(depth for depth, _ in self._steps.heard)]
+                self._depth = _Depth(max(each.least for each in depths), max(each.most for each in depths))
         if not self._ahead:
             if isinstance(self._ending, StopIteration):
                 self._steps.hear()  # so that the counts at the end are exact
@@ -65,6 +74,10 @@ class Running:
         for lane, (count, block, place) in step.used.items():
             used[lane] = (count + (used[lane][0] if lane in used else 0), block, place)
         return make_batch(), Reached(step, reached.batches + 1, used)
+
+    @property
+    def _batches_ahead(self) -> int:
+        return max(self._depth.least, min(self._depth.most, self._steps.batches_that_fit))
 
     def _drop_yielded(self) -> None:
         if self._ahead and self._ahead[0][0] is self.reached.step:

@@ -1,17 +1,19 @@
 """Turning the lanes of all ranks into micro-steps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.block import Block, Row
 from ..core.randomness import Indices
+from ..core.round_robin import ENDLESS, shares_of
 from ..errors import ResumableError, logger
 from ..state.snapshot import Snapshot
 from . import order
 from .peers import NoPeers, Tag
-from .supply import Supply, Workers, WorkerSupply
+from .sizes import AHEAD_BYTES
+from .supply import ChunkRows, Need, Supply, Workers, WorkerSupply
 
 
 class Step(NamedTuple):
@@ -51,9 +53,30 @@ class Steps:
         self._step_rows = batch_size * peers.size
         self._live = snapshot.plan.lanes if peers.size > 1 else len(snapshot.lanes)
         self._horizon = max(2, min(16, 256 // batch_size))  # steps between agreements
-        chunk = max(8, self._need(self._horizon // 2))
-        in_workers = workers.count and snapshot.lanes
-        self._supply = WorkerSupply(snapshot, workers, self._need(1), chunk) if in_workers else Supply(snapshot)
+        self._sizes = np.full(snapshot.plan.lanes, ENDLESS if peers.size > 1 else 0)
+        """The rows that each lane had left at the last agreement, if it is known to have ended."""
+        self._sizes[list(snapshot.lanes)] = ENDLESS
+        self._row_bytes = 0
+        """The mean size of a row in the lane that has the largest, over all ranks."""
+        if workers.count and snapshot.lanes:
+            rows = ChunkRows(self._first_needs(), self._need(1), max(8, self._need(self._horizon // 2)))
+            self._supply: Supply = WorkerSupply(snapshot, workers, rows)
+        else:
+            self._supply = Supply(snapshot)
+
+    @property
+    def batches_that_fit(self) -> int:
+        """How many batches the bound in bytes allows to be made ahead. It is the same on all ranks."""
+        return AHEAD_BYTES // max(1, self._row_bytes * self._batch_size)
+
+    def _first_needs(self) -> dict[int, Need]:
+        """A resume waits for its first step only, so each lane gives just its rows of that step, and many give none."""
+        shares = shares_of(self._step_rows, self._sizes, self._turn)[0].tolist()
+        return {lane: Need(shares[lane], shares[lane]) for lane in self._snapshot.lanes}
+
+    def _needs(self, steps: int, part: float = 1.0) -> dict[int, Need]:
+        """For `steps` if the rows are small enough, and else for fewer, down to one. Or a `part` of that."""
+        return dict.fromkeys(self._snapshot.lanes, Need(int(self._need(1) * part), int(self._need(steps) * part)))
 
     def _need(self, steps: int) -> int:
         """Rows at hand in each lane that fill `steps`. When few lanes are left, their owners' memory bounds it."""
@@ -61,15 +84,15 @@ class Steps:
         return max(one, min(wanted, 4 * steps * self._batch_size))
 
     def __iter__(self) -> Iterator[Step]:
-        horizon = 1  # a resume waits for its first step only
+        horizon = 1
         while True:
             # A lane that is found to have ended raises the others' need, so this cannot spin.
-            reports = self._agree(self._need(horizon))
+            reports = self._agree(self._first_needs() if horizon == 1 else self._needs(horizon))
             lanes, waiting = order.sequence(reports, self._turn)
             if count := len(lanes) // self._step_rows:
                 horizon = min(2 * horizon, self._horizon)
                 for number, step in enumerate(self._deal(lanes[: count * self._step_rows].reshape(count, -1))):
-                    self._supply.fill(self._need(horizon) * number // count)  # spreads the wait over the steps
+                    self._supply.fill(self._needs(horizon, number / count))  # spreads the wait over the steps
                     yield step
             elif waiting is None:
                 if len(lanes) and self._peers.size == 1 and not self._drop_last:
@@ -92,18 +115,20 @@ class Steps:
         if self._peers.size > 1:
             self.heard = self._peers.gather(self._tag(), self._gossip())
 
-    def _agree(self, need: int) -> Indices:
-        self._supply.fill(need)
+    def _agree(self, needs: Mapping[int, Need]) -> Indices:
+        self._supply.fill(needs)
         buffers, peers = self._supply.buffers, self._peers
-        mine = [buffers[lane].report(need) for lane in sorted(buffers)]
+        mine = [buffers[lane].report(needs[lane].most) for lane in sorted(buffers)]
+        row_bytes = [max((buffer.row_bytes for buffer in buffers.values()), default=0)]
         reports = np.full(self._snapshot.plan.lanes, order.report(0, order.ENDED))
         if peers.size == 1:
             reports[sorted(buffers)] = mine
         else:
-            told, self.heard = map(list, zip(*peers.gather(self._tag(), (mine, self._gossip()))))
+            answers = peers.gather(self._tag(), (mine, row_bytes[0], self._gossip()))
+            told, row_bytes, self.heard = map(list, zip(*answers))
             for rank, theirs in enumerate(told):
                 reports[rank :: peers.size] = theirs
-        self._live = order.live_lanes(reports)
+        self._live, self._sizes, self._row_bytes = order.live_lanes(reports), order.sizes(reports), max(row_bytes)
         return reports
 
     def _deal(self, lanes: Any) -> list[Step]:

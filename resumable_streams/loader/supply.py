@@ -1,13 +1,13 @@
 """Rows of a rank's lanes, made in this process or in workers. Nothing here decides an order."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from multiprocessing.context import BaseContext
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..core.block import Block, Row
 from ..core.cursor import Cursor
@@ -15,6 +15,7 @@ from ..state.snapshot import Snapshot
 from ..state.trail import Trailing
 from . import order, wire
 from .children import Children, ignore_sigterm, portable
+from .sizes import AHEAD_BYTES, size_of_all
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,17 @@ class Chunk(NamedTuple):
     """Consecutive rows of one lane, and whether the lane goes on, has ended or has failed after them."""
 
     blocks: list[Block]
+    sizes: list[int]
+    """About how many bytes each block's rows take."""
     status: int
     error: Exception | None = None
+
+
+class Need(NamedTuple):
+    """Rows of one lane: `least` whatever their size, and up to `most` as far as the bound in bytes allows."""
+
+    least: int
+    most: int
 
 
 class Buffer:
@@ -49,33 +59,64 @@ class Buffer:
     Each is kept with its block and its number in that block, which together give the lane's position after it.
     """
 
-    def __init__(self, trailing: Trailing) -> None:
-        self._trailing = trailing
+    def __init__(self, trailing: Trailing, capacity: int) -> None:
+        self._trailing, self._capacity = trailing, capacity
         self.rows: deque[tuple[Row, Block, int]] = deque()
         self.status = order.LIVE
         self.error: Exception | None = None
+        self.row_bytes = 0
+        """The mean size of the last rows that came."""
+        self._sizes: deque[tuple[int, int]] = deque()
+        """The rows and bytes of each block that is counted in the two sums below."""
+        self._counted_rows = self._counted_bytes = 0
 
     def add(self, chunk: Chunk) -> None:
-        for block in map(self._trailing, chunk.blocks):
+        before = len(self.rows)
+        for block, size in zip(map(self._trailing, chunk.blocks), chunk.sizes):
             self.rows.extend([(row, block, used) for used, row in enumerate(block.rows, 1)])
+            self._sizes.append((len(block.rows), size))
         self.status, self.error = chunk.status, chunk.error
+        if added := len(self.rows) - before:
+            self._counted_rows += added
+            self._counted_bytes += sum(chunk.sizes)
+            self.row_bytes = sum(chunk.sizes) // added
 
-    def lacks(self, count: int) -> int:
-        return max(0, count - len(self.rows)) if self.status == order.LIVE else 0
+    def room(self) -> int:
+        """How many more bytes it may hold. A block takes its memory until its last row has gone."""
+        while self._sizes and self._counted_rows - self._sizes[0][0] >= len(self.rows):
+            rows, size = self._sizes.popleft()
+            self._counted_rows, self._counted_bytes = self._counted_rows - rows, self._counted_bytes - size
+        return self._capacity - self._counted_bytes
+
+    def is_full(self, least: int) -> bool:
+        return self.room() <= 0 and len(self.rows) >= least
+
+    def lacks(self, need: Need) -> bool:
+        return self.status == order.LIVE and len(self.rows) < need.most and not self.is_full(need.least)
 
     def report(self, most: int) -> int:
         return order.report(min(most, len(self.rows)), self.status if len(self.rows) <= most else order.LIVE)
 
 
-def _read_chunk(cursor: Cursor, count: int) -> Chunk:
-    blocks = []
+def _read_chunk(cursor: Cursor, need: Need, room: int) -> Chunk:
+    """`room` is in bytes."""
+    blocks: list[Block] = []
+    sizes: list[int] = []
+    count = 0
     try:
-        while count and (block := cursor.next_block(count)):
+        while count < need.least or (count < need.most and room > 0):
+            if not (at_hand := min(cursor.ready(), need.most - count)):
+                return Chunk(blocks, sizes, order.ENDED)
+            size = size_of_all(cursor.look(at_hand))
+            fitting = min(at_hand, max(1, need.least - count, at_hand * room // max(1, size)))
+            block = cursor.next_block(fitting)
+            assert block is not None
             blocks.append(block)
-            count -= len(block.rows)
+            sizes.append(size * fitting // at_hand)
+            count, room = count + fitting, room - sizes[-1]
     except Exception as error:
-        return Chunk(blocks, order.FAILED, error)
-    return Chunk(blocks, order.ENDED if count else order.LIVE)
+        return Chunk(blocks, sizes, order.FAILED, error)
+    return Chunk(blocks, sizes, order.LIVE)
 
 
 def _open(snapshot: Snapshot) -> dict[int, Cursor]:
@@ -86,35 +127,50 @@ class Supply:
     """Reads the lanes in the calling process."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.buffers = {lane: Buffer(snapshot.trailing(lane)) for lane in snapshot.lanes}
+        capacity = AHEAD_BYTES // max(1, len(snapshot.lanes))
+        self.buffers = {lane: Buffer(snapshot.trailing(lane), capacity) for lane in snapshot.lanes}
         self._snapshot = snapshot
         self._cursors: dict[int, Cursor] = {}
 
-    def fill(self, count: int) -> None:
-        """Read until each lane has `count` rows in its buffer, or has ended or failed."""
+    def fill(self, needs: Mapping[int, Need]) -> None:
+        """Read until each lane's buffer has what is needed of it, or the lane has ended or failed."""
         self._cursors = self._cursors or _open(self._snapshot)
         for lane, buffer in self.buffers.items():
-            if lacking := buffer.lacks(count):
-                buffer.add(_read_chunk(self._cursors[lane], lacking))
+            if buffer.lacks(need := needs[lane]):
+                lacking = Need(need.least - len(buffer.rows), need.most - len(buffer.rows))
+                buffer.add(_read_chunk(self._cursors[lane], lacking, buffer.room()))
 
     def close(self) -> None:
         while self._cursors:
             self._cursors.popitem()[1].close()
 
 
+class ChunkRows(NamedTuple):
+    """How many rows of each lane a worker's messages have."""
+
+    first: Mapping[int, Need]
+    """By lane, in the first message."""
+    step: int
+    """Those of one step. The later messages grow from this."""
+    most: int
+
+
 class WorkerSupply(Supply):
     """Reads the lanes in the workers of a torch DataLoader.
 
     A worker's message has a chunk of the same size from each of its live lanes, and the DataLoader takes one message
-    from each worker in turn. So all lanes fill at the same rate, even if one worker has more lanes than another.
+    from each worker in turn. So all lanes fill at the same rate, even if one worker has more lanes than another. Only
+    chunks of large rows are cut short, so each request for a message names the lanes that must wait for those.
     """
 
-    def __init__(self, snapshot: Snapshot, workers: Workers, first_chunk: int, chunk: int) -> None:
+    def __init__(self, snapshot: Snapshot, workers: Workers, rows: ChunkRows) -> None:
         super().__init__(snapshot)
-        self._children = Children(workers.context)
+        self._children, self._requests = Children(workers.context), _Requests(self.buffers, rows.first)
+        self._receivers = {lane: wire.Receiver() for lane in snapshot.lanes}
         loader = DataLoader(
-            _Lanes(snapshot, first_chunk, chunk),
+            _Lanes(snapshot, rows, workers.prefetch_factor),
             batch_size=None,
+            sampler=self._requests,
             collate_fn=bytes,
             num_workers=min(workers.count, len(snapshot.lanes)),
             prefetch_factor=workers.prefetch_factor,
@@ -125,35 +181,78 @@ class WorkerSupply(Supply):
         )
         self._messages: Iterator[bytes] = iter(loader)
 
-    def fill(self, count: int) -> None:
-        while any(buffer.lacks(count) for buffer in self.buffers.values()):
-            for lane, chunk in wire.loads(next(self._messages)).items():
-                self.buffers[lane].add(chunk)
+    def fill(self, needs: Mapping[int, Need]) -> None:
+        self._requests.needs = needs
+        while any(buffer.lacks(needs[lane]) for lane, buffer in self.buffers.items()):
+            for lane, sent in wire.loads(next(self._messages)).items():
+                self.buffers[lane].add(sent.chunk(self._receivers[lane]))
 
     def close(self) -> None:
         self._children.stop()
         self._messages = iter(())  # torch closes its queues when its iterator is dropped
 
 
-class _Lanes(IterableDataset[bytes]):
-    def __init__(self, snapshot: Snapshot, first_chunk: int, chunk: int) -> None:
-        self._snapshot, self._first_chunk, self._chunk = snapshot, first_chunk, chunk
+class _Requests:
+    """The DataLoader's sampler. It runs in the parent, and each "index" is the lanes that the message leaves out."""
 
-    def __iter__(self) -> Iterator[bytes]:
-        ignore_sigterm()  # torch has installed a handler of its own since the process started
-        return self._messages()
+    def __init__(self, buffers: Mapping[int, Buffer], needs: Mapping[int, Need]) -> None:
+        self._buffers, self.needs = buffers, needs
 
-    def _messages(self) -> Iterator[bytes]:
+    def __iter__(self) -> Iterator[Collection[int]]:
+        while True:
+            yield {lane for lane, buffer in self._buffers.items() if buffer.is_full(self.needs[lane].least)}
+
+
+class _SentChunk(NamedTuple):
+    """The positions travel apart from the rows, so that their windows are sent only once."""
+
+    contents: list[tuple[list[Row], Any]]
+    """Each block's rows and receipts."""
+    positions: wire.Packet
+    sizes: list[int]
+    status: int
+    error: Exception | None
+
+    @classmethod
+    def of(cls, chunk: Chunk, sender: wire.Sender) -> "_SentChunk":
+        contents = [(block.rows, block.origins) for block in chunk.blocks]
+        positions = sender.pack([(block.start, block.end) for block in chunk.blocks])
+        return cls(contents, positions, chunk.sizes, chunk.status, chunk.error and portable(chunk.error))
+
+    def chunk(self, receiver: wire.Receiver) -> Chunk:
+        blocks = [Block(*content, *ends) for content, ends in zip(self.contents, receiver.unpack(self.positions))]
+        return Chunk(blocks, self.sizes, self.status, self.error)
+
+
+class _Lanes(Dataset[bytes]):
+    """A worker's copy reads that worker's lanes, and answers each request with their next rows."""
+
+    def __init__(self, snapshot: Snapshot, rows: ChunkRows, prefetch_factor: int) -> None:
+        self._snapshot, self._rows = snapshot, rows
+        self._room = AHEAD_BYTES // (len(snapshot.lanes) * prefetch_factor)
+        # However large the rows are, the messages that are under way hold the next step.
+        self._need = Need(-(-rows.step // prefetch_factor), rows.step)
+        self._cursors: dict[int, Cursor] | None = None
+        self._senders = {lane: wire.Sender() for lane in snapshot.lanes}
+
+    def __getitem__(self, left_out: Collection[int]) -> bytes:
+        if self._cursors is None:
+            ignore_sigterm()  # torch has installed a handler of its own since the process started
+            self._cursors = _open(self._own_part())
+            needs = {lane: need for lane in self._cursors if (need := self._rows.first[lane]).most}
+        else:
+            self._need = self._need._replace(most=min(2 * self._need.most, self._rows.most))
+            needs = {lane: self._need for lane in self._cursors if lane not in left_out}
+        message = {}
+        for lane, need in needs.items():
+            chunk = _read_chunk(self._cursors[lane], need, self._room)
+            message[lane] = _SentChunk.of(chunk, self._senders[lane])
+            if chunk.status != order.LIVE:
+                del self._cursors[lane]
+        return wire.dumps(message)
+
+    def _own_part(self) -> Snapshot:
         worker = get_worker_info()
         assert worker is not None
-        own = dict(sorted(self._snapshot.lanes.items())[worker.id :: worker.num_workers])
-        cursors, size = _open(replace(self._snapshot, lanes=own)), self._first_chunk
-        while cursors:
-            chunks = {lane: _read_chunk(cursor, size) for lane, cursor in cursors.items()}
-            yield wire.dumps({lane: _portable(chunk) for lane, chunk in chunks.items()})
-            cursors = {lane: cursor for lane, cursor in cursors.items() if chunks[lane].status == order.LIVE}
-            size = min(2 * size, self._chunk)
-
-
-def _portable(chunk: Chunk) -> Chunk:
-    return chunk if chunk.error is None else chunk._replace(error=portable(chunk.error))
+        own = sorted(self._snapshot.lanes.items())[worker.id :: worker.num_workers]
+        return replace(self._snapshot, lanes=dict(own))
