@@ -194,3 +194,21 @@ def test_a_changed_pipeline_on_more_ranks_and_lanes_trains_on_each_row_once(tmp_
     second, _ = finished(train(tmp_path / "run", changed, ranks=2, resume=True, max_steps=15, options=options))
     assert sorted(flat(rows_by_step(first | second).values())) == list(range(60))
     assert json.loads((tmp_path / "run/checkpoint-14/data_state.json").read_text())["state"]["lane_count"] == 2
+
+
+def test_each_rank_writes_its_windows_on_sigterm_and_another_layout_reads_them(tmp_path):
+    paths = write_shards(tmp_path / "data", "jsonl.gz", [150, 150], rows=text_rows)
+
+    def dataset():
+        pytest.MonkeyPatch().setattr("resumable_streams.storage.chunks.CHUNK", 4096)
+        pytest.MonkeyPatch().setattr("resumable_streams.storage.gzip.CHECKPOINT_EVERY", 12_000)
+        return load(paths).map(tokenize)
+
+    arguments = {"per_device_train_batch_size": 40, "max_steps": 5, "gradient_accumulation_steps": 1}
+    stop = {"stop": (TERM, "after", 3), "enable_jit_checkpoint": True, "save_strategy": "no"}
+    finished(train(tmp_path, dataset, ranks=2, **arguments | stop))
+    assert len(list(tmp_path.glob("checkpoint-3/data_windows/*.bin"))) == 2
+    assert max(path.stat().st_size for path in tmp_path.glob("checkpoint-3/data_state*")) < 5000
+    steps, result = finished(train(tmp_path, dataset, resume=True, **arguments | {"max_steps": 4}))
+    assert rows_by_step(steps) == {4: [*range(120, 150), *range(270, 300)]}
+    assert not [text for text in result["warnings"] if "data_windows" in text]
