@@ -16,6 +16,8 @@ from . import harness
 NAMES = [
     "pipeline",
     "stages",
+    "zstd",
+    "memory",
     "resume",
     "field",
     "network",

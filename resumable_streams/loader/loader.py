@@ -27,6 +27,7 @@ from .skipping import skip_rows
 from .steps import LaneFailed
 from .supply import Workers
 
+_MOST_GATHERED = 64 << 20  # bytes of windows
 _MERGE = "For another layout, load the whole job's state: that of save(), gather_state() or rs.merge_states."
 
 
@@ -220,8 +221,8 @@ class ResumableLoader:
         """The whole job's state, on every rank. It loads on any layout.
 
         Args:
-            windows: A folder in which each rank keeps the windows of its open gzip and zstd files. They are never
-                gathered, so on several ranks a resume without this folder decodes those files from their start.
+            windows: A folder in which each rank keeps the windows of its open gzip and zstd files. Without it they are
+                in the state up to 64 MB for the job, and a resume decodes the other files from their start.
         """
         if self._place[2].size < self._place[1]:
             raise ResumableError("gather_state() needs a process group. Pass every rank's state to rs.merge_states.")
@@ -230,7 +231,8 @@ class ResumableLoader:
             own = snapshot.state()
             if windows is not None:
                 WindowFiles(windows).write(own.get("windows", {}))
-            if windows is not None or peers.size > 1:
+            size = sum(map(len, own.get("windows", {}).values()))
+            if windows is not None or (peers.size > 1 and size * peers.size > _MOST_GATHERED):
                 own = without_windows(own)
             return dict(merge_states(peers.gather(self._tag("gather_state", snapshot), own)))
 

@@ -173,9 +173,13 @@ def test_no_window_goes_from_rank_to_rank(files, tmp_path):
         patch.setattr(wire, "dumps", lambda value: sizes.append(len(real(value))) or real(value))
         loader.save(tmp_path / "saved")
         loader.save(tmp_path / f"node{rank}")
+        patch.setattr("resumable_streams.loader.loader._MOST_GATHERED", 1000)
         state = loader.gather_state()
         dcp.save({"data": rs.CheckpointEntry(loader, windows=tmp_path / "dcp")}, checkpoint_id=tmp_path / "dcp")
         assert max(sizes) < 5000 and names_in(tmp_path / f"node{rank}") == set(loader.state_dict()["windows"])
+        patch.undo()
+        scale_down(patch)
+        assert set(loader.gather_state()["windows"]) == window_names(state)  # few enough to be gathered
         return state, flat(loader)
 
     (state, rest), (same, other_rest) = results_on_ranks(2, run, 60)
