@@ -16,7 +16,6 @@ CASES = {
     "Parquet": ("parquet", 85_000, {}),
     "Arrow": ("arrow", 36_000, {}),
     "JSONL, one gzip member": ("jsonl.gz", 130_000, {}),
-    "JSONL, one zstd frame": ("jsonl.zst", 160_000, {}),
     "Parquet, one group, page index": ("parquet", 170_000, {"group": 10**6, "write_page_index": True}),
     "Parquet, one group, no index": ("parquet", 85_000, {"group": 10**6}),
 }
