@@ -1,7 +1,7 @@
 """The tokenizers that `stream.tokenize` takes, behind one interface."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..errors import ResumableError, logger
 from .map import name_of
 
 Ids = Sequence[int]
+_SAMPLED_TOKENS = 2048
 # Tokenizers with one vocabulary can differ in how they normalize and split text, and this shows most such differences.
 _PROBE = (
     "The QUICK brown fox's 1234567.89 naïve cafe\u0301s aren't \ufb01ne!\n\n\tdef f(x_1):  return [x_1] ** 2  \r\n"
@@ -33,12 +34,13 @@ class Encoder:
     def _probe(self) -> list[int]:
         return list(map(int, self([_PROBE])[0]))
 
-    def _vocabulary(self) -> Mapping[str, int]:
+    def _vocabulary(self) -> Mapping[int, str | None]:
+        """By id: the added tokens, and a sample of all. Listing a whole vocabulary takes as long as a resume."""
         return {}
 
     @cached_property
     def digest(self) -> str | None:
-        """A hash of the vocabulary and of the ids of one text. Unlike a tokenizer's file, those survive an upgrade."""
+        """A hash of `_vocabulary` and of the ids of one text. Unlike a tokenizer's file, those survive an upgrade."""
         try:
             ids, again = self._probe(), self._probe()
         except Exception as error:
@@ -49,8 +51,7 @@ class Encoder:
                 f"{self.name} gives other ids for the same text each time, so no resume could be exact. Turn its "
                 "dropout or sampling off, or call it in stream.map with the global random generators."
             )
-        vocabulary = {number: token for token, number in self._vocabulary().items()}
-        return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode([ids, list(map(vocabulary.get, sorted(vocabulary)))]))
+        return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode([ids, sorted(self._vocabulary().items())]))
 
 
 class _SlowTokenizer(Encoder):
@@ -61,8 +62,10 @@ class _SlowTokenizer(Encoder):
         ids: Sequence[Ids] = self._tokenizer(texts, add_special_tokens=self._add_special_tokens, **options)["input_ids"]
         return ids
 
-    def _vocabulary(self) -> Mapping[str, int]:
-        return dict(self._tokenizer.get_vocab())
+    def _vocabulary(self) -> Mapping[int, str | None]:
+        tokens = {number: token for token, number in self._tokenizer.get_vocab().items()}
+        added = getattr(self._tokenizer, "added_tokens_decoder", ())
+        return {number: tokens.get(number) for number in _sampled_ids(len(tokens), added)}
 
 
 class _FastTokenizer(_SlowTokenizer):
@@ -88,9 +91,18 @@ class _FastTokenizer(_SlowTokenizer):
         encodings = self._backend().encode_batch_fast(texts, add_special_tokens=self._add_special_tokens)
         return [each.ids for each in encodings]
 
+    def _vocabulary(self) -> Mapping[int, str | None]:
+        backend = self._tokenizer
+        ids = _sampled_ids(backend.get_vocab_size(), backend.get_added_tokens_decoder())
+        return {number: backend.id_to_token(number) for number in ids}
+
     def _probe(self) -> list[int]:
         # A batch would start the tokenizer's threads, and workers that are forked after that get none.
         return list(self._backend().encode(_PROBE, add_special_tokens=self._add_special_tokens).ids)
+
+
+def _sampled_ids(size: int, added: Iterable[int]) -> set[int]:
+    return {*range(size - 1, -1, -max(1, size // _SAMPLED_TOKENS)), *added}
 
 
 def encoder_for(tokenizer: object, add_special_tokens: bool) -> Encoder:
