@@ -24,7 +24,10 @@ class _Opened(Exception):
 
 
 class Trials:
-    """Tries small row groups many at a time, because a trial of one costs about 0.5 ms whatever its size."""
+    """Tries small row groups many at a time, because a trial of one costs about 0.5 ms whatever its size.
+
+    The trials start with four groups and grow, since a resume may need no more before its first row.
+    """
 
     def __init__(self, file: File, metadata: pq.FileMetaData, group_rows: Sequence[int]) -> None:
         self._file, self._metadata, self._group_rows = file, metadata, group_rows
@@ -41,7 +44,7 @@ class Trials:
 
     def _small_groups_from(self, first: int, width: int) -> range:
         stop, values = first, 0
-        for rows in self._group_rows[first : first + _MOST_CHUNKS // width]:
+        for rows in self._group_rows[first : first + min(4 * max(1, len(self._tried)), _MOST_CHUNKS // width)]:
             values += rows * width
             if values > _MOST_VALUES:
                 break
