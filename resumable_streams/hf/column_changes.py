@@ -21,6 +21,8 @@ from .formatting import Formatting
 
 def select(names: Sequence[str], optional: Collection[str], rows: list[Row]) -> list[Row]:
     """The `optional` columns are in the features, so a row that lacks one has None there."""
+    if set(map(type, rows)) == {dict} and set(map(tuple, rows)) == {tuple(names)}:  # the reader has chosen them
+        return rows
     try:
         return [{name: row.get(name) if name in optional else row[name] for name in names} for row in rows]
     except KeyError as error:
