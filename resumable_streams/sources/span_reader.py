@@ -1,5 +1,6 @@
 """Reading a span: a list of portions, one after another, with the next one opened before it is needed."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple, TypedDict, cast
@@ -77,25 +78,36 @@ class SpanReader:
         self._number, self._parts, self._root, self._lane = span.number, span.parts, root, lane
         self._read_ahead, self._skips = read_ahead, skips
         self._early: dict[int, Task[Iterator[Records]]] = {}
+        self._rows_needed = 0
 
     def open(self, position: Position, rows_needed: int = 0) -> Iterator[Block]:
         """`rows_needed` is how many rows a resume is expected to read before it gives its first."""
         anchor = cast(SpanAnchor | None, position["at"]) or SpanAnchor(piece=0, read=0, bad_rows=0, bad_files=0)
         if rows_needed and position["at"] and anchor["piece"] < len(self._parts):
-            self._expect(anchor, rows_needed + position.get("skip", 0))
+            self._rows_needed = rows_needed + position.get("skip", 0)
+            self._expect(anchor)
         self._open_early(anchor["piece"], anchor.get("place"))
         return resume(self._blocks(anchor), position, self._lane, one_file=True)
 
-    def _expect(self, anchor: SpanAnchor, rows: int) -> None:
-        """Tell the read-ahead about the next `rows`. Their bytes are guessed from the rows before the anchor."""
-        place, first_row = anchor.get("place", {}), self._parts[anchor["piece"]].portion.row
+    def _expect(self, anchor: SpanAnchor) -> None:
+        """Tell the read-ahead about the rows that are needed. Their bytes are guessed from those before the anchor."""
+        place, read_ahead = anchor.get("place", {}), self._read_ahead
+        first_row = self._parts[anchor["piece"]].portion.row
         if "offset" not in place:  # a footer will tell
-            self._read_ahead.window_rows = rows
+            read_ahead.window_rows = self._rows_needed
         elif (rows_before := anchor.get("row", first_row) - first_row) > 0:
             start = marked_range(mark).start if (mark := place.get("mark")) else 0
             catch_up = min(place.get("reached", start) - start, _LONGEST_CATCH_UP)  # a decompressor begins earlier
-            size = _MARGIN * rows * anchor["into"] / rows_before
-            self._read_ahead.window_bytes = catch_up + CHUNK + round(size)
+            size = _MARGIN * self._rows_needed * anchor["into"] / rows_before
+            read_ahead.window_bytes = catch_up + CHUNK + round(size)
+
+    def _went_on(self, anchor: SpanAnchor, rows: int) -> None:
+        """More is asked for after a block of `rows`, while a resume's window is being read."""
+        self._rows_needed = max(0, self._rows_needed - rows)
+        if not self._rows_needed:  # from here on the read-ahead grows as usual, from the bytes of the window
+            self._read_ahead.window_rows = self._read_ahead.window_bytes = 0
+        elif not self._read_ahead.window_bytes and "offset" in anchor.get("place", {}):
+            self._expect(anchor)
 
     def _open_early(self, number: int, place: Anchor | None) -> None:
         if number in self._early or number >= len(self._parts):
@@ -123,6 +135,8 @@ class SpanReader:
                     yield Block(rows, origins, at(anchor), at(after))
                     anchor = after
                     self._read_ahead.blocks += bool(rows)
+                    if self._rows_needed:
+                        self._went_on(anchor, len(rows))
                     left = portion.size - anchor["into"] if "into" in anchor else 0
                     if rows and left <= max(self._read_ahead.ahead, self._read_ahead.window_left):
                         self._open_early(number + 1, None)
@@ -200,9 +214,9 @@ def _selected(indices: Sequence[int], offsets: Sequence[int], piece: Piece) -> S
 
 def _primed(records: Iterator[Records]) -> Iterator[Records]:
     """`records`, read as far as its first rows or its first skipped ones."""
-    head = []
+    head: deque[Records] = deque()
     for each in records:
         head.append(each)
         if each.rows or each.bad:
             break
-    return chain(head, records)
+    return chain((head.popleft() for _ in range(len(head))), records)

@@ -63,7 +63,8 @@ class ByteStream:
             # far. A restart that has lost its window lies before the mark, and the bytes after the mark can wait.
             start = marked_range(mark).start
             reached = min(anchor.get("reached", start), start + _LONGEST_CATCH_UP)
-            file.verify(mark, min(stop, reached + FIRST_READ) if self.plain or inner["raw"] >= start else 0)
+            read_to = max(reached + FIRST_READ, start + min(file.read_ahead.window_left, _LONGEST_CATCH_UP))
+            file.verify(mark, min(stop, read_to) if self.plain or inner["raw"] >= start else 0)
         self._restarts: deque[Restart] = deque([{**restart, "mark": mark}])
         self._feed: Feed | None = None
         self._chunks = self._decompress(inner, stop)
