@@ -4,18 +4,21 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
+from multiprocessing.queues import Queue
 
 from ..errors import ResumableError
 from . import wire
 
 _SECONDS_TO_EXIT = 1.0
+_PIPE_BYTES = 1 << 20
 
 
 class PipeEvent:
@@ -55,6 +58,16 @@ class Children(BaseContext):
 
     def Event(self) -> PipeEvent:  # type: ignore[override]
         return PipeEvent()
+
+    def Queue(self, maxsize: int = 0) -> "Queue[object]":
+        queue: Queue[object] = self._context.Queue(maxsize)
+        if sys.platform == "linux":
+            import fcntl
+
+            # A message has about a megabyte, and the usual pipe would pass it in 16 turns of both processes.
+            with suppress(PermissionError):  # the user's pipes have reached their limit
+                fcntl.fcntl(queue._reader.fileno(), fcntl.F_SETPIPE_SZ, _PIPE_BYTES)  # type: ignore[attr-defined]
+        return queue
 
     def get_context(self, method: str | None = None) -> BaseContext:  # type: ignore[override]
         return self._context.get_context(method)
