@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -30,7 +31,7 @@ class Fragment:
         return self.stop - self.start
 
     def __getitem__(self, part: slice) -> "Fragment":
-        start, stop, _ = part.indices(len(self))
+        start, stop, _ = part.indices(self.stop - self.start)
         return Fragment(self.arrays, self.whole, self.start + start, self.start + stop)
 
     def __iter__(self) -> Any:
@@ -100,12 +101,14 @@ class Packing:
 
     def row(self, fragments: Sequence[Fragment], dropped: int) -> tuple[Row, Origin]:
         """The packed row, padded if need be. It also counts `dropped` tokens, which have no row of their own."""
-        lengths = [len(fragment) for fragment in fragments]
+        lengths = [fragment.stop - fragment.start for fragment in fragments]
         size = sum(lengths)
-        row, starts = {}, np.cumsum([0, *lengths])
+        row, starts = {}, [0, *accumulate(lengths)]
         for number, (name, value) in enumerate({self.column: self.padding_token, **self.columns}.items()):
             parts = [fragment.arrays[number][fragment.start : fragment.stop] for fragment in fragments]
-            row[name] = np.concatenate([*parts, np.full(self.length - size, value, parts[0].dtype)])
+            if size < self.length:
+                parts.append(np.full(self.length - size, value, parts[0].dtype))
+            row[name] = np.concatenate(parts)
         if self.labels:  # no document is predicted from the one before it
             row[LABELS] = row.get(LABELS, row[self.column]).copy()
             row[LABELS][starts[:-1]] = row[LABELS][size:] = IGNORED_LABEL
