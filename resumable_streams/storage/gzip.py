@@ -4,6 +4,7 @@ import base64
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from . import deflate
 from .anchors import Restart, mark_of
@@ -47,6 +48,14 @@ def _skip_header(feed: Feed) -> None:
         feed.take(2)
 
 
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except deflate.ERRORS as error:
+        raise Damage(f"the gzip data is corrupt ({error})") from None
+
+
 class _Member:
     """Decodes one gzip member, and looks for a place to restart after each MiB of its input."""
 
@@ -81,10 +90,8 @@ class _Member:
             raise Damage("the gzip checksum is wrong, so rows before this place may be damaged too")
 
     def _decompress(self, compressed: bytes, *most: int) -> bytes:
-        try:
+        with _as_damage():
             return bytes(self.inflater.decompress(compressed, *most))
-        except deflate.ERRORS as error:
-            raise Damage(f"the gzip data is corrupt ({error})") from None
 
     def _count(self, data: bytes) -> None:
         self.crc = deflate.engine.crc32(data, self.crc)
@@ -112,11 +119,12 @@ class _Member:
         """Decode in small steps until one gives nothing, then look for the block that starts there."""
         data, origin, inflater = self.feed.data, self.feed.offset, self.inflater
         parts, at, size, quiet = [], 0, 0, False
-        while at + _STEP + _PROOF <= len(data) and size < _MOST_OUTPUT and not (quiet or inflater.eof):
-            part = self._decompress(data[at : at + _STEP])
-            quiet = not part and at > 2 * _STEP
-            parts.append(part)
-            at, size = at + _STEP, size + len(part)
+        decompress, last = inflater.decompress, len(data) - _STEP - _PROOF
+        with _as_damage():  # around the loop, which runs some 800 times
+            while at <= last and size < _MOST_OUTPUT and not (quiet or inflater.eof):
+                parts.append(part := decompress(data[at : at + _STEP]))
+                quiet = not part and at > 2 * _STEP
+                at, size = at + _STEP, size + len(part)
         self.feed.take(at)
         yield Chunk(b"".join(parts), None, (origin, self.feed.offset))
         found = None
@@ -135,6 +143,6 @@ class _Member:
             self.due = (self.feed.offset // CHECKPOINT_EVERY + 1) * CHECKPOINT_EVERY
 
     def _checkpoint(self, offset: int, bit: int, data: bytes) -> Restart:
-        window = base64.b64encode(zlib.compress(self.window, 1)).decode()
+        window = base64.b64encode(deflate.engine.compress(self.window, 1)).decode()
         place: Restart = {"raw": offset, "bit": bit, "out": self.out, "mark": mark_of(offset, data)}
         return {**place, "window": window, "crc": self.crc, "size": self.size, "proved": self.feed.offset}
