@@ -152,8 +152,8 @@ def each_line(lines: Lines) -> Iterator[tuple[int, bytes]]:
     return zip((line_starts(lines.data) + lines.offset).tolist(), lines.data.splitlines(keepends=True))
 
 
-def line_blocks(stream: ByteStream) -> Iterator[Lines]:
-    """Blocks of whole lines, about one for each chunk of the stream."""
+def _line_blocks(stream: ByteStream) -> Iterator[tuple[Lines, bytes]]:
+    """Blocks of whole lines, about one for each chunk of the stream, each with what is known of the next line."""
     start = stream.offset
     parts: list[bytes] = []
     while data := stream.more():
@@ -161,13 +161,14 @@ def line_blocks(stream: ByteStream) -> Iterator[Lines]:
         end = data.rfind(b"\n") + 1
         end = data.rfind(b"\r", end, -1) + 1 or end  # a final \r may be half of \r\n
         if end:
-            yield Lines(start, b"".join([*parts, memoryview(data)[:end]]), end == len(data) and stream.ended())
-            start, parts = base + end, []
+            lines = Lines(start, b"".join([*parts, memoryview(data)[:end]]), end == len(data) and stream.ended())
+            start, parts = base + end, []  # before the yield, or each open file would hold a long line twice
+            yield lines, data[end : end + CONTEXT]
         if end < len(data):
             parts.append(data[end:])
             stream.file.check_record(start, base + len(data) - start)
     if parts:
-        yield Lines(start, b"".join(parts), True)
+        yield Lines(start, b"".join(parts), True), b""
 
 
 def record_blocks(
@@ -181,8 +182,8 @@ def record_blocks(
     held: list[bytes] = []  # lines of a record that may go on
     begin, context = stream.offset, b""
     try:
-        for offset, data, last in line_blocks(stream):
-            edges = _Edges(context, data, offset, starts_record)
+        for (offset, data, last), following in _line_blocks(stream):
+            edges = _Edges(context, data, following, offset, starts_record)
             context, end = (context + data[-CONTEXT:])[-CONTEXT:], offset + len(data)
             if start is not None:
                 if (first := edges.first_from(start)) is None:
@@ -197,7 +198,8 @@ def record_blocks(
             if cut is None:
                 cut = end if last else edges.last_after(begin)
             if cut is not None and cut > begin:
-                yield Lines(begin, b"".join([*held, memoryview(data)[max(0, begin - offset) : cut - offset]]), last)
+                own = data[max(0, begin - offset) : cut - offset]  # usually all of it, and then nothing is copied
+                yield Lines(begin, b"".join([*held, own]), last)
                 begin, held = cut, []
             if last:
                 return
@@ -215,18 +217,27 @@ def record_blocks(
 class _Edges:
     """The offsets in a block of whole lines at which a record starts."""
 
-    def __init__(self, context: bytes, data: bytes, offset: int, starts_record: StartsRecord | None) -> None:
-        self._context, self._data, self._offset, self._starts_record = context, data, offset, starts_record
+    def __init__(
+        self, context: bytes, data: bytes, following: bytes, offset: int, starts_record: StartsRecord | None
+    ) -> None:
+        """`context` and `following` are some of the bytes before and after `data`."""
+        self._context, self._data, self._following = context, data, following
+        self._offset, self._starts_record = offset, starts_record
 
     def _is_edge(self, at: int) -> bool:
         if not self._starts_record:
             return True
+        if at == len(self._data):
+            before = (self._context + self._data[-CONTEXT:])[-CONTEXT:]
+            return self._starts_record(before + self._following, len(before))
         if at >= CONTEXT:
             return self._starts_record(self._data, at)
         return self._starts_record(self._context + self._data, len(self._context) + at)
 
     def first_from(self, offset: int) -> int | None:
         at = offset - self._offset
+        if at > len(self._data):
+            return None
         if at <= 0 and self._is_edge(0):
             return self._offset
         ends = (match.end() for match in _LINE_END.finditer(self._data, max(0, at - 1)))
