@@ -10,7 +10,7 @@ import torch
 from ..core.block import Row
 from ..core.randomness import seeded, watched
 
-_CONTAINERS = (list, tuple, range, np.ndarray, np.memmap, torch.Tensor)
+_CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor)
 _MOST_ITEMS = 4096
 _MOST_ITEMS_OF_A_CLASS = 256  # its items may be slow, and a step waits for all of a block
 _MOST_BYTES = 4 << 20
@@ -26,6 +26,8 @@ class ItemLoader:
 
     def __init__(self, dataset: Any, key_of: Callable[[int], int], mersenne: bool, *, plain: bool, draws: bool) -> None:
         """`plain` is for a table that gives many rows in one call. `draws` gives each item its seed from the start."""
+        if type(dataset) is np.memmap:  # the same memory, without a subclass that takes ten times as long to index
+            dataset = np.asarray(dataset)
         self._dataset, self._key_of, self._mersenne, self._plain, self._draws = dataset, key_of, mersenne, plain, draws
         self.count = 1
         """How many items to ask for next."""
