@@ -1,8 +1,9 @@
 """The iterator that `iter(stream)` gives."""
 
 import os
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..core.block import Row
 from ..errors import ResumableError
@@ -79,8 +80,9 @@ class StreamIterator(Iterator[Row]):
             if theirs.epoch == ours.epoch and theirs.rows >= ours.rows:
                 self._run.read_by(displaced)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_displaced") and self._pid == os.getpid():
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At an exit, the modules that `close` needs may be gone, and so may `sys`.
+        if not is_exiting() and hasattr(self, "_displaced") and self._pid == os.getpid():
             self.close()
 
     def state_dict(self) -> None:
