@@ -27,6 +27,7 @@ from .lines import LineReader, Lines, StartsRecord, each_line, line_starts, reco
 from .values import MisfitError
 
 _HEAD = 10 << 20  # what `datasets` infers types from
+_LONGEST_TEXT = 1000
 _ARRAY = re.compile(rb"\s*\[")
 _ARRAY_OR_INDENTED_OBJECT = re.compile(rb"\s*(\[|\{([^\r\n]*[,{\[])?[ \t]*[\r\n]+[ \t\"])")
 _RULES_1 = (
@@ -98,7 +99,7 @@ class JsonLines(LineReader):
                     with suppress(ValueError, RecursionError):
                         record = json.loads(found.data, parse_constant=lambda _: 0.5, parse_int=_int_or_float)
                         if not found.problem:
-                            wanted = {name: value for name, value in record.items() if name in self.wanted}
+                            wanted = {name: _shortened(value) for name, value in record.items() if name in self.wanted}
                             yield json.dumps(wanted, ensure_ascii=False).encode(errors="replace")
                 if lines.offset + len(lines.data) >= _HEAD:
                     return
@@ -181,3 +182,8 @@ def _one_a_line(lines: Lines) -> Iterator[Found]:
 
 def _int_or_float(digits: str) -> float:
     return 0 if abs(int(digits)) < 2**63 else 0.5
+
+
+def _shortened(value: object) -> object:
+    """Arrow's parser refuses records of some megabytes, and the start of a text has the same type as all of it."""
+    return value[:_LONGEST_TEXT] if isinstance(value, str) else value

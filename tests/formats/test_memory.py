@@ -112,3 +112,9 @@ def test_a_json_array_beyond_the_limit_is_refused_before_it_is_parsed(tmp_path, 
         assert len(list(rs.resumable(dataset, limits=rs.Limits(document_bytes=len(data))))) == 1000
         with pytest.raises(LimitError, match=r"a\.json.*JSON Lines, or pass limits=Limits\(document_bytes="):
             list(rs.resumable(dataset, limits=rs.Limits(document_bytes=len(data) - 1), on_bad_row="skip"))
+
+
+def test_json_rows_of_many_megabytes_have_one_schema(tmp_path):
+    rows = [{"id": number, "text": text(5_000_000, number)} for number in range(3)]
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert list(rs.resumable(load(path))) == rows  # a warning would be an error here
