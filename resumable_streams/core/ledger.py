@@ -6,7 +6,19 @@ from typing import Any, NamedTuple, cast
 
 from .bits import NO_BITS, Bits
 from .counters import Amounts, CountedOrigins, Counters, added, amounts_of
-from .origins import Counted, Divided, Numbered, Origin, OriginsInPlace, Part, Place, SourceRow, Stretch, uncounted
+from .origins import (
+    Counted,
+    Divided,
+    MixedOrigins,
+    Numbered,
+    Origin,
+    OriginsInPlace,
+    Part,
+    Place,
+    SourceRow,
+    Stretch,
+    uncounted,
+)
 
 
 class Entry(NamedTuple):
@@ -39,8 +51,12 @@ class CountedReceipts:
 
 def enter(ledger: Ledger, receipts: Sequence[Receipt]) -> None:
     bits: dict[Place, int] = defaultdict(int)
-    if isinstance(receipts, OriginsInPlace) and isinstance(rows := receipts.rows, range) and rows.step == 1:
-        bits[receipts.place] = (1 << len(rows)) - 1 << rows.start
+    if isinstance(receipts, MixedOrigins):
+        for part in receipts.parts:
+            enter(ledger, cast(Sequence[Receipt], part))
+    elif isinstance(receipts, OriginsInPlace) and isinstance(rows := receipts.rows, range) and rows.step == 1:
+        if rows:
+            bits[receipts.place] = (1 << len(rows)) - 1 << rows.start
     else:
         for receipt in receipts:
             if type(receipt) is tuple:
@@ -138,6 +154,8 @@ class Tally:
 
 
 def _are_plain(origins: Sequence[Origin]) -> bool:
+    if isinstance(origins, MixedOrigins):
+        return all(map(_are_plain, origins.parts))
     return isinstance(origins, OriginsInPlace) or set(map(type, origins)) <= {tuple}
 
 

@@ -1,15 +1,21 @@
 """Where rows come from. Origins travel beside a block's rows, so no function of the user's ever sees them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import repeat
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
+import numpy as np
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ..errors import BadDataError, ResumableError, bad_data
 from ..formats.base import Reader, Row
+from .randomness import Indices
 from .route import Route
 from .skips import SkipCounter
+
+T = TypeVar("T")
+_FEW_ROWS = 64
 
 
 class Stretch(NamedTuple):
@@ -120,6 +126,42 @@ class OriginsInPlace(Sequence[SourceRow]):
         if isinstance(index, slice):
             return OriginsInPlace(self.place, self.rows[index])
         return self.place, self.rows[index]
+
+
+def in_order(parts: Sequence[Sequence[T]], order: list[int]) -> list[T]:
+    """The next item of `parts[i]` for each i of `order`."""
+    return list(map(next, map(list(map(iter, parts)).__getitem__, order)))
+
+
+class MixedOrigins(Sequence[Origin]):
+    """The origins of a block of a mix, kept by source. The ledger does not need them in the order of the rows."""
+
+    def __init__(self, parts: Sequence[Sequence[Origin]], order: Indices) -> None:
+        """`order` has the place in `parts` of each row's source."""
+        self.parts, self._order = parts, order
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[Origin]:
+        return iter(in_order(self.parts, self._order.tolist()))
+
+    @overload
+    def __getitem__(self, index: int) -> Origin: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Origin]: ...
+    def __getitem__(self, index: int | slice) -> Origin | Sequence[Origin]:
+        if isinstance(index, int):
+            return self._listed[index]
+        start, stop, _ = index.indices(len(self))
+        if stop - start < _FEW_ROWS:  # `pack` takes one row at a time
+            return self._listed[index]
+        firsts, stops = (np.bincount(self._order[:end], minlength=len(self.parts)).tolist() for end in (start, stop))
+        return MixedOrigins([part[lo:hi] for part, lo, hi in zip(self.parts, firsts, stops)], self._order[index])
+
+    @cached_property
+    def _listed(self) -> list[Origin]:
+        return list(self)
 
 
 def source_rows(origin: Origin) -> list[SourceRow]:

@@ -1,24 +1,24 @@
 """`interleave_datasets`. Every lane gets a share of every source, and the stopping strategy holds in each lane."""
 
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import ClassVar, TypedDict, cast
 
 import numpy as np
 
-from ..core.block import Block, resume
+from ..core.block import Block, Row, resume
 from ..core.branches import BranchesResolved
 from ..core.cursor import Cursor
 from ..core.description import Settings
 from ..core.lane import Lane
 from ..core.node import Node
+from ..core.origins import MixedOrigins, Origin, in_order
 from ..core.position import START, Position, at
-from ..core.randomness import uniform, uniforms
+from ..core.randomness import Indices, uniform, uniforms
 from ..errors import warn
-from .mixture import Mixture, SourcePlace, in_order
+from .mixture import Mixture, SourcePlace
 
 
 class InterleaveSource(SourcePlace):
@@ -135,24 +135,26 @@ class Interleaver:
         position = at(self.first_anchor)
         while (index := self.next_source()) is not None:
             at_hand = {each: self.cursors[each].at_hand() if each in self.cursors else 0 for each in self.choices}
-            order = self._order(at_hand) if self.draws_blocks and at_hand[index] > 1 else [index]
-            rows, origins = {}, {}
-            for each, count in Counter(order).items():
-                cursor, source = self.cursors[each], self.sources[each]
-                rows[each], origins[each] = iter(cursor.look(count)), iter(cursor.look_at_origins(count))
-                cursor.advance(count)
-                self.sources[each] = {**source, "position": cursor.position(), "rows": source["rows"] + count}
-            self.draw, self.last = self.draw + len(order), order[-1]
+            drawn = self._order(at_hand) if self.draws_blocks and at_hand[index] > 1 else np.array([index])
+            rows: list[Sequence[Row]] = [()] * len(self.sources)
+            origins: list[Sequence[Origin]] = [()] * len(self.sources)
+            for each, count in enumerate(np.bincount(drawn).tolist()):
+                if count:
+                    cursor, source = self.cursors[each], self.sources[each]
+                    rows[each], origins[each] = cursor.look(count), cursor.look_at_origins(count)
+                    cursor.advance(count)
+                    self.sources[each] = {**source, "position": cursor.position(), "rows": source["rows"] + count}
+            self.draw, self.last = self.draw + len(drawn), int(drawn[-1])
             start, position = position, at(self.anchor())
-            yield Block(in_order(rows, order), in_order(origins, order), start, position)
+            yield Block(in_order(rows, drawn.tolist()), MixedOrigins(origins, drawn), start, position)
 
-    def _order(self, at_hand: Mapping[int, int]) -> list[int]:
+    def _order(self, at_hand: Mapping[int, int]) -> Indices:
         """The sources of the next draws, up to the last row that one has at hand, or before a row that is not."""
         count, choices = min(_MOST_ROWS, sum(at_hand.values())), np.array(self.choices)
         if self.mix.in_turn:
             drawn = choices[(self._choose() + np.arange(count)) % len(choices)]
         elif self._draws_by_rows_left:
-            return self._order_by_rows_left(at_hand, count)
+            return np.array(self._order_by_rows_left(at_hand, count))
         else:
             numbers = uniforms(self.key, self.draw, count) * self.bounds[-1]
             drawn = choices[np.searchsorted(self.bounds[:-1], numbers, side="right")]
@@ -160,8 +162,7 @@ class Interleaver:
             places = np.flatnonzero(drawn == index)
             if len(places) >= max(1, rows):
                 drawn = drawn[: places[rows - 1] + 1 if rows else places[0]]
-        order: list[int] = drawn.tolist()
-        return order
+        return np.asarray(drawn)
 
     def _order_by_rows_left(self, at_hand: Mapping[int, int], count: int) -> list[int]:
         given, rest, order = self._given(), [at_hand[index] for index in self.choices], []

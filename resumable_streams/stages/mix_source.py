@@ -1,6 +1,6 @@
 """One source of `rs.mix` in one lane: its laps, and the sizes of its rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache
 from itertools import repeat
@@ -141,14 +141,14 @@ class MixSource:
         self._ahead_before = np.concatenate(([self.ahead], self.sizes)).cumsum()
         return np.asarray((self._ahead_before[:-1] + self._phase * self.sizes) / weight)
 
-    def take(self, count: int) -> tuple[Iterator[Row], Iterator[Origin]]:
+    def take(self, count: int) -> tuple[Sequence[Row], Sequence[Origin]]:
         """The first `count` of the rows that `due` was asked about."""
         cursor = self.open()
         origins = cursor.look_at_origins(count)
         cursor.advance(count)
         self._has_given = self._has_given or bool(self.sizes[:count].any())
         self.ahead, self._wanted = float(self._ahead_before[count]), min(_MOST_ROWS_AT_ONCE, 2 * count + 2)
-        return iter(self._rows), iter(origins)
+        return self._rows, origins
 
     def _may_read(self, lap: int) -> bool:
         return self._max_epochs is None or lap < self._max_epochs

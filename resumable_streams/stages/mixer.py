@@ -12,10 +12,10 @@ import numpy as np
 
 from ..core.block import Block
 from ..core.counters import CountedOrigins, Marks
+from ..core.origins import MixedOrigins, in_order
 from ..core.position import at
 from ..core.randomness import Indices
 from .mix_source import MixSource, SourceAnchor
-from .mixture import in_order
 from .schedule import Phase, Schedule
 
 
@@ -49,7 +49,7 @@ class Mixer:
             rows, origins = zip(*(source.take(count) for source, count in zip(sources, counts)))
             marks = Marks([source.counter for source in sources], drawn, tokens)
             start, position = position, at(self._anchor())
-            yield Block(in_order(rows, order), CountedOrigins(in_order(origins, order), marks), start, position)
+            yield Block(in_order(rows, order), CountedOrigins(MixedOrigins(origins, drawn), marks), start, position)
         yield Block([], [], position, at(self._anchor()))
 
     def _anchor(self) -> MixAnchor:

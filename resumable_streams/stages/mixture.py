@@ -1,14 +1,12 @@
 """The base of the nodes that draw rows from several sources at once, and start a source again when it ends."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypedDict, TypeVar, cast
+from typing import TypedDict, cast
 
 from ..core.branches import Branches
 from ..core.lane import Lane
 from ..core.position import START, Position
-
-T = TypeVar("T")
 
 
 class SourcePlace(TypedDict):
@@ -38,8 +36,3 @@ class Mixture(Branches):
     def first_places(self, lane: Lane) -> list[SourcePlace]:
         laps = [self.lane_for(index, lane).inherited_laps.start for index in range(len(self.parents))]
         return [SourcePlace(position=START, lap=lap, closed=False) for lap in laps]
-
-
-def in_order(parts: Sequence[Iterator[T]] | Mapping[int, Iterator[T]], order: list[int]) -> list[T]:
-    """The next item of `parts[i]` for each i of `order`."""
-    return list(map(next, map(parts.__getitem__, order)))
