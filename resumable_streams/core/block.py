@@ -47,10 +47,13 @@ def resume(blocks: Iterator[Block], position: Position, lane: Lane, *, one_file:
 
     `one_file` says that a block holds rows of one file only, so that nothing repeats when that file is gone.
     """
-    return _rebuild(blocks, position, lane, one_file) if position.get("skip") or "of" in position else blocks
+    if position.get("skip") or "of" in position:
+        # This drops the generator when it has ended, and with it the first block, which may be a whole window.
+        return chain(_first_block(blocks, position, lane, one_file), blocks)
+    return blocks
 
 
-def _rebuild(blocks: Iterator[Block], position: Position, lane: Lane, one_file: bool) -> Iterator[Block]:
+def _first_block(blocks: Iterator[Block], position: Position, lane: Lane, one_file: bool) -> Iterator[Block]:
     skip, counts, disturbances = position.get("skip", 0), position.get("of"), lane.rebuilding.disturbances
     with lane.rebuilding():
         first = next(blocks, None)
@@ -71,7 +74,6 @@ def _rebuild(blocks: Iterator[Block], position: Position, lane: Lane, one_file: 
         lane.tally.rebuilt(block.origins[:skip])
         if skip <= len(block.rows):
             yield block.slice(skip, len(block.rows)) if skip else block
-            yield from blocks
             return
         skip -= len(block.rows)
     if skip:

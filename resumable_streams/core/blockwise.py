@@ -49,13 +49,14 @@ class Blockwise(Stage):
         while parent.ready():
             start: BlockwiseAnchor = {**anchor, "parent": parent.position()}
             inputs = parent.take(size)
-            anchor = {**start, "parent": parent.position(), "row": start["row"] + len(inputs.rows)}
+            count = len(inputs.rows)
+            anchor = {**start, "parent": parent.position(), "row": start["row"] + count}
             rows, origins = self.build(inputs, lane, start["row"])
             watch.note(inputs.origins, kept=bool(rows))
             # A function that changes the row count can keep it by chance, so it is never trusted again.
             if origins is None or "regroups" in anchor:
                 origins, anchor["regroups"] = lane.tally.divide(inputs.origins, len(rows)), True
             size = self.size
-            yield Block(rows, origins, {"at": start, "of": [len(inputs.rows), len(rows)]}, at(anchor))
+            yield Block(rows, origins, {"at": start, "of": [count, len(rows)]}, at(anchor))
         position = at({**anchor, "parent": parent.position()})
         yield Block([], [], position, position)

@@ -1,6 +1,7 @@
 """`shuffle`: shards in a random order, several open at a time, and each window of rows permuted."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -72,7 +73,9 @@ class Shuffle(Blockwise):
         # one row of each file in every run of 10, so that each batch has its share of all.
         strata = self.streams if len(rows) >= 10 * self.streams else 1
         order = stratified_permutation(self.key(lane, lane.identity, first_row), len(rows), strata).tolist()
-        return Built([rows[i] for i in order], [origins[i] for i in order])
+        built = Built([rows[i] for i in order], [origins[i] for i in order])
+        rows.clear()  # the caller keeps this list until the next window is built
+        return built
 
     def first_size(self, lane: Lane) -> int:
         """After a change the lane must first read past up to a window of rows that are done, so it starts with less."""
@@ -82,12 +85,16 @@ class Shuffle(Blockwise):
         return self._reading_ahead(*self.open_with_parent(lane, position))
 
     def _reading_ahead(self, windows: Iterator[Block], parent: Cursor) -> Iterator[Block]:
-        """Fill the next window as this one drains, so that no step waits for a whole window."""
+        """Fill the next window as this one drains, so that no step waits for a whole window, and one is held in all."""
         handed_on = -_FIRST_ROWS
         for window in windows:
-            for part in window.slices(_SLICE):
+            parts = deque(window.slice(start, start + _SLICE) for start in range(0, len(window.rows), _SLICE))
+            if not parts:
+                yield window
+            window.rows.clear()
+            while parts:
                 parent.read_ahead(handed_on)
-                yield part
+                yield (part := parts.popleft())
                 handed_on += len(part.rows)
             handed_on = 0
 
@@ -99,4 +106,4 @@ class Shuffle(Blockwise):
         return {"seed": self.seed, "buffer_size": self.size, "max_buffer_input_shards": self.streams}
 
     def explain(self, lanes: int) -> str | None:
-        return f"shuffle: a resume reads one window of {self.size:,} rows a lane, as a cold start does; two are held"
+        return f"shuffle: a resume reads one window of {self.size:,} rows a lane, as a cold start does"

@@ -1,6 +1,7 @@
 """Stages that work on many rows at a time give what they would give row by row."""
 
 import random
+from contextlib import closing
 from itertools import islice
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
+from resumable_streams.core.origins import MixedOrigins
 from resumable_streams.stages.interleave import Interleaver
 from resumable_streams.testing import assert_resumes
 from tests.support.data import ids, load, write_shards
@@ -40,7 +42,7 @@ def test_interleaving_in_blocks_has_the_order_of_single_draws(parts, monkeypatch
     dataset = MIXES[name]([part.select_columns("id") for part in parts])
     found = ids(rs.resumable(dataset))
     assert name == "by size" or blocks_in(rs.resumable(dataset)) < len(found) / 10
-    monkeypatch.setattr(Interleaver, "_order", lambda self, at_hand: [self.choices[self._choose()]])
+    monkeypatch.setattr(Interleaver, "_order", lambda self, at_hand: np.array([self.choices[self._choose()]]))
     assert ids(rs.resumable(dataset)) == found
 
 
@@ -93,3 +95,41 @@ def test_the_items_before_one_that_fails_come_first():
     assert ids(islice(rows, 200)) == list(range(200))
     with pytest.raises(KeyError):
         next(rows)
+
+
+class Counted:
+    """Knows how many of its kind are alive."""
+
+    alive = 0
+
+    def __init__(self):
+        Counted.alive += 1
+
+    def __del__(self):
+        Counted.alive -= 1
+
+
+@pytest.mark.parametrize("start", [0, 700])
+def test_a_shuffle_holds_one_window(tmp_path, small_reads, start):
+    small_reads(4096)
+    window, dataset = 2000, load(write_shards(tmp_path, "jsonl", [5 * 2000]))
+
+    def make():
+        return rs.resumable(dataset).map(lambda row: {"value": Counted()}).shuffle(seed=0, buffer_size=window)
+
+    stream, earlier = make(), make()
+    with closing(iter(earlier)) as rows:
+        assert sum(1 for _ in islice(rows, start)) == start
+    stream.load_state_dict(earlier.state_dict())
+    alive = [Counted.alive for _ in stream]
+    assert max(alive) < 2 * window and window / 2 < max(alive[window if start else 0 :]) < 1.2 * window
+
+
+def test_any_stretch_of_a_mixed_blocks_origins_is_that_of_its_rows():
+    rng = random.Random(0)
+    order = np.array(rng.choices(range(3), k=300))
+    parts = [[(source, row) for row in range(np.count_nonzero(order == source))] for source in range(3)]
+    expected = [(source, np.count_nonzero(order[:at] == source)) for at, source in enumerate(order)]
+    for _ in range(50):
+        start, stop = sorted(rng.sample(range(320), 2))
+        assert list(MixedOrigins(parts, order)[start:stop][1:]) == expected[start:stop][1:]
