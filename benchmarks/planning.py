@@ -66,7 +66,7 @@ def run():
         changing, changed = timed(partial(restore, unresolved(seed=1), Wanted(lanes * 3 // 4), state, CHANGES, None))
         reports = np.full(lanes, order.report(16 * 8 * ranks // lanes, order.LIVE))
         ordering, _ = timed(
-            lambda r=reports, n=ranks: order.destinations(order.sequence(r, 0)[0].reshape(16, -1) % n, n)
+            lambda r=reports, n=ranks: order.destinations(order.sequence(r, 0)[0].reshape(16, -1) % n, n, 8)
         )
         yield {
             "files, lanes, ranks": f"{files:,}, {lanes:,}, {ranks:,}",

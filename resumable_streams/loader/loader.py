@@ -21,7 +21,7 @@ from ..state.window_files import WindowFiles
 from ..stream import ResumableStream, resumable, warn_of_idle
 from .collate import CollateFn, Collator, collate
 from .peers import NoPeers, Peers, Tag
-from .running import Reached, Running, batch_seed
+from .running import NO_BATCH, Reached, Running, batch_seed
 from .saving import try_to_save
 from .skipping import skip_rows
 from .steps import LaneFailed
@@ -39,7 +39,9 @@ class ResumableLoader:
     Args:
         group: With tensor or pipeline parallelism, the data-parallel process group or a list of its ranks.
         timeout: Seconds to wait for another rank or a worker.
-        drop_last: For one process. Several ranks always end on the same full step.
+        drop_last: For one process. Several ranks end on the same full step, unless `even_batches` is False.
+        even_batches: False is for evaluation. The last step then has all the rows that are left, so some ranks get a
+            short batch or none.
         collate_in: "workers" runs a slow `collate_fn` ahead of the training step, in `num_workers` more processes.
     """
 
@@ -58,6 +60,7 @@ class ResumableLoader:
         worker_init_fn: Callable[[int], None] | None = None,
         multiprocessing_context: Any = None,
         collate_in: Literal["main", "workers"] = "main",
+        even_batches: bool = True,
     ) -> None:
         if batch_size < 1 or num_workers < 0 or timeout <= 0:
             raise ValueError(
@@ -65,7 +68,9 @@ class ResumableLoader:
             )
         self.dataset = stream if isinstance(stream, ResumableStream) else resumable(stream)
         self.batch_size, self.num_workers = batch_size, num_workers
-        self.collate_fn, self.drop_last = collate_fn, drop_last
+        self.collate_fn, self.drop_last, self.even_batches = collate_fn, drop_last, even_batches
+        self.trained_up_to: Callable[[], Snapshot] | None = None
+        """For integrations: the position to save, where a framework holds batches that it has not trained on yet."""
         self._workers = Workers(
             num_workers, prefetch_factor or 2, worker_init_fn, multiprocessing_context, timeout, collate_in
         )
@@ -75,7 +80,7 @@ class ResumableLoader:
         self._running: Running | None = None
         self._others_counts: tuple[int, list[Counts]] = (0, [])
         """An epoch, and the other ranks' counts in it when this loader last stopped or loaded."""
-        self._release: Callable[[], object] = lambda: None
+        self._release: Callable[[], object] | None = None
 
     @property
     def _place(self) -> tuple[int, int, NoPeers]:
@@ -92,6 +97,16 @@ class ResumableLoader:
             together = world_size > 1 and (rank, world_size) == ambient
             self._joined = (rank, world_size, peers if peers and together else NoPeers())
         return self._joined
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks that share the data."""
+        return self._place[1]
+
+    @property
+    def _keeps_last_rows(self) -> bool:
+        """Whether rows too few for a full step make a last, short one."""
+        return not self.drop_last and (self._place[2].size == 1 or not self.even_batches)
 
     def _own_lanes(self, lanes: int) -> range:
         rank, world_size, peers = self._place
@@ -112,6 +127,19 @@ class ResumableLoader:
         if self._run.reading is not self._running:  # a state was loaded, or another epoch asked for
             self._stop()
         return replace(snapshot, batches=snapshot.batches or 0)
+
+    @property
+    def loads(self) -> int:
+        """For integrations: how many states have been loaded, here or into the stream."""
+        return self._run.loads + self._run.is_outdated
+
+    def rewind(self, snapshot: Snapshot | None = None) -> None:
+        """For integrations: go back to an earlier `snapshot()`, or else to the start of the epoch."""
+        self._stop()
+        self._run.read_by(Stopped(snapshot or self._run.fresh(self._layout)))
+
+    def _to_save(self) -> Snapshot:
+        return self.trained_up_to() if self.trained_up_to else self.snapshot()
 
     def _next_pass(self) -> Snapshot:
         """Like `snapshot`, but after the end of a pass it is the start of a new one."""
@@ -163,10 +191,10 @@ class ResumableLoader:
 
     def _start(self, snapshot: Snapshot, peers: NoPeers) -> Running:
         rank = self._place[0]
-        if rank == 0:
+        if rank == 0 and self.even_batches:
             warn_of_idle(snapshot.plan, self._layout)
         collator = Collator(self.collate_fn, snapshot.plan.origin_column, self._workers, self._pin_memory)
-        running = Running(snapshot, rank, self.batch_size, self.drop_last, peers, self._workers, collator)
+        running = Running(snapshot, rank, self.batch_size, self._keeps_last_rows, peers, self._workers, collator)
         self._release = weakref.finalize(self, running.close)
         self._run.begin()
         self._run.read_by(running)
@@ -180,7 +208,9 @@ class ResumableLoader:
                 self._run.read_by(Stopped(running.snapshot()))
             if heard := running.others_counts():
                 self._others_counts = (running.snapshot().epoch, heard)
-            self._release()
+            if self._release:
+                self._release()
+            self._release = None
 
     def finish_epoch(self) -> None:
         """For integrations: leave the rest of this pass, so that the next iteration starts a new one."""
@@ -194,7 +224,7 @@ class ResumableLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's lanes, after the last batch that was yielded. It loads on the same rank of the same world."""
-        return dict(self.snapshot().state())
+        return dict(self._to_save().state())
 
     def load_state_dict(
         self,
@@ -227,7 +257,7 @@ class ResumableLoader:
         if self._place[2].size < self._place[1]:
             raise ResumableError("gather_state() needs a process group. Pass every rank's state to rs.merge_states.")
         with self._together() as peers:
-            snapshot = self.snapshot()
+            snapshot = self._to_save()
             own = snapshot.state()
             if windows is not None:
                 WindowFiles(windows).write(own.get("windows", {}))
@@ -248,7 +278,7 @@ class ResumableLoader:
             write: Whether this rank writes the state. By default rank 0; for local disks, set it on one a node.
         """
         with self._together() as peers:
-            snapshot, (rank, world_size, _) = self.snapshot(), self._place
+            snapshot, (rank, world_size, _) = self._to_save(), self._place
             error = try_to_save(
                 folder,
                 snapshot,
@@ -277,7 +307,7 @@ class ResumableLoader:
             snapshot, step_rows = self._next_pass(), self.batch_size * peers.size
             self._stop()
             snapshot, rows = skip_rows(snapshot, batches * step_rows, peers, self._tag("skip", snapshot))
-        passed = rows // step_rows + bool(rows % step_rows and peers.size == 1 and not self.drop_last)
+        passed = rows // step_rows + bool(rows % step_rows and self._keeps_last_rows)
         self._run.read_by(Stopped(replace(snapshot, batches=(snapshot.batches or 0) + passed)))
         return passed
 
@@ -336,4 +366,4 @@ class _Batches(Iterator[Any]):
             raise
         # The last step, so that no interrupt can come between counting the batch and handing it out.
         running.reached = reached
-        return batch
+        return next(self) if batch is NO_BATCH else batch

@@ -14,6 +14,9 @@ from .peers import NoPeers
 from .steps import LaneFailed, Step, Steps
 from .supply import Workers
 
+NO_BATCH = object()
+"""What a rank has in a short last step that gives it no rows."""
+
 
 class Reached(NamedTuple):
     """How far the yielded batches have come. It is replaced whole, so a snapshot is right at any moment."""
@@ -37,7 +40,7 @@ class Running:
         snapshot: Snapshot,
         rank: int,
         batch_size: int,
-        drop_last: bool,
+        keeps_last_rows: bool,
         peers: NoPeers,
         workers: Workers,
         collator: Collator,
@@ -48,7 +51,9 @@ class Running:
         self.reached = Reached(None, 0, {})
         self._ahead: deque[tuple[Step, Callable[[], object]]] = deque()
         self._ending: Exception | None = None
-        self._steps = Steps(snapshot, batch_size, drop_last, peers, workers, lambda: (self._depth, self.own_counts()))
+        self._steps = Steps(
+            snapshot, batch_size, keeps_last_rows, peers, workers, lambda: (self._depth, self.own_counts())
+        )
         self._upcoming = iter(self._steps)
 
     def next_batch(self) -> tuple[object, Reached]:
@@ -62,7 +67,7 @@ class Running:
                 self._ending = ending
             else:
                 seed = batch_seed(self._start, step.rows_before, self._rank)
-                self._ahead.append((step, self._collator.submit(step.rows, seed)))
+                self._ahead.append((step, self._collator.submit(step.rows, seed) if step.rows else lambda: NO_BATCH))
             if not reached.batches:  # ranks must make their collective calls at the same steps
                 depths = [self._depth, *(depth for depth, _ in self._steps.heard)]
                 self._depth = _Depth(max(each.least for each in depths), max(each.most for each in depths))
@@ -85,7 +90,7 @@ class Running:
 
     def upcoming_batch(self) -> Callable[[], object] | None:
         self._drop_yielded()
-        return self._ahead[0][1] if self._ahead else None
+        return self._ahead[0][1] if self._ahead and self._ahead[0][0].rows else None
 
     def snapshot(self) -> Snapshot:
         start, (last, batches, used) = self._start, self.reached

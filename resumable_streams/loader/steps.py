@@ -40,13 +40,13 @@ class Steps:
         self,
         snapshot: Snapshot,
         batch_size: int,
-        drop_last: bool,
+        keeps_last_rows: bool,
         peers: NoPeers,
         workers: Workers,
         gossip: Callable[[], Any],
     ) -> None:
-        self._snapshot, self._batch_size, self._drop_last, self._peers = snapshot, batch_size, drop_last, peers
-        self._gossip = gossip
+        self._snapshot, self._batch_size, self._peers = snapshot, batch_size, peers
+        self._keeps_last_rows, self._gossip = keeps_last_rows, gossip
         self.heard: list[Any] = []
         """What `gossip` gave on each rank at the last agreement."""
         self._turn, self._rows = snapshot.turn, snapshot.rows
@@ -95,11 +95,12 @@ class Steps:
                     self._supply.fill(self._needs(horizon, number / count))  # spreads the wait over the steps
                     yield step
             elif waiting is None:
-                if len(lanes) and self._peers.size == 1 and not self._drop_last:
+                if len(lanes) and self._keeps_last_rows:
                     yield from self._deal(lanes[None])
                 elif len(lanes):
                     logger.warning(
-                        "%d rows are too few for a last step of %d; they stay in the state.",
+                        "%d rows are too few for a last step of %d; they stay in the state. To evaluate on every row, "
+                        "pass even_batches=False and drop_last=False.",
                         len(lanes),
                         self._step_rows,
                     )
@@ -135,7 +136,7 @@ class Steps:
         """The steps whose rows come from `lanes`, of shape (steps, rows)."""
         rank, buffers = self._peers.rank, self._supply.buffers
         owners = lanes % self._peers.size
-        targets = order.destinations(owners, self._peers.size)
+        targets = order.destinations(owners, self._peers.size, self._batch_size)
         outgoing: dict[int, list[Row]] = {}
         used: list[dict[int, tuple[int, Block, int]]] = [{} for _ in lanes]
         own = owners == rank

@@ -209,5 +209,19 @@ def test_the_order_arithmetic_against_a_plain_loop():
         assert shares.tolist() == [expected[:count].count(lane) for lane in range(len(sizes))]
         assert after == (expected[count - 1] + 1 if count else turn)
     even = np.arange(24).reshape(2, 12) % 6 % 3
-    assert (order.destinations(even, 3) == even).all()
-    assert order.destinations(np.array([[0, 0, 0, 2, 0, 0]]), 3).tolist() == [[0, 0, 1, 2, 1, 2]]
+    assert (order.destinations(even, 3, 4) == even).all()
+    assert order.destinations(np.array([[0, 0, 0, 2, 0, 0]]), 3, 2).tolist() == [[0, 0, 1, 2, 1, 2]]
+
+
+@pytest.mark.parametrize(("lanes", "rows"), [(1, 25), (3, 25), (4, 34), (3, 24), (2, 2)])
+def test_uneven_batches_give_every_row(tmp_path, lanes, rows):
+    files = write_shards(tmp_path, "jsonl", [rows - 1, 1])
+
+    def read(rank):
+        with rs.ResumableLoader(rs.resumable(load(files), lanes=lanes), 4, even_batches=False) as loader:
+            return batch_ids(loader), batch_ids(loader), loader.progress().rows
+
+    results = results_on_ranks(3, read)
+    batches = flat(first for first, _, _ in results)
+    assert sorted(flat(batches)) == list(range(rows)) and all(1 <= len(batch) <= 4 for batch in batches)
+    assert all(first == second and count == rows for first, second, count in results)
