@@ -70,11 +70,12 @@ class Run:
         """An epoch that follows a finished state, and for which an iterator was made but not yet used."""
         self._stream_run: Run | None = None
         self._stream_loads = 0
+        self.has_loader = False
 
     def for_loader(self) -> "Run":
         """A loader keeps a position of its own. It shares the epoch, and takes up what is loaded into the stream."""
         run = Run(self.plan, self.lanes, self.epoch)
-        run._stream_run = self
+        run._stream_run, self.has_loader = self, True
         return run
 
     def with_seed(self, seed: int, lanes: int | None) -> "Run":

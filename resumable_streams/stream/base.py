@@ -1,9 +1,12 @@
 """The part of a stream that iterates, saves and loads."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
 from functools import partial
-from typing import Any
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -17,6 +20,7 @@ from ..state.counts import counts_in
 from ..state.iterator import StreamIterator
 from ..state.progress import Progress, progress_of
 from ..state.run import Layout, Run
+from .hosts import Host, accelerates_loader, host_of, is_sharding
 
 _OTHER_LAYOUT = (
     "To change the number of ranks or workers, load a list of every rank's state: into rs.ResumableLoader, or into "
@@ -24,25 +28,52 @@ _OTHER_LAYOUT = (
 )
 
 
+class _LastStep(NamedTuple):
+    """Tells Accelerate how many rows of a pass's last step are real, so that `gather_for_metrics` drops the repeats."""
+
+    rows: torch.Tensor
+    """0 if all are. It is in shared memory, since a worker finds it out."""
+    full: int
+
+
 class StatefulStream(IterableDataset[Row]):
     def __init__(self, run: Run, place: tuple[int, int] | None) -> None:
         self.run, self.place = run, place
         """For loaders and integrations: the owner of the state, and the (rank, world_size) that the user gave."""
         self._inherited_place = (0, 1)
+        self._inherited_host: Host | None = None
+        self._last_step: _LastStep | None = None
         self._agreement = Agreement(run.plan, run.lanes, place)
 
     def __iter__(self) -> Iterator[Row]:
         """Starts at the loaded state, or else at the start of the epoch. The iterator has a `close()`."""
         self._agreement.refuse_difference()
-        worker, layout = get_worker_info(), self._layout()
+        worker, host = get_worker_info(), self._inherited_host or host_of(self, self.place)
+        if host.refusal:
+            return _refusing(host.refusal)
+        if host.divides:
+            return self._all_rows(is_reader=not (worker and worker.id))
+        layout = self._layout()
         rows = StreamIterator(self.run, layout)
-        if self._rank_and_size()[0] == 0 and not (worker and worker.id):
+        if self._rank_and_size()[0] == 0 and not (worker and worker.id) and not host.evaluates:
             warn_of_idle(self.run.plan_for(layout), layout)
             if layout.world_size > 1:
                 warn(
-                    "Ranks read their own lanes and may end on different steps. rs.ResumableLoader ends them together."
+                    "Ranks read their own lanes and may end on different steps. That is fine for evaluation. For "
+                    "training, rs.ResumableLoader ends them together."
                 )
         return rows
+
+    def _all_rows(self, is_reader: bool) -> Iterator[Row]:
+        """For Accelerate, which divides them itself. It loses rows at a short batch, so one worker gives them all."""
+        layout = Layout(1, 1, lambda lanes: range(lanes if is_reader else 0), _OTHER_LAYOUT)
+        count = 0
+        with closing(StreamIterator(self.run, layout)) as rows:
+            for row in rows:
+                count += 1
+                yield row
+        if is_reader and self._last_step:
+            self._last_step.rows.fill_(count % self._last_step.full)
 
     def _rank_and_size(self) -> tuple[int, int]:
         return self.place or ((dist.get_rank(), dist.get_world_size()) if in_process_group() else self._inherited_place)
@@ -80,7 +111,13 @@ class StatefulStream(IterableDataset[Row]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. A loaded state goes on unless `epoch` is later than its own."""
-        self.run.epoch.request(epoch)
+        loader = accelerates_loader()
+        if loader is not None and is_sharding(loader):  # it calls this as each pass begins
+            shard, rows = loader.dataset, self._last_step.rows if self._last_step else torch.tensor(0).share_memory_()
+            self._last_step = _LastStep(rows, shard.batch_size * (1 if shard.split_batches else shard.num_processes))
+            loader.remainder = rows
+        if loader is None or not self.run.has_loader:  # an evaluation must not move the training to another epoch
+            self.run.epoch.request(epoch)
 
     def manifest(self) -> dict[str, str]:
         """The file lists, as JSON. A state holds only a short one, so keep this beside it for allow={"files"}."""
@@ -104,9 +141,16 @@ class StatefulStream(IterableDataset[Row]):
         return estimate(plan.root, plan.lanes)
 
     def __getstate__(self) -> dict[str, object]:
-        # A spawned worker has no process group to ask.
+        # A spawned worker has no process group to ask, and does not see who started it.
         self._agreement.compare()
-        return {**vars(self), "_inherited_place": self._rank_and_size()}
+        host = host_of(self, self.place) if get_spawning_popen() else None
+        return {**vars(self), "_inherited_place": self._rank_and_size(), "_inherited_host": host}
+
+
+def _refusing(reason: str) -> Iterator[Row]:
+    """Raises at the first row. Lightning would bury an error of `iter()` under one of its own."""
+    yield from ()
+    raise ResumableError(reason)
 
 
 def _own_lanes(rank: int, world_size: int, worker: int, workers: int, lanes: int) -> range:
