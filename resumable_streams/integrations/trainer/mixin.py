@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import datasets
 from torch.utils.data import IterableDataset
@@ -15,16 +15,13 @@ from ...state import checkpoint
 from ...state.schema import State
 from ...stream import ResumableStream, resumable
 from . import checkpoints
+from .evaluation import StreamEvaluation
 from .feed import Feed, SizedFeed
 from .global_batch import keep_global_batch
-
-if TYPE_CHECKING:
-    _Trainer: Any
-else:
-    _Trainer = object
+from .trl import TrlStreams
 
 
-class ResumableTrainerMixin(_Trainer):  # type: ignore[misc]
+class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
     """Put it before a Trainer class: `class MyTrainer(ResumableTrainerMixin, SFTTrainer): ...`
 
     Args:
