@@ -3,8 +3,8 @@
 from .errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, StateMismatchError, StorageError
 from .estimate.stream import Estimate
 from .integrations.distributed_checkpoint import CheckpointEntry
+from .integrations.loader import ResumableLoader
 from .loader.batch_size import accumulation_steps
-from .loader.loader import ResumableLoader
 from .loader.varlen import collate_packed
 from .stages.schedule import Schedule
 from .state.merging import merge_states

@@ -9,12 +9,21 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+NEEDS = {"trainer": "transformers", "accelerate": "accelerate"}
+HEAVY = {"lightning", "trl"}
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.heavy] * (page.stem in HEAVY))
+        for page in PAGES
+        if "```python" in page.read_text()
+    ],
 )
 def test_the_samples_run(page, tmp_path, monkeypatch):
-    if page.stem == "trainer":
-        pytest.importorskip("transformers")
+    if page.stem in NEEDS:
+        pytest.importorskip(NEEDS[page.stem])
     write_shards(tmp_path / "data", "jsonl", [200, 200])
     for name in ("web", "code", "math", "books"):
         write_shards(tmp_path / "data" / name, "jsonl", [200, 200])

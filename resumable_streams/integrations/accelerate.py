@@ -1,0 +1,138 @@
+"""A loader under Accelerate. Users call `resumable_streams.accelerate.register`, or just `accelerator.prepare`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from ..errors import StateMismatchError, logger
+from ..loader.loader import ResumableLoader
+from ..state import checkpoint
+from ..state.snapshot import Snapshot
+from .resuming import Resuming, leave_a_finished_epoch, refuse_other_ranks
+
+REGISTER = "resumable_streams.accelerate.register(accelerator, loader, ...)"
+_FOLDER = "data_loader"
+_registered: "WeakKeyDictionary[object, int]" = WeakKeyDictionary()
+
+
+class _Unresumed(NamedTuple):
+    """A `load_state` that did not move the loader."""
+
+    loads: int
+    """The loader's count of loads then."""
+    folder: str
+    refusal: StateMismatchError | None
+    """None if the folder has no data state."""
+
+
+class AccelerateFeed:
+    """Keeps a loader's state in the folders of `save_state`, and moves its batches to the device.
+
+    It uses hooks. `register_for_checkpointing` would keep rank 0's state alone, and refuse older checkpoints.
+    """
+
+    def __init__(self, loader: ResumableLoader, accelerator: Any, resuming: Resuming) -> None:
+        self.accelerator, self.resuming, self._loader = accelerator, resuming, loader
+        number = _registered[accelerator] = _registered.get(accelerator, -1) + 1
+        self._folder = f"{_FOLDER}_{number}" if number else _FOLDER
+        self._accumulates = False
+        """Whether this loader's batches go through `accelerator.accumulate`."""
+        self._fetched_at: int | None = None
+        """`accelerator.step` when the batch in hand was fetched."""
+        self._step_start: tuple[int, Snapshot] | None = None
+        """Where the optimizer step under way began, with the loader's count of loads then."""
+        self._unresumed: _Unresumed | None = None
+        self._own_loads, self._must_align = 0, False
+        accelerator.register_save_state_pre_hook(self._save)
+        accelerator.register_load_state_pre_hook(self._load)
+
+    def batches(self, batches: Iterator[Any]) -> Iterator[Any]:
+        from accelerate.utils import send_to_device
+
+        accelerator, loader = self.accelerator, self._loader
+        if split := accelerator.parallelism_config:
+            processes = accelerator.num_processes
+            refuse_other_ranks(loader, processes // split.non_data_parallel_size, processes)
+        leave_a_finished_epoch(loader)
+        while True:
+            self._finish_resume()
+            if not self._batches_accumulated():
+                self._step_start = (loader.loads, loader.snapshot())
+            self._fetched_at = None
+            try:
+                batch = next(batches)
+            except StopIteration:
+                self._step_start = None
+                return
+            if accelerator.device_placement and accelerator.device.type != "cpu":
+                batch = send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
+            self._fetched_at = accelerator.step
+            yield batch
+
+    def _batches_accumulated(self) -> int:
+        """Those whose gradients wait for the optimizer."""
+        accelerator = self.accelerator
+        self._accumulates |= self._fetched_at not in (None, accelerator.step)
+        return accelerator.step % accelerator.gradient_accumulation_steps if self._accumulates else 0
+
+    def _save(self, models: object, weights: object, folder: str) -> None:
+        accelerator, loader = self.accelerator, self._loader
+        self._finish_resume()
+        snapshot = loader.snapshot()
+        if waiting := self._batches_accumulated():  # a checkpoint holds no gradients, so these rows must come again
+            if self._step_start and self._step_start[0] == loader.loads:
+                snapshot = self._step_start[1]
+            else:
+                logger.warning("%s lacks the gradients of the last %d batches of the epoch.", folder, waiting)
+        extra = {
+            "global_batch": loader.batch_size * loader.world_size * accelerator.gradient_accumulation_steps,
+            "accumulates": self._accumulates,
+        }
+        on_each_node = accelerator.project_configuration.save_on_each_node
+        writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
+        loader.trained_up_to = lambda: snapshot
+        try:
+            loader.save(Path(folder, self._folder), extra=extra, write=writes)
+        finally:
+            loader.trained_up_to = None
+
+    def _load(self, models: object, name: str) -> None:
+        loader, folder = self._loader, Path(name)
+        is_loaded_by_hand, refusal = loader.loads > self._own_loads, None
+        self._fetched_at = self._step_start = self._unresumed = None
+        # A state beside Accelerate's own files is from `loader.save`.
+        places = [folder / self._folder, *([folder] if self._folder == _FOLDER else [])]
+        if found := next((place for place in places if checkpoint.files_in(place)), None):
+            try:
+                return self._load_from(found)
+            except StateMismatchError as error:
+                refusal = self.resuming.with_remedy(error)
+            if self.resuming.is_chosen:
+                raise refusal
+        if not is_loaded_by_hand:
+            self._unresumed = _Unresumed(loader.loads, name, refusal)
+
+    def _load_from(self, folder: Path) -> None:
+        accelerator, loader = self.accelerator, self._loader
+        extra = loader.load(folder, self.resuming.allow)
+        self._own_loads += 1
+        self._accumulates = self._must_align = extra.get("accumulates", False)
+        snapshot = loader.snapshot()
+        is_training = self._accumulates or self.resuming.is_chosen or (snapshot.rows and not snapshot.finished)
+        if is_training and "accumulates" in extra:
+            # DeepSpeed's engine has taken its accumulation by now.
+            is_adjustable = self._accumulates and not accelerator.deepspeed_plugin
+            present = accelerator.gradient_accumulation_steps
+            steps = self.resuming.accumulation(extra["global_batch"], loader, present, is_adjustable=is_adjustable)
+            accelerator.gradient_accumulation_steps = steps
+
+    def _finish_resume(self) -> None:
+        """This waits for a batch, since the user may load the loader by hand after `load_state`, or never read it."""
+        if self._must_align:  # `load_state` has put back a count of batches that was for the old accumulation
+            self.accelerator.step, self._must_align = 0, False
+        if self._unresumed and self._unresumed.loads == self._loader.loads:
+            if self._unresumed.refusal:
+                raise self._unresumed.refusal
+            self.resuming.without_state(self._unresumed.folder)
+        self._unresumed = None

@@ -1,0 +1,80 @@
+"""What Accelerate's and Lightning's resumes have in common."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from ..errors import ResumableError, StateMismatchError, logger, warn
+from ..loader.batch_size import accumulation_steps
+from ..loader.loader import ResumableLoader
+
+OnMissingState = Literal["error", "restart"]
+
+
+@dataclass(frozen=True)
+class Resuming:
+    call: str
+    """The call that takes these options, for messages."""
+    allow: Collection[str] = ()
+    change_global_batch: bool = False
+    on_missing_state: OnMissingState = "error"
+    is_chosen: bool = True
+    """False for a loader that a framework was simply given. What costs no rows, or may be meant, then only warns."""
+
+    def __post_init__(self) -> None:
+        if self.on_missing_state not in ("error", "restart"):
+            raise ValueError(f'on_missing_state must be "error" or "restart", and is {self.on_missing_state!r}.')
+
+    def accumulation(self, saved: int, loader: ResumableLoader, present: int, *, is_adjustable: bool) -> int:
+        """The gradient accumulation that keeps the global batch of `saved` rows."""
+        step_rows = loader.batch_size * loader.world_size
+        if self.change_global_batch or step_rows * present == saved:
+            return present
+        try:
+            steps = accumulation_steps(saved, loader.batch_size, loader.world_size)
+        except StateMismatchError as error:
+            problem = str(error)
+        else:
+            if is_adjustable:
+                logger.warning(
+                    "Keeping the checkpoint's global batch of %d rows on %d ranks with a micro-batch of %d: "
+                    "gradient accumulation goes from %d to %d.",
+                    *(saved, loader.world_size, loader.batch_size, present, steps),
+                )
+                return steps
+            problem = (
+                f"The checkpoint's global batch is {saved} rows, and this run's is {step_rows * present}. To keep it, "
+                f"accumulate {steps} batches or change the batch size."
+            )
+        problem += f" To change it on purpose, pass change_global_batch=True to {self.call}."
+        if self.is_chosen:
+            raise StateMismatchError(problem)
+        warn(f"Each row still comes once, but the global batch changes. {problem}")
+        return present
+
+    def without_state(self, checkpoint: str) -> None:
+        if self.is_chosen and self.on_missing_state == "error":
+            raise StateMismatchError(
+                f'{checkpoint} has no data state. Load one into the loader, or pass on_missing_state="restart" to '
+                f"{self.call} to begin the data afresh."
+            )
+        warn(f"{checkpoint} has no data state, so the data starts again at its first row.")
+
+    def with_remedy(self, error: StateMismatchError) -> StateMismatchError:
+        """A refusal names the `allow=` that would do. This adds where to pass it."""
+        return type(error)(f"{error} Here allow= goes to {self.call}.") if "allow=" in str(error) else error
+
+
+def refuse_other_ranks(loader: ResumableLoader, data_parallel: int, processes: int) -> None:
+    if data_parallel < processes == loader.world_size:
+        raise ResumableError(
+            f"The model is split over several ranks, which need the same rows, but the loader divides the data among "
+            f"all {processes}. Pass it the {data_parallel} data-parallel ranks as group=."
+        )
+
+
+def leave_a_finished_epoch(loader: ResumableLoader) -> None:
+    """Each pass gets a new order, as with the framework's own loaders."""
+    snapshot = loader.snapshot()
+    if snapshot.finished:
+        loader.set_epoch(snapshot.epoch + 1)

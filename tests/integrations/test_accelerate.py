@@ -1,0 +1,185 @@
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import resumable_streams as rs
+from tests.support.data import flat, load, write_shards
+from tests.support.jobs import job, whole
+
+pytest.importorskip("accelerate")
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+
+from resumable_streams.accelerate import register
+
+ROWS = 157
+
+
+@pytest.fixture
+def files(tmp_path):
+    return write_shards(tmp_path / "data", "jsonl", [90, 7, 60])
+
+
+def shuffled(files, seed=0, **options):
+    return rs.resumable(load(files).shuffle(seed=seed, buffer_size=10), **options)
+
+
+def training(folder, stream, *, resume=None, options=None, accumulation=3, steps=8, size=2, workers=0):
+    """Accelerate's usual loop. It saves after every batch, as `folder`/<batches of this job>."""
+
+    def run(record):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=accumulation)
+        model = torch.nn.Linear(1, 1)
+        loader = rs.ResumableLoader(stream(), size, workers)
+        model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.0), loader)
+        if options is not None:
+            register(accelerator, loader, **options)
+        step = 0
+        if resume:
+            accelerator.load_state(resume)
+            step = int((resume / "step").read_text())
+        while step < steps:
+            for batch in loader:
+                record(step + 1, batch["id"].tolist())
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(batch["id"].float()[:, None]).mean())
+                    optimizer.step()
+                    optimizer.zero_grad()
+                step += accelerator.sync_gradients
+                accelerator.save_state(saved := folder / str(record.batches))
+                (saved / "step").write_text(str(step))
+                if step == steps:
+                    break
+
+    return run
+
+
+@pytest.mark.parametrize("options", [None, {}], ids=["prepare", "register"])
+def test_killed_on_two_ranks_and_resumed_on_one_or_three(files, tmp_path, options):
+    def run(name, ranks, kill_at=None, **more):
+        loop = training(tmp_path / name, lambda: shuffled(files), options=options, steps=16, **more)
+        return job(tmp_path, ranks, loop, kill_at)
+
+    expected = whole(run("unbroken", 2, workers=1))
+    assert len(set(flat(expected[step] for step in range(1, 14)))) == ROWS - 1 and expected[14] != expected[1]
+    assert run("first", 2, kill_at=12, workers=1)[1] is None
+    for ranks, saved in ((1, 9), (3, 9), (3, 11)):  # the last is in the middle of step 4
+        steps = whole(run(f"on-{ranks}", ranks, resume=tmp_path / "first" / str(saved)))
+        # One process makes a short batch of the epoch's last row, so the later steps differ.
+        last = 13 if ranks == 1 else 16
+        assert [steps[step] for step in range(4, last + 1)] == [expected[step] for step in range(4, last + 1)]
+        assert min(steps) == 4
+
+
+def test_a_changed_pipeline_needs_allow(files, tmp_path):
+    def run(seed, **more):
+        return job(tmp_path, 1, training(tmp_path / f"seed-{seed}", lambda: shuffled(files, seed), size=1, **more))
+
+    first, resume = whole(run(0, steps=2)), tmp_path / "seed-0" / "5"  # in the middle of step 2
+    for options in (None, {}):
+        steps, error = run(1, resume=resume, options=options)
+        assert not steps and isinstance(error, rs.StateMismatchError) and "accelerate.register(" in str(error)
+    rest = whole(run(1, resume=resume, options={"allow": {"pipeline"}}, steps=52))
+    assert len(set(flat([first[1], *rest.values()]))) == 52 * 3 == ROWS - 1
+
+
+def test_a_global_batch_that_cannot_be_kept(files, tmp_path):
+    def run(name, **more):
+        return job(tmp_path, 1, training(tmp_path / name, lambda: shuffled(files), **more))
+
+    first, resume = whole(run("first", steps=2)), tmp_path / "first" / "6"
+    assert "change_global_batch=True" in str(run("refused", size=4, resume=resume, options={})[1])
+    steps, (_, warned) = run("warned", size=4, resume=resume)
+    assert "the global batch changes" in warned[0] and not set(steps[3]) & set(flat(first.values()))
+    assert run("meant", size=4, resume=resume, options={"change_global_batch": True}) == (steps, (None, []))
+
+
+def test_a_checkpoint_without_a_data_state(files, tmp_path):
+    def stock(record):
+        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+        accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.0))
+        accelerator.save_state(tmp_path / "stock")
+        (tmp_path / "stock" / "step").write_text("0")
+
+    def run(**more):
+        return job(tmp_path, 1, training(tmp_path / "out", lambda: shuffled(files), steps=1, **more))
+
+    job(tmp_path, 1, stock)
+    assert 'on_missing_state="restart"' in str(run(resume=tmp_path / "stock", options={})[1])
+    for options in (None, {"on_missing_state": "restart"}):
+        steps, (_, warned) = run(resume=tmp_path / "stock", options=options)
+        assert steps == whole(run()) and "starts again" in warned[0]
+
+
+@pytest.mark.parametrize("loads_first", [True, False])
+def test_a_program_that_saves_and_loads_the_loader_itself_keeps_working(files, tmp_path, loads_first):
+    def run(record):
+        accelerator = Accelerator(cpu=True)
+        loader = accelerator.prepare(rs.ResumableLoader(shuffled(files), 4))
+        seen = next(iter(loader))["id"].tolist()
+        loader.save(tmp_path / "out", extra={"step": 1})
+        accelerator.save_state(tmp_path / "out")
+
+        accelerator = Accelerator(cpu=True)
+        loader = accelerator.prepare(rs.ResumableLoader(shuffled(files, seed=1), 4))
+        calls = [lambda: loader.load(tmp_path / "out", {"pipeline"}), lambda: accelerator.load_state(tmp_path / "out")]
+        assert {"step": 1} in [call() for call in (calls if loads_first else calls[::-1])]
+        return sorted(seen + flat(batch["id"].tolist() for batch in loader))
+
+    assert job(tmp_path, 1, run)[1] == (list(range(ROWS)), [])
+
+
+def test_skip_first_batches_is_refused(files, tmp_path):
+    def run(record):
+        skip_first_batches(Accelerator(cpu=True).prepare(rs.ResumableLoader(shuffled(files))), 3)
+
+    assert "Remove the call" in str(job(tmp_path, 1, run)[1])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "dispatch", "workers", "context"),
+    [(2, None, 2, None), (3, None, 0, None), (3, False, 0, None), (2, False, 2, None), (2, False, 1, "spawn")],
+)
+def test_torchdatas_loader_through_prepare_gives_each_row_once(files, tmp_path, ranks, dispatch, workers, context):
+    def run(record):
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
+        options = {"num_workers": workers, "multiprocessing_context": context, "persistent_workers": workers == 1}
+        loader = accelerator.prepare(StatefulDataLoader(shuffled(files).select_columns("id"), 8, **options))
+        return [flat(accelerator.gather_for_metrics(batch["id"]).tolist() for batch in loader) for _ in range(2)]
+
+    (first, second), warned = job(tmp_path, ranks, run)[1]
+    assert sorted(first) == sorted(second) == list(range(ROWS)) and first != second
+    assert workers == 2 or "accelerator.prepare(rs.ResumableLoader(" in warned[0]  # a worker's warning stays there
+
+
+@pytest.mark.parametrize(("stateful", "remedy"), [(False, "Drop rank="), (True, "Drop use_stateful_dataloader")])
+def test_what_accelerates_loader_cannot_do_is_refused(files, tmp_path, stateful, remedy):
+    def run(record):
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=stateful))
+        place = {} if stateful else {"rank": accelerator.process_index, "world_size": 2}
+        list(accelerator.prepare(DataLoader(shuffled(files, **place).select_columns("id"), 4)))
+
+    error = job(tmp_path, 2, run)[1]
+    assert isinstance(error, rs.ResumableError) and remedy in str(error)
+
+
+def test_a_loader_that_accelerate_was_told_not_to_divide_reads_its_own_lanes(files, tmp_path):
+    def run(record):
+        from accelerate.data_loader import prepare_data_loader
+
+        Accelerator(cpu=True)
+        for batch in prepare_data_loader(DataLoader(shuffled(files), 4), num_processes=1, process_index=0):
+            record(1, batch["id"].tolist())
+
+    assert whole(job(tmp_path, 2, run)) == {1: list(range(ROWS))}
+
+
+def test_an_evaluation_of_the_same_stream_leaves_the_training_where_it_is(files, tmp_path):
+    def run(record):
+        stream = shuffled(files).select_columns("id")
+        loader, held_out = Accelerator(cpu=True).prepare(rs.ResumableLoader(stream, 50), DataLoader(stream, 50))
+        for batch in loader:
+            record(1, batch["id"].tolist())
+            assert len(list(held_out)) == 4
+
+    assert whole(job(tmp_path, 1, run)) == {1: list(range(ROWS))}
