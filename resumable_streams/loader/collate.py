@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cloudpickle
 import torch
@@ -17,6 +17,7 @@ from ..errors import ResumableError
 from . import wire
 from .children import Children, portable
 from .default_collation import collate_by_default
+from .origins import OriginColumn
 from .pinning import pinned
 from .supply import Workers
 
@@ -30,29 +31,24 @@ CollateFn = Callable[[list[Row]], object]
 _SeededCollate = Callable[[list[Row], Seed], object]
 
 
-def collate(function: CollateFn | None, origin_column: str | None, rows: list[Row], seed: Seed) -> object:
-    origins = [row.pop(origin_column) for row in rows] if origin_column else None
+def collate(function: CollateFn | None, origins: OriginColumn | None, rows: list[Row], seed: Seed) -> object:
+    if origins:
+        return origins.added_to(collate(function, None, origins.removed_from(rows), seed), rows)
     if function is None:
-        batch: Any = collate_by_default(rows)
-    else:
-        with seeded(*seed):
-            try:
-                batch = function(rows)
-            except StopIteration as error:  # the training loop would take it for the end of the epoch
-                raise ResumableError("collate_fn raised StopIteration. It must return a batch.") from error
-    if origins is None:
-        return batch
-    if not hasattr(batch, "keys"):
-        return batch, origins
-    batch[origin_column] = origins
-    return batch
+        return collate_by_default(rows)
+    with seeded(*seed):
+        try:
+            return function(rows)
+        except StopIteration as error:  # the training loop would take it for the end of the epoch
+            raise ResumableError("collate_fn raised StopIteration. It must return a batch.") from error
 
 
 class Collator:
     """Runs `collate` where `workers.collate_in` says. Each batch has its own seed, so the place does not change it."""
 
-    def __init__(self, function: CollateFn | None, origin_column: str | None, workers: Workers, pin: bool) -> None:
-        self._collate, self._custom, self._workers = partial(collate, function, origin_column), bool(function), workers
+    def __init__(self, function: CollateFn | None, origins: OriginColumn | None, workers: Workers, pin: bool) -> None:
+        self._collate, self._custom, self._workers = partial(collate, function, origins), bool(function), workers
+        self.origins = origins
         self._pin = pin and torch.cuda.is_available()
         self._owner, self._submitted = os.getpid(), 0
         self._children: Children | None = None

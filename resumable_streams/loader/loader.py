@@ -20,6 +20,7 @@ from ..state.snapshot import Snapshot
 from ..state.window_files import WindowFiles
 from ..stream import ResumableStream, resumable, warn_of_idle
 from .collate import CollateFn, Collator, collate
+from .origins import OriginColumn, RowOrigin
 from .peers import NoPeers, Peers, Tag
 from .running import NO_BATCH, Reached, Running, batch_seed
 from .saving import try_to_save
@@ -43,6 +44,8 @@ class ResumableLoader:
         even_batches: False is for evaluation. The last step then has all the rows that are left, so some ranks get a
             short batch or none.
         collate_in: "workers" runs a slow `collate_fn` ahead of the training step, in `num_workers` more processes.
+        origins_in_batch: For a stream with `origin_column`. By default a mapping gets that key, and any other batch
+            becomes `(batch, origins)`. With False the batch is left as it is; read `loader.origins`.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class ResumableLoader:
         multiprocessing_context: Any = None,
         collate_in: Literal["main", "workers"] = "main",
         even_batches: bool = True,
+        origins_in_batch: bool = True,
     ) -> None:
         if batch_size < 1 or num_workers < 0 or timeout <= 0:
             raise ValueError(
@@ -75,6 +79,9 @@ class ResumableLoader:
             num_workers, prefetch_factor or 2, worker_init_fn, multiprocessing_context, timeout, collate_in
         )
         self._pin_memory, self._group = pin_memory, group
+        column = self.dataset.run.plan.origin_column
+        self._origin_column = OriginColumn(column, origins_in_batch) if column else None
+        self._last_origins: list[RowOrigin] = []
         self._joined: tuple[int, int, NoPeers] | None = None
         self._run = self.dataset.run.for_loader()
         self._running: Running | None = None
@@ -102,6 +109,13 @@ class ResumableLoader:
     def world_size(self) -> int:
         """The number of ranks that share the data."""
         return self._place[1]
+
+    @property
+    def origins(self) -> list[RowOrigin]:
+        """The origin of each row of the batch that this rank yielded last. Empty before the first."""
+        if self._origin_column is None:
+            raise ResumableError('This stream keeps no origins. Make it with rs.resumable(ds, origin_column="origin").')
+        return (self._running and self._running.reached.origins) or self._last_origins
 
     @property
     def _keeps_last_rows(self) -> bool:
@@ -193,7 +207,7 @@ class ResumableLoader:
         rank = self._place[0]
         if rank == 0 and self.even_batches:
             warn_of_idle(snapshot.plan, self._layout)
-        collator = Collator(self.collate_fn, snapshot.plan.origin_column, self._workers, self._pin_memory)
+        collator = Collator(self.collate_fn, self._origin_column, self._workers, self._pin_memory)
         running = Running(snapshot, rank, self.batch_size, self._keeps_last_rows, peers, self._workers, collator)
         self._release = weakref.finalize(self, running.close)
         self._run.begin()
@@ -204,6 +218,7 @@ class ResumableLoader:
         """End the workers. The position stays with the run."""
         running, self._running = self._running, None
         if running:
+            self._last_origins = running.reached.origins or self._last_origins
             if self._run.reading is running:
                 self._run.read_by(Stopped(running.snapshot()))
             if heard := running.others_counts():
@@ -319,7 +334,7 @@ class ResumableLoader:
         with closing(LaneReader(snapshot)) as reader:
             rows = list(islice(reader, self.batch_size))
         seed = batch_seed(snapshot, snapshot.rows, self._place[0])
-        return collate(self.collate_fn, snapshot.plan.origin_column, rows, seed) if rows else None
+        return collate(self.collate_fn, self._origin_column, rows, seed) if rows else None
 
     def progress(self) -> Progress:
         """The whole job's. The other ranks' counts are those of the last agreement, at most some 20 steps ago."""

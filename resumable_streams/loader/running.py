@@ -10,6 +10,7 @@ from ..core.randomness import key_of
 from ..state.counts import Counts, counts_in
 from ..state.snapshot import Snapshot
 from .collate import Collator, Seed
+from .origins import RowOrigin
 from .peers import NoPeers
 from .steps import LaneFailed, Step, Steps
 from .supply import Workers
@@ -25,6 +26,8 @@ class Reached(NamedTuple):
     batches: int
     used: Mapping[int, tuple[int, Block, int]]
     """For each own lane that has given rows: how many, and the last one's block and its count in it."""
+    origins: list[RowOrigin] | None = None
+    """Of this rank's last batch."""
 
 
 class _Depth(NamedTuple):
@@ -78,7 +81,9 @@ class Running:
         (step, make_batch), used = self._ahead[0], dict(reached.used)
         for lane, (count, block, place) in step.used.items():
             used[lane] = (count + (used[lane][0] if lane in used else 0), block, place)
-        return make_batch(), Reached(step, reached.batches + 1, used)
+        column = self._collator.origins
+        origins = column.of(step.rows) if column and step.rows else reached.origins
+        return make_batch(), Reached(step, reached.batches + 1, used, origins)
 
     @property
     def _batches_ahead(self) -> int:
@@ -93,7 +98,7 @@ class Running:
         return self._ahead[0][1] if self._ahead and self._ahead[0][0].rows else None
 
     def snapshot(self) -> Snapshot:
-        start, (last, batches, used) = self._start, self.reached
+        start, (last, batches, used, _) = self._start, self.reached
         if last is None:
             return start
         lanes = dict(start.lanes)
