@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from ..core.process_group import in_process_group
-from ..errors import ResumableError
+from ..errors import ResumableError, warn
 from ..state import checkpoint
 from ..state.counts import Counts, counts_in
 from ..state.lane_reader import LaneReader
@@ -22,6 +22,7 @@ from ..stream import ResumableStream, resumable, warn_of_idle
 from .collate import CollateFn, Collator, collate
 from .origins import OriginColumn, RowOrigin
 from .peers import NoPeers, Peers, Tag
+from .ramp import BatchSize, Ramp
 from .running import NO_BATCH, Reached, Running, batch_seed
 from .saving import try_to_save
 from .skipping import skip_rows
@@ -38,6 +39,8 @@ class ResumableLoader:
     Iteration, `save`, `skip` and `gather_state` are collective. Everything else is local.
 
     Args:
+        batch_size: Rows for each rank in a step. Or a ramp for epoch 0, from the job's count of rows to the size from
+            there on: `{0: 2, 100_000: 4}`.
         group: With tensor or pipeline parallelism, the data-parallel process group or a list of its ranks.
         timeout: Seconds to wait for another rank or a worker.
         drop_last: For one process. Several ranks end on the same full step, unless `even_batches` is False.
@@ -51,7 +54,7 @@ class ResumableLoader:
     def __init__(
         self,
         stream: Any,
-        batch_size: int = 1,
+        batch_size: BatchSize = 1,
         num_workers: int = 0,
         collate_fn: CollateFn | None = None,
         group: Any = None,
@@ -66,12 +69,10 @@ class ResumableLoader:
         even_batches: bool = True,
         origins_in_batch: bool = True,
     ) -> None:
-        if batch_size < 1 or num_workers < 0 or timeout <= 0:
-            raise ValueError(
-                f"Need batch_size >= 1, num_workers >= 0 and timeout > 0; got {batch_size}, {num_workers}, {timeout}."
-            )
+        if num_workers < 0 or timeout <= 0:
+            raise ValueError(f"Need num_workers >= 0 and timeout > 0; got {num_workers} and {timeout}.")
+        self._ramp, self.num_workers = Ramp.of(batch_size), num_workers
         self.dataset = stream if isinstance(stream, ResumableStream) else resumable(stream)
-        self.batch_size, self.num_workers = batch_size, num_workers
         self.collate_fn, self.drop_last, self.even_batches = collate_fn, drop_last, even_batches
         self.trained_up_to: Callable[[], Snapshot] | None = None
         """For integrations: the position to save, where a framework holds batches that it has not trained on yet."""
@@ -85,6 +86,7 @@ class ResumableLoader:
         self._joined: tuple[int, int, NoPeers] | None = None
         self._run = self.dataset.run.for_loader()
         self._running: Running | None = None
+        self._has_started = False
         self._others_counts: tuple[int, list[Counts]] = (0, [])
         """An epoch, and the other ranks' counts in it when this loader last stopped or loaded."""
         self._release: Callable[[], object] | None = None
@@ -109,6 +111,18 @@ class ResumableLoader:
     def world_size(self) -> int:
         """The number of ranks that share the data."""
         return self._place[1]
+
+    @property
+    def batch_size(self) -> int:
+        """That of the next batch. Set it on all ranks between the same two steps; a state does not keep it."""
+        if self._ramp.is_fixed or not (self._run.reading or self._run.loaded or self._run.is_outdated):
+            return self._ramp.in_epoch(self.dataset.epoch).size_at(0)  # a snapshot would fix the layout too early
+        snapshot = self.snapshot()
+        return self._ramp.in_epoch(snapshot.epoch).size_at(snapshot.rows)
+
+    @batch_size.setter
+    def batch_size(self, value: BatchSize) -> None:
+        self._ramp = Ramp.of(value)
 
     @property
     def origins(self) -> list[RowOrigin]:
@@ -158,10 +172,15 @@ class ResumableLoader:
     def _next_pass(self) -> Snapshot:
         """Like `snapshot`, but after the end of a pass it is the start of a new one."""
         snapshot = self.snapshot()
+        if snapshot.finished and not self._ramp.in_epoch(snapshot.epoch).is_fixed:
+            raise ResumableError(
+                "Epoch 0 has ended, and another pass over it would ramp the batch size again. Call "
+                "loader.set_epoch(1) to go on at the last size, or set loader.batch_size to a number."
+            )
         return replace(self._run.fresh(self._layout), batches=0) if snapshot.finished else snapshot
 
     def _tag(self, operation: str, snapshot: Snapshot) -> Tag:
-        return Tag(operation, snapshot.plan, self.batch_size, snapshot.epoch, snapshot.rows)
+        return Tag.of(operation, snapshot, self._ramp)
 
     @contextmanager
     def _together(self) -> Iterator[NoPeers]:
@@ -190,6 +209,9 @@ class ResumableLoader:
                     self._running = self._running or self._start(
                         snapshot if self._run.loaded else self._next_pass(), peers
                     )
+                if self._running.ramp != self._ramp and not self._running.resize(self._ramp):
+                    self._stop()
+                    self._running = self._start(self.snapshot(), peers)
                 batch, reached = self._running.next_batch()
                 return batch, self._running, reached
         except StopIteration:
@@ -207,8 +229,14 @@ class ResumableLoader:
         rank = self._place[0]
         if rank == 0 and self.even_batches:
             warn_of_idle(snapshot.plan, self._layout)
+        if snapshot.epoch and not self._ramp.is_fixed and not (self._has_started or self.loads):
+            warn(
+                f"A ramp of the batch size belongs to epoch 0, and this run begins with epoch {snapshot.epoch}, so all "
+                "its batches have the last size. Count the epochs from 0."
+            )
+        self._has_started = True
         collator = Collator(self.collate_fn, self._origin_column, self._workers, self._pin_memory)
-        running = Running(snapshot, rank, self.batch_size, self._keeps_last_rows, peers, self._workers, collator)
+        running = Running(snapshot, rank, self._ramp, self._keeps_last_rows, peers, self._workers, collator)
         self._release = weakref.finalize(self, running.close)
         self._run.begin()
         self._run.read_by(running)
@@ -319,20 +347,23 @@ class ResumableLoader:
         if batches < 0:
             raise ValueError(f"A loader cannot go back ({batches} batches). Load an earlier state.")
         with self._together() as peers:
-            snapshot, step_rows = self._next_pass(), self.batch_size * peers.size
+            start = self._next_pass()
+            ramp, place = self._ramp.in_epoch(start.epoch), (start.rows, start.world_size)
             self._stop()
-            snapshot, rows = skip_rows(snapshot, batches * step_rows, peers, self._tag("skip", snapshot))
-        passed = rows // step_rows + bool(rows % step_rows and self._keeps_last_rows)
+            wanted = ramp.rows_in(batches, *place) * peers.size
+            snapshot, rows = skip_rows(start, wanted, peers, self._tag("skip", start))
+        passed = ramp.steps_in(rows // peers.size, *place)
+        passed += self._keeps_last_rows and rows > ramp.rows_in(passed, *place) * peers.size
         self._run.read_by(Stopped(replace(snapshot, batches=(snapshot.batches or 0) + passed)))
         return passed
 
     def peek(self) -> Any:
         """A batch of this rank's next rows, which stay unread. It is the next batch unless rows move between ranks."""
         snapshot = self._next_pass()
-        if self._running and (upcoming := self._running.upcoming_batch()):
+        if self._running and self._running.ramp == self._ramp and (upcoming := self._running.upcoming_batch()):
             return upcoming()
         with closing(LaneReader(snapshot)) as reader:
-            rows = list(islice(reader, self.batch_size))
+            rows = list(islice(reader, self._ramp.in_epoch(snapshot.epoch).size_at(snapshot.rows)))
         seed = batch_seed(snapshot, snapshot.rows, self._place[0])
         return collate(self.collate_fn, self._origin_column, rows, seed) if rows else None
 

@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 from ..core.plan import Plan
 from ..core.process_group import shared_store
 from ..errors import ResumableError
+from ..state.snapshot import Snapshot
 from . import wire
 from .connecting import REASON, meet, open_group
+from .ramp import Ramp
 
-_OPERATIONS = ("iterate", "save", "skip", "gather_state")
+_OPERATIONS = ("iterate", "save", "skip", "gather_state", "resize")
+_NOTE = "note"
 _T = TypeVar("_T")
 
 
@@ -25,8 +28,15 @@ class Tag(NamedTuple):
     operation: str
     plan: Plan
     batch_size: int
+    ramp: int
+    """A digest of all sizes."""
     epoch: int
     rows: int
+
+    @classmethod
+    def of(cls, operation: str, snapshot: Snapshot, ramp: Ramp, rows: int | None = None) -> "Tag":
+        ramp, rows = ramp.in_epoch(snapshot.epoch), snapshot.rows if rows is None else rows
+        return cls(operation, snapshot.plan, ramp.size_at(rows), ramp.digest, snapshot.epoch, rows)
 
 
 class NoPeers:
@@ -42,6 +52,12 @@ class NoPeers:
 
     def exchange(self, outgoing: Mapping[int, _T]) -> dict[int, _T]:
         return dict(outgoing)
+
+    def post(self, note: str) -> None:
+        pass
+
+    def posted(self) -> str | None:
+        return None
 
     def close(self, reason: str, *, failed: bool) -> None:
         pass
@@ -59,6 +75,8 @@ class Peers(NoPeers):
         self._group: Any = None
         self._store: dist.Store | None = None
         self._failure: str | None = None
+        self._gathers = 0
+        """On this connection."""
 
     def connect(self) -> None:
         if self._failure:
@@ -67,7 +85,7 @@ class Peers(NoPeers):
             name = f"resumable_streams/{hash(tuple(self._members))}"
             shared = dist.PrefixStore(name, shared_store())
             self._store = self._guarded(lambda: meet(shared, self.rank, self.size, self._timeout))
-            self._group = open_group(self._store, self.rank, self.size, self._timeout)
+            self._group, self._gathers = open_group(self._store, self.rank, self.size, self._timeout), 0
 
     def gather(self, tag: Tag, value: object) -> list[Any]:
         """Returns every rank's `value`. Raises on all ranks if their tags differ."""
@@ -79,10 +97,29 @@ class Peers(NoPeers):
         )
         if len(others := np.flatnonzero((headers[:, :-1] != headers[0, :-1]).any(axis=1))):
             raise ResumableError(self._mismatch(tag, headers, int(others[0])))
+        self._gathers += 1
         return [wire.loads(each) for each in self._all_gather(data.ljust(headers[:, -1].max()))]
 
+    def post(self, note: str) -> None:
+        """Leave a note for the ranks that have not come to the next `gather`."""
+        if (store := self._store) is not None:
+            self._guarded(lambda: store.set(_NOTE, f"{self._gathers} {note}"))
+
+    def posted(self) -> str | None:
+        """The note of a rank that waits for this one. Any thread may ask."""
+        with contextlib.suppress(RuntimeError):  # the store may have gone with its host
+            if (store := self._store) is not None and store.check([_NOTE]):
+                gathers, _, note = store.get(_NOTE).decode().partition(" ")
+                return note if int(gathers) == self._gathers else None
+        return None
+
     def _mismatch(self, tag: Tag, headers: NDArray[np.int64], other: int) -> str:
-        (operation, plan, batch_size, *place, _), theirs = headers[0].tolist(), headers[other].tolist()
+        (operation, plan, batch_size, _, *place, _), theirs = headers[0].tolist(), headers[other].tolist()
+        if "resize" in (_OPERATIONS[operation], _OPERATIONS[theirs[0]]):
+            return (
+                f"Rank 0 has batch_size={batch_size} at row {place[-1]:,} and rank {other} has {theirs[2]} at row "
+                f"{theirs[-2]:,}. Set the same on all ranks, between the same two steps."
+            )
         if operation != theirs[0]:
             calls = f"Rank 0 called {_OPERATIONS[operation]} while rank {other} called {_OPERATIONS[theirs[0]]}"
             return f"{calls}. Iteration, save(), skip() and gather_state() are collective: call them on every rank."
@@ -95,11 +132,12 @@ class Peers(NoPeers):
             }
             plans = self.exchange(dict.fromkeys(range(self.size), summary) if self.rank in (0, other) else {})
             return f"Ranks 0 and {other} have different pipelines: {_difference(plans[0], plans[other])}."
+        if place != theirs[4:-1]:
+            places = f"Rank 0 is at [epoch, row] = {place} and rank {other} at {theirs[4:-1]}"
+            return f"{places}. Load the same checkpoint on all."
         if batch_size != theirs[2]:
             return f"Rank 0 has batch_size={batch_size} and rank {other} has {theirs[2]}. Use the same on all."
-        return (
-            f"Rank 0 is at [epoch, row] = {place} and rank {other} at {theirs[3:-1]}. Load the same checkpoint on all."
-        )
+        return f"Ranks 0 and {other} have different mappings as batch_size. Use the same on all."
 
     def _all_gather(self, data: bytes) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -11,7 +11,9 @@ from ..state.counts import Counts, counts_in
 from ..state.snapshot import Snapshot
 from .collate import Collator, Seed
 from .origins import RowOrigin
-from .peers import NoPeers
+from .peers import NoPeers, Tag
+from .ramp import Ramp
+from .resizing import MissedResize
 from .steps import LaneFailed, Step, Steps
 from .supply import Workers
 
@@ -42,7 +44,7 @@ class Running:
         self,
         snapshot: Snapshot,
         rank: int,
-        batch_size: int,
+        ramp: Ramp,
         keeps_last_rows: bool,
         peers: NoPeers,
         workers: Workers,
@@ -54,9 +56,10 @@ class Running:
         self.reached = Reached(None, 0, {})
         self._ahead: deque[tuple[Step, Callable[[], object]]] = deque()
         self._ending: Exception | None = None
-        self._steps = Steps(
-            snapshot, batch_size, keeps_last_rows, peers, workers, lambda: (self._depth, self.own_counts())
-        )
+        self.ramp, self._missed_resize = ramp, MissedResize(peers)
+        self._shown: Step | None = None
+        """The last step whose rows the user's code has had in this process, and may have changed."""
+        self._steps = Steps(snapshot, ramp, keeps_last_rows, peers, workers, lambda: (self._depth, self.own_counts()))
         self._upcoming = iter(self._steps)
 
     def next_batch(self) -> tuple[object, Reached]:
@@ -79,11 +82,30 @@ class Running:
                 self._steps.hear()  # so that the counts at the end are exact
             raise self._ending or StopIteration
         (step, make_batch), used = self._ahead[0], dict(reached.used)
-        for lane, (count, block, place) in step.used.items():
-            used[lane] = (count + (used[lane][0] if lane in used else 0), block, place)
+        for lane, rows in step.used.items():
+            _, block, place = rows[-1]
+            used[lane] = (len(rows) + (used[lane][0] if lane in used else 0), block, place)
+        self._shown = step
+        self._missed_resize.had_step(step.rows_before)
         column = self._collator.origins
         origins = column.of(step.rows) if column and step.rows else reached.origins
         return make_batch(), Reached(step, reached.batches + 1, used, origins)
+
+    def resize(self, ramp: Ramp) -> bool:
+        """Make the next batches by `ramp`, on all ranks. False if their rows must be read again for that."""
+        self._drop_yielded()
+        if self._steps.short_step and self._steps.short_step is self.reached.step:
+            self.ramp = ramp  # no rows are left, and the ranks that got none of that step have already gone on
+            return True
+        unused = [step for step, _ in self._ahead]
+        tag = Tag.of("resize", self.snapshot(), ramp)
+        self._missed_resize.announce(tag.rows, tag.batch_size)
+        if any(self._peers.gather(tag, any(step is self._shown for step in unused))):
+            return False
+        self._steps.take_back(unused, ramp)
+        self._ahead.clear()
+        self.ramp, self._upcoming, self._ending = ramp, iter(self._steps), None
+        return True
 
     @property
     def _batches_ahead(self) -> int:
@@ -95,7 +117,10 @@ class Running:
 
     def upcoming_batch(self) -> Callable[[], object] | None:
         self._drop_yielded()
-        return self._ahead[0][1] if self._ahead and self._ahead[0][0].rows else None
+        if not (self._ahead and self._ahead[0][0].rows):
+            return None
+        self._shown, make_batch = self._ahead[0]
+        return make_batch
 
     def snapshot(self) -> Snapshot:
         start, (last, batches, used, _) = self._start, self.reached
@@ -105,7 +130,7 @@ class Running:
         for lane, (count, block, place) in used.items():
             lanes[lane] = lanes[lane].after(count, block, place)
         batches += start.batches or 0
-        return replace(start, lanes=lanes, turn=last.turn, rows=last.rows_after, batches=batches, finished=False)
+        return replace(start, lanes=lanes, turn=last.turn_after, rows=last.rows_after, batches=batches, finished=False)
 
     def pause(self) -> None:
         """A loader is the only reader of its own run, so there is nothing to hold back."""
@@ -118,6 +143,7 @@ class Running:
         return [counts for rank, (_, counts) in enumerate(self._steps.heard) if rank != self._peers.rank]
 
     def close(self) -> None:
+        self._missed_resize.close()
         self._steps.close()
         self._collator.close()
 

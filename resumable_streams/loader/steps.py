@@ -1,27 +1,30 @@
 """Turning the lanes of all ranks into micro-steps."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.block import Block, Row
+from ..core.block import Row
 from ..core.randomness import Indices
 from ..core.round_robin import ENDLESS, shares_of
 from ..errors import ResumableError, logger
 from ..state.snapshot import Snapshot
 from . import order
 from .peers import NoPeers, Tag
+from .ramp import Ramp
 from .sizes import AHEAD_BYTES
-from .supply import ChunkRows, Need, Supply, Workers, WorkerSupply
+from .supply import ChunkRows, HeldRow, Need, Supply, Workers, WorkerSupply
 
 
 class Step(NamedTuple):
     rows: list[Row]
     """This rank's."""
-    used: dict[int, tuple[int, Block, int]]
-    """For each own lane with rows in this step, on whichever rank: how many, and the last one's block and count."""
-    turn: int
+    used: dict[int, list[HeldRow]]
+    """The rows that each own lane gives to this step, on whichever rank."""
+    turn_before: int
+    turn_after: int
     rows_before: int
     rows_after: int
 
@@ -39,30 +42,45 @@ class Steps:
     def __init__(
         self,
         snapshot: Snapshot,
-        batch_size: int,
+        ramp: Ramp,
         keeps_last_rows: bool,
         peers: NoPeers,
         workers: Workers,
         gossip: Callable[[], Any],
     ) -> None:
-        self._snapshot, self._batch_size, self._peers = snapshot, batch_size, peers
+        self._snapshot, self._ramp, self._peers = snapshot, ramp.in_epoch(snapshot.epoch), peers
         self._keeps_last_rows, self._gossip = keeps_last_rows, gossip
         self.heard: list[Any] = []
         """What `gossip` gave on each rank at the last agreement."""
         self._turn, self._rows = snapshot.turn, snapshot.rows
-        self._step_rows = batch_size * peers.size
+        self._batch_size = self._ramp.size_at(self._rows)
+        """Of the steps that are dealt next."""
+        self._dealt: deque[Step] = deque()
+        """Those that the iteration has not come to."""
+        self.short_step: Step | None = None
+        """The last step, if it has been dealt and is not full."""
         self._live = snapshot.plan.lanes if peers.size > 1 else len(snapshot.lanes)
-        self._horizon = max(2, min(16, 256 // batch_size))  # steps between agreements
         self._sizes = np.full(snapshot.plan.lanes, ENDLESS if peers.size > 1 else 0)
         """The rows that each lane had left at the last agreement, if it is known to have ended."""
         self._sizes[list(snapshot.lanes)] = ENDLESS
         self._row_bytes = 0
         """The mean size of a row in the lane that has the largest, over all ranks."""
         if workers.count and snapshot.lanes:
-            rows = ChunkRows(self._first_needs(), self._need(1), max(8, self._need(self._horizon // 2)))
-            self._supply: Supply = WorkerSupply(snapshot, workers, rows)
+            self._supply: Supply = WorkerSupply(snapshot, workers, self._first_needs(), self._chunk_rows())
         else:
             self._supply = Supply(snapshot)
+
+    @property
+    def _step_rows(self) -> int:
+        return self._batch_size * self._peers.size
+
+    @property
+    def _horizon(self) -> int:
+        """Steps between agreements."""
+        return max(2, min(16, 256 // self._batch_size))
+
+    def _chunk_rows(self) -> ChunkRows:
+        return ChunkRows(self._need(1), max(8, self._need(self._horizon // 2)))
 
     @property
     def batches_that_fit(self) -> int:
@@ -86,17 +104,24 @@ class Steps:
     def __iter__(self) -> Iterator[Step]:
         horizon = 1
         while True:
+            size, steps_of_size = next(self._ramp.stretches(self._rows, self._snapshot.world_size))
+            if size != self._batch_size:
+                self._batch_size, horizon = size, 1
+                self._supply.expect(self._chunk_rows())
             # A lane that is found to have ended raises the others' need, so this cannot spin.
-            reports = self._agree(self._first_needs() if horizon == 1 else self._needs(horizon))
+            is_first = self._rows == self._snapshot.rows
+            reports = self._agree(self._first_needs() if is_first else self._needs(horizon))
             lanes, waiting = order.sequence(reports, self._turn)
-            if count := len(lanes) // self._step_rows:
+            if count := min(steps_of_size, len(lanes) // self._step_rows):
                 horizon = min(2 * horizon, self._horizon)
-                for number, step in enumerate(self._deal(lanes[: count * self._step_rows].reshape(count, -1))):
+                self._dealt.extend(self._deal(lanes[: count * self._step_rows].reshape(count, -1)))
+                for number in range(count):
                     self._supply.fill(self._needs(horizon, number / count))  # spreads the wait over the steps
-                    yield step
+                    yield self._dealt.popleft()
             elif waiting is None:
                 if len(lanes) and self._keeps_last_rows:
-                    yield from self._deal(lanes[None])
+                    (self.short_step,) = self._deal(lanes[None])
+                    yield self.short_step
                 elif len(lanes):
                     logger.warning(
                         "%d rows are too few for a last step of %d; they stay in the state. To evaluate on every row, "
@@ -108,8 +133,17 @@ class Steps:
             elif order.has_failed(reports, waiting):
                 raise LaneFailed(self._error_of(waiting))
 
+    def take_back(self, unused: Sequence[Step], ramp: Ramp) -> None:
+        """Return the rows of the last steps to their lanes, for a new iteration to deal them by `ramp`."""
+        for step in reversed([*unused, *self._dealt]):
+            for lane, rows in step.used.items():
+                self._supply.buffers[lane].rows.extendleft(reversed(rows))
+            self._turn, self._rows = step.turn_before, step.rows_before
+        self._dealt.clear()
+        self._ramp = ramp.in_epoch(self._snapshot.epoch)
+
     def _tag(self) -> Tag:
-        return Tag("iterate", self._snapshot.plan, self._batch_size, self._snapshot.epoch, self._rows)
+        return Tag.of("iterate", self._snapshot, self._ramp, self._rows)
 
     def hear(self) -> None:
         """Only the gossip of an agreement."""
@@ -138,22 +172,21 @@ class Steps:
         owners = lanes % self._peers.size
         targets = order.destinations(owners, self._peers.size, self._batch_size)
         outgoing: dict[int, list[Row]] = {}
-        used: list[dict[int, tuple[int, Block, int]]] = [{} for _ in lanes]
+        used: list[dict[int, list[HeldRow]]] = [{} for _ in lanes]
         own = owners == rank
         for step, lane, target in zip(np.nonzero(own)[0].tolist(), lanes[own].tolist(), targets[own].tolist()):
-            row, block, place = buffers[lane].rows.popleft()
-            outgoing.setdefault(target, []).append(row)
-            used[step][lane] = (used[step][lane][0] + 1 if lane in used[step] else 1, block, place)
+            held = buffers[lane].rows.popleft()
+            outgoing.setdefault(target, []).append(held[0])
+            used[step].setdefault(lane, []).append(held)
         kept = outgoing.pop(rank, [])
         incoming = self._peers.exchange(outgoing) if (owners != targets).any() else {}
         sources = {owner: iter(rows) for owner, rows in {**incoming, rank: kept}.items()}
         steps = []
         for step, senders in enumerate(owners[targets == rank].reshape(len(lanes), -1).tolist()):
-            before, self._turn = self._rows, int(lanes[step, -1]) + 1
+            turn, before, self._turn = self._turn, self._rows, int(lanes[step, -1]) + 1
             self._rows += lanes.shape[1] * self._snapshot.world_size // self._peers.size
-            steps.append(
-                Step([next(sources[sender]) for sender in senders], used[step], self._turn, before, self._rows)
-            )
+            rows = [next(sources[sender]) for sender in senders]
+            steps.append(Step(rows, used[step], turn, self._turn, before, self._rows))
         return steps
 
     def _error_of(self, lane: int) -> Exception:

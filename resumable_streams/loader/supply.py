@@ -53,15 +53,16 @@ class Need(NamedTuple):
     most: int
 
 
-class Buffer:
-    """A lane's rows that are read but not yet in a batch.
+HeldRow = tuple[Row, Block, int]
+"""A row with its block and its number in that block, which together give the lane's position after it."""
 
-    Each is kept with its block and its number in that block, which together give the lane's position after it.
-    """
+
+class Buffer:
+    """A lane's rows that are read but not yet in a batch."""
 
     def __init__(self, trailing: Trailing, capacity: int) -> None:
         self._trailing, self._capacity = trailing, capacity
-        self.rows: deque[tuple[Row, Block, int]] = deque()
+        self.rows: deque[HeldRow] = deque()
         self.status = order.LIVE
         self.error: Exception | None = None
         self.row_bytes = 0
@@ -123,6 +124,14 @@ def _open(snapshot: Snapshot) -> dict[int, Cursor]:
     return {lane: snapshot.open(lane) for lane in snapshot.lanes}
 
 
+class ChunkRows(NamedTuple):
+    """How many rows of each lane a worker's messages have, after the first."""
+
+    step: int
+    """Those of one step. The messages grow from this."""
+    most: int
+
+
 class Supply:
     """Reads the lanes in the calling process."""
 
@@ -140,19 +149,12 @@ class Supply:
                 lacking = Need(need.least - len(buffer.rows), need.most - len(buffer.rows))
                 buffer.add(_read_chunk(self._cursors[lane], lacking, buffer.room()))
 
+    def expect(self, rows: ChunkRows) -> None:
+        """The batch size has changed. Only workers read before they are asked."""
+
     def close(self) -> None:
         while self._cursors:
             self._cursors.popitem()[1].close()
-
-
-class ChunkRows(NamedTuple):
-    """How many rows of each lane a worker's messages have."""
-
-    first: Mapping[int, Need]
-    """By lane, in the first message."""
-    step: int
-    """Those of one step. The later messages grow from this."""
-    most: int
 
 
 class WorkerSupply(Supply):
@@ -163,12 +165,13 @@ class WorkerSupply(Supply):
     chunks of large rows are cut short, so each request for a message names the lanes that must wait for those.
     """
 
-    def __init__(self, snapshot: Snapshot, workers: Workers, rows: ChunkRows) -> None:
+    def __init__(self, snapshot: Snapshot, workers: Workers, first: Mapping[int, Need], rows: ChunkRows) -> None:
+        """`first` has each lane's rows in the first message."""
         super().__init__(snapshot)
-        self._children, self._requests = Children(workers.context), _Requests(self.buffers, rows.first)
+        self._children, self._requests = Children(workers.context), _Requests(self.buffers, first, rows)
         self._receivers = {lane: wire.Receiver() for lane in snapshot.lanes}
         loader = DataLoader(
-            _Lanes(snapshot, rows, workers.prefetch_factor),
+            _Lanes(snapshot, first, workers.prefetch_factor),
             batch_size=None,
             sampler=self._requests,
             collate_fn=bytes,
@@ -187,20 +190,30 @@ class WorkerSupply(Supply):
             for lane, sent in wire.loads(next(self._messages)).items():
                 self.buffers[lane].add(sent.chunk(self._receivers[lane]))
 
+    def expect(self, rows: ChunkRows) -> None:
+        self._requests.rows = rows
+
     def close(self) -> None:
         self._children.stop()
         self._messages = iter(())  # torch closes its queues when its iterator is dropped
 
 
+class _Request(NamedTuple):
+    left_out: Collection[int]
+    """Lanes."""
+    rows: ChunkRows
+
+
 class _Requests:
-    """The DataLoader's sampler. It runs in the parent, and each "index" is the lanes that the message leaves out."""
+    """The DataLoader's sampler. It runs in the parent, and each "index" is a request for a message."""
 
-    def __init__(self, buffers: Mapping[int, Buffer], needs: Mapping[int, Need]) -> None:
-        self._buffers, self.needs = buffers, needs
+    def __init__(self, buffers: Mapping[int, Buffer], needs: Mapping[int, Need], rows: ChunkRows) -> None:
+        self._buffers, self.needs, self.rows = buffers, needs, rows
 
-    def __iter__(self) -> Iterator[Collection[int]]:
+    def __iter__(self) -> Iterator[_Request]:
         while True:
-            yield {lane for lane, buffer in self._buffers.items() if buffer.is_full(self.needs[lane].least)}
+            full = {lane for lane, buffer in self._buffers.items() if buffer.is_full(self.needs[lane].least)}
+            yield _Request(full, self.rows)
 
 
 class _SentChunk(NamedTuple):
@@ -227,22 +240,24 @@ class _SentChunk(NamedTuple):
 class _Lanes(Dataset[bytes]):
     """A worker's copy reads that worker's lanes, and answers each request with their next rows."""
 
-    def __init__(self, snapshot: Snapshot, rows: ChunkRows, prefetch_factor: int) -> None:
-        self._snapshot, self._rows = snapshot, rows
+    def __init__(self, snapshot: Snapshot, first: Mapping[int, Need], prefetch_factor: int) -> None:
+        self._snapshot, self._first, self._prefetch_factor = snapshot, first, prefetch_factor
         self._room = AHEAD_BYTES // (len(snapshot.lanes) * prefetch_factor)
-        # However large the rows are, the messages that are under way hold the next step.
-        self._need = Need(-(-rows.step // prefetch_factor), rows.step)
+        self._most = 0
         self._cursors: dict[int, Cursor] | None = None
         self._senders = {lane: wire.Sender() for lane in snapshot.lanes}
 
-    def __getitem__(self, left_out: Collection[int]) -> bytes:
+    def __getitem__(self, request: _Request) -> bytes:
+        left_out, rows = request
         if self._cursors is None:
             ignore_sigterm()  # torch has installed a handler of its own since the process started
             self._cursors = _open(self._own_part())
-            needs = {lane: need for lane in self._cursors if (need := self._rows.first[lane]).most}
+            needs = {lane: need for lane in self._cursors if (need := self._first[lane]).most}
         else:
-            self._need = self._need._replace(most=min(2 * self._need.most, self._rows.most))
-            needs = {lane: self._need for lane in self._cursors if lane not in left_out}
+            self._most = min(2 * max(self._most, rows.step), rows.most)
+            # However large the rows are, the messages that are under way hold the next step.
+            need = Need(-(-rows.step // self._prefetch_factor), self._most)
+            needs = {lane: need for lane in self._cursors if lane not in left_out}
         message = {}
         for lane, need in needs.items():
             chunk = _read_chunk(self._cursors[lane], need, self._room)
