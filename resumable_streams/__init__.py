@@ -5,6 +5,7 @@ from .estimate.stream import Estimate
 from .integrations.distributed_checkpoint import CheckpointEntry
 from .integrations.loader import ResumableLoader
 from .loader.batch_size import accumulation_steps
+from .loader.profile import Profile, StageTime
 from .loader.varlen import collate_packed
 from .stages.schedule import Schedule
 from .state.merging import merge_states
@@ -19,6 +20,7 @@ __all__ = [
     "Estimate",
     "Limits",
     "PackProgress",
+    "Profile",
     "Progress",
     "ResumableError",
     "ResumableLoader",
@@ -27,6 +29,7 @@ __all__ = [
     "Retry",
     "Schedule",
     "SourceProgress",
+    "StageTime",
     "StateMismatchError",
     "StorageError",
     "accumulation_steps",

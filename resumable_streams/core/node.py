@@ -1,6 +1,6 @@
 """The base of every source and stage."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, cast
@@ -9,6 +9,7 @@ from .block import Block
 from .cursor import Cursor
 from .description import Description, Settings
 from .lane import Lane
+from .meter import metered
 from .position import START, Position
 from .randomness import key_of
 
@@ -24,6 +25,10 @@ class Node:
     parents: tuple["Node", ...] = ()
     resolved: Settings | None = field(default=None, repr=False)
     """What only reading could tell, such as inferred types. `resolve` finds it once, and states keep it as "facts"."""
+
+    def __init_subclass__(cls) -> None:
+        if "open" in vars(cls):  # so every node is timed, whoever opens it
+            cls.open = metered(cls.open)  # type: ignore[method-assign, assignment]
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         """The lane's rows after `position`. Starting and resuming are both this call."""
@@ -42,6 +47,16 @@ class Node:
     def length(self) -> int | None:
         """The number of rows, where it is known without reading."""
         return None
+
+    @cached_property
+    def source_name(self) -> str:
+        """What a profile calls a source that has no name in a mix."""
+        return f"{self.kind} data"
+
+    @cached_property
+    def parent_names(self) -> Sequence[str]:
+        """Only a mix has names for its parents."""
+        return cast(Sequence[str], self.metadata().get("names", ()))
 
     def estimate_length(self) -> float:
         """About how many rows one epoch has, from a bounded sample."""

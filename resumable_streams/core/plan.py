@@ -16,6 +16,7 @@ from .description import Description
 from .inheritance import NOTHING, Inheritance
 from .lane import Lane
 from .ledger import Tally
+from .meter import Meter
 from .node import Node, walk
 from .origins import with_origin_column
 from .position import Position
@@ -67,9 +68,10 @@ class Plan:
         tally = Tally(recovering=recovering)
         return Lane(index, self.lanes, epoch, self.seed, self.rules, inherited=inherited, tally=tally)
 
-    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
+    def open(self, lane: Lane, position: Position, meter: Meter | None = None) -> Iterator[Block]:
         """The top of a lane. Its blocks have receipts in place of origins, which end in `origin_column` if at all."""
-        return map(partial(self._handed_on, lane.tally), self.root.open(lane, position))
+        meter = meter or Meter()
+        return meter.open(lambda: map(partial(self._handed_on, lane.tally), self.root.open(lane, position)))
 
     def _handed_on(self, tally: Tally, block: Block) -> Block:
         rows = with_origin_column(block.rows, block.origins, self.origin_column) if self.origin_column else block.rows

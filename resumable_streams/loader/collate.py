@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.connection import Connection
+from time import perf_counter
 from typing import NamedTuple
 
 import cloudpickle
@@ -19,6 +20,7 @@ from .children import Children, portable
 from .default_collation import collate_by_default
 from .origins import OriginColumn
 from .pinning import pinned
+from .profile import COLLATE, Timings
 from .supply import Workers
 
 
@@ -46,9 +48,11 @@ def collate(function: CollateFn | None, origins: OriginColumn | None, rows: list
 class Collator:
     """Runs `collate` where `workers.collate_in` says. Each batch has its own seed, so the place does not change it."""
 
-    def __init__(self, function: CollateFn | None, origins: OriginColumn | None, workers: Workers, pin: bool) -> None:
+    def __init__(
+        self, function: CollateFn | None, origins: OriginColumn | None, workers: Workers, pin: bool, timings: Timings
+    ) -> None:
         self._collate, self._custom, self._workers = partial(collate, function, origins), bool(function), workers
-        self.origins = origins
+        self.origins, self._timings = origins, timings
         self._pin = pin and torch.cuda.is_available()
         self._owner, self._submitted = os.getpid(), 0
         self._children: Children | None = None
@@ -64,8 +68,11 @@ class Collator:
         return thread.submit(self._make_batch, function, rows, seed).result
 
     def _make_batch(self, function: _SeededCollate, rows: list[Row], seed: Seed) -> object:
+        start = perf_counter()
         batch = function(rows, seed)
-        return pinned(batch) if self._pin else batch
+        batch = pinned(batch) if self._pin else batch
+        self._timings.add(COLLATE, perf_counter() - start)
+        return batch
 
     def _start(self) -> list[tuple[ThreadPoolExecutor, _SeededCollate]]:
         """A user's function gets processes, each with a thread that waits for it. Run on a thread, it would share

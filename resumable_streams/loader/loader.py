@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
+from time import perf_counter
 from typing import Any, Literal
 
 from ..core.process_group import in_process_group
@@ -22,6 +23,7 @@ from ..stream import ResumableStream, resumable, warn_of_idle
 from .collate import CollateFn, Collator, collate
 from .origins import OriginColumn, RowOrigin
 from .peers import NoPeers, Peers, Tag
+from .profile import Profile, Timings
 from .ramp import BatchSize, Ramp
 from .running import NO_BATCH, Reached, Running, batch_seed
 from .saving import try_to_save
@@ -86,7 +88,7 @@ class ResumableLoader:
         self._joined: tuple[int, int, NoPeers] | None = None
         self._run = self.dataset.run.for_loader()
         self._running: Running | None = None
-        self._has_started = False
+        self._has_started, self._timings = False, Timings()
         self._others_counts: tuple[int, list[Counts]] = (0, [])
         """An epoch, and the other ranks' counts in it when this loader last stopped or loaded."""
         self._release: Callable[[], object] | None = None
@@ -201,6 +203,7 @@ class ResumableLoader:
         return _Batches(self._next)
 
     def _next(self, first: bool) -> tuple[object, Running, Reached]:
+        asked_at = perf_counter()
         try:
             with self._together() as peers:
                 if first or self._running is None or self._run.is_outdated:
@@ -213,6 +216,7 @@ class ResumableLoader:
                     self._stop()
                     self._running = self._start(self.snapshot(), peers)
                 batch, reached = self._running.next_batch()
+                self._timings.add_batch(asked_at, perf_counter(), reached.batches == 1)
                 return batch, self._running, reached
         except StopIteration:
             had_finished = self._running is not None and self._running.snapshot().finished
@@ -235,8 +239,10 @@ class ResumableLoader:
                 "its batches have the last size. Count the epochs from 0."
             )
         self._has_started = True
-        collator = Collator(self.collate_fn, self._origin_column, self._workers, self._pin_memory)
-        running = Running(snapshot, rank, self._ramp, self._keeps_last_rows, peers, self._workers, collator)
+        collator = Collator(self.collate_fn, self._origin_column, self._workers, self._pin_memory, self._timings)
+        running = Running(
+            snapshot, rank, self._ramp, self._keeps_last_rows, peers, self._workers, collator, self._timings
+        )
         self._release = weakref.finalize(self, running.close)
         self._run.begin()
         self._run.read_by(running)
@@ -377,6 +383,22 @@ class ResumableLoader:
             others = []
         counts = [counts_in(plan.description, snapshot.lanes.values()), *others]
         return progress_of(plan.description, plan.lanes, snapshot.rows, counts, is_over=snapshot.finished)
+
+    def profile(self, *, show: bool | None = None, reset: bool = False) -> Profile:
+        """This rank's time by source and stage, and how long its training loop has waited for batches.
+
+        Args:
+            show: Whether to print it. By default only rank 0 does.
+            reset: Count from zero afterwards, so that the next call shows only what has happened since.
+        """
+        if self._running:
+            self._running.collect_times()
+        profile = self._timings.profile(self._place[0], self.num_workers)
+        if reset:
+            self._timings.reset()
+        if show or (show is None and profile.rank == 0):
+            print(profile, flush=True)
+        return profile
 
     def close(self) -> None:
         """Stop the workers and leave the other ranks. The position is kept."""

@@ -12,6 +12,7 @@ from ..state.snapshot import Snapshot
 from .collate import Collator, Seed
 from .origins import RowOrigin
 from .peers import NoPeers, Tag
+from .profile import Timings
 from .ramp import Ramp
 from .resizing import MissedResize
 from .steps import LaneFailed, Step, Steps
@@ -49,6 +50,7 @@ class Running:
         peers: NoPeers,
         workers: Workers,
         collator: Collator,
+        timings: Timings,
     ) -> None:
         self._start, self._rank, self._peers, self._collator = snapshot, rank, peers, collator
         collating = workers.count if workers.collate_in == "workers" else 1
@@ -59,7 +61,9 @@ class Running:
         self.ramp, self._missed_resize = ramp, MissedResize(peers)
         self._shown: Step | None = None
         """The last step whose rows the user's code has had in this process, and may have changed."""
-        self._steps = Steps(snapshot, ramp, keeps_last_rows, peers, workers, lambda: (self._depth, self.own_counts()))
+        self._steps = Steps(
+            snapshot, ramp, keeps_last_rows, peers, workers, timings, lambda: (self._depth, self.own_counts())
+        )
         self._upcoming = iter(self._steps)
 
     def next_batch(self) -> tuple[object, Reached]:
@@ -141,6 +145,9 @@ class Running:
     def others_counts(self) -> list[Counts]:
         """As of the last agreement."""
         return [counts for rank, (_, counts) in enumerate(self._steps.heard) if rank != self._peers.rank]
+
+    def collect_times(self) -> None:
+        self._steps.collect_times()
 
     def close(self) -> None:
         self._missed_resize.close()

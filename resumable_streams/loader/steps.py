@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..errors import ResumableError, logger
 from ..state.snapshot import Snapshot
 from . import order
 from .peers import NoPeers, Tag
+from .profile import EXCHANGE, OTHER_RANKS, Timings
 from .ramp import Ramp
 from .sizes import AHEAD_BYTES
 from .supply import ChunkRows, HeldRow, Need, Supply, Workers, WorkerSupply
@@ -46,10 +48,11 @@ class Steps:
         keeps_last_rows: bool,
         peers: NoPeers,
         workers: Workers,
+        timings: Timings,
         gossip: Callable[[], Any],
     ) -> None:
         self._snapshot, self._ramp, self._peers = snapshot, ramp.in_epoch(snapshot.epoch), peers
-        self._keeps_last_rows, self._gossip = keeps_last_rows, gossip
+        self._keeps_last_rows, self._timings, self._gossip = keeps_last_rows, timings, gossip
         self.heard: list[Any] = []
         """What `gossip` gave on each rank at the last agreement."""
         self._turn, self._rows = snapshot.turn, snapshot.rows
@@ -66,9 +69,9 @@ class Steps:
         self._row_bytes = 0
         """The mean size of a row in the lane that has the largest, over all ranks."""
         if workers.count and snapshot.lanes:
-            self._supply: Supply = WorkerSupply(snapshot, workers, self._first_needs(), self._chunk_rows())
+            self._supply: Supply = WorkerSupply(snapshot, timings, workers, self._first_needs(), self._chunk_rows())
         else:
-            self._supply = Supply(snapshot)
+            self._supply = Supply(snapshot, timings)
 
     @property
     def _step_rows(self) -> int:
@@ -159,7 +162,9 @@ class Steps:
         if peers.size == 1:
             reports[sorted(buffers)] = mine
         else:
+            start = perf_counter()
             answers = peers.gather(self._tag(), (mine, row_bytes[0], self._gossip()))
+            self._timings.add(OTHER_RANKS, perf_counter() - start)
             told, row_bytes, self.heard = map(list, zip(*answers))
             for rank, theirs in enumerate(told):
                 reports[rank :: peers.size] = theirs
@@ -179,7 +184,7 @@ class Steps:
             outgoing.setdefault(target, []).append(held[0])
             used[step].setdefault(lane, []).append(held)
         kept = outgoing.pop(rank, [])
-        incoming = self._peers.exchange(outgoing) if (owners != targets).any() else {}
+        incoming = self._exchange(outgoing) if (owners != targets).any() else {}
         sources = {owner: iter(rows) for owner, rows in {**incoming, rank: kept}.items()}
         steps = []
         for step, senders in enumerate(owners[targets == rank].reshape(len(lanes), -1).tolist()):
@@ -188,6 +193,12 @@ class Steps:
             rows = [next(sources[sender]) for sender in senders]
             steps.append(Step(rows, used[step], turn, self._turn, before, self._rows))
         return steps
+
+    def _exchange(self, outgoing: Mapping[int, list[Row]]) -> dict[int, list[Row]]:
+        start = perf_counter()
+        incoming = self._peers.exchange(outgoing)
+        self._timings.add(EXCHANGE, perf_counter() - start)
+        return incoming
 
     def _error_of(self, lane: int) -> Exception:
         error = self._supply.buffers[lane].error if lane in self._supply.buffers else None
@@ -198,6 +209,9 @@ class Steps:
         owner = lane % self._peers.size
         kind, text = self._peers.gather(self._tag(), told)[owner]
         return error or kind(f"Lane {lane}, on rank {owner}, failed with {text}")
+
+    def collect_times(self) -> None:
+        self._supply.collect_times()
 
     def close(self) -> None:
         self._supply.close()

@@ -1,9 +1,10 @@
 """Rows of a rank's lanes, made in this process or in workers. Nothing here decides an order."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from multiprocessing.context import BaseContext
+from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,10 +12,12 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..core.block import Block, Row
 from ..core.cursor import Cursor
+from ..core.meter import Meter
 from ..state.snapshot import Snapshot
 from ..state.trail import Trailing
 from . import order, wire
 from .children import Children, ignore_sigterm, portable
+from .profile import SEND, Timings
 from .sizes import AHEAD_BYTES, size_of_all
 
 
@@ -120,8 +123,8 @@ def _read_chunk(cursor: Cursor, need: Need, room: int) -> Chunk:
     return Chunk(blocks, sizes, order.LIVE)
 
 
-def _open(snapshot: Snapshot) -> dict[int, Cursor]:
-    return {lane: snapshot.open(lane) for lane in snapshot.lanes}
+def _open(snapshot: Snapshot, meters: Mapping[int, Meter]) -> dict[int, Cursor]:
+    return {lane: snapshot.open(lane, meter=meters[lane]) for lane in snapshot.lanes}
 
 
 class ChunkRows(NamedTuple):
@@ -135,15 +138,16 @@ class ChunkRows(NamedTuple):
 class Supply:
     """Reads the lanes in the calling process."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, timings: Timings) -> None:
         capacity = AHEAD_BYTES // max(1, len(snapshot.lanes))
         self.buffers = {lane: Buffer(snapshot.trailing(lane), capacity) for lane in snapshot.lanes}
-        self._snapshot = snapshot
+        self._snapshot, self._timings = snapshot, timings
         self._cursors: dict[int, Cursor] = {}
+        self._meters: defaultdict[int, Meter] = defaultdict(Meter)
 
     def fill(self, needs: Mapping[int, Need]) -> None:
         """Read until each lane's buffer has what is needed of it, or the lane has ended or failed."""
-        self._cursors = self._cursors or _open(self._snapshot)
+        self._cursors = self._cursors or _open(self._snapshot, self._meters)
         for lane, buffer in self.buffers.items():
             if buffer.lacks(need := needs[lane]):
                 lacking = Need(need.least - len(buffer.rows), need.most - len(buffer.rows))
@@ -152,7 +156,14 @@ class Supply:
     def expect(self, rows: ChunkRows) -> None:
         """The batch size has changed. Only workers read before they are asked."""
 
+    def collect_times(self) -> None:
+        """Bring the timings up to date. Workers send theirs with their rows."""
+        for meter in self._meters.values():
+            self._timings.add_lane(meter.take_seconds())
+
     def close(self) -> None:
+        self.collect_times()
+        self._meters.clear()
         while self._cursors:
             self._cursors.popitem()[1].close()
 
@@ -165,9 +176,11 @@ class WorkerSupply(Supply):
     chunks of large rows are cut short, so each request for a message names the lanes that must wait for those.
     """
 
-    def __init__(self, snapshot: Snapshot, workers: Workers, first: Mapping[int, Need], rows: ChunkRows) -> None:
+    def __init__(
+        self, snapshot: Snapshot, timings: Timings, workers: Workers, first: Mapping[int, Need], rows: ChunkRows
+    ) -> None:
         """`first` has each lane's rows in the first message."""
-        super().__init__(snapshot)
+        super().__init__(snapshot, timings)
         self._children, self._requests = Children(workers.context), _Requests(self.buffers, first, rows)
         self._receivers = {lane: wire.Receiver() for lane in snapshot.lanes}
         loader = DataLoader(
@@ -187,8 +200,12 @@ class WorkerSupply(Supply):
     def fill(self, needs: Mapping[int, Need]) -> None:
         self._requests.needs = needs
         while any(buffer.lacks(needs[lane]) for lane, buffer in self.buffers.items()):
-            for lane, sent in wire.loads(next(self._messages)).items():
+            message, start = next(self._messages), perf_counter()
+            chunks, times, sending_seconds = wire.loads(message)
+            for lane, sent in chunks.items():
                 self.buffers[lane].add(sent.chunk(self._receivers[lane]))
+            self._timings.add_lane(times)
+            self._timings.add(SEND, sending_seconds + perf_counter() - start)
 
     def expect(self, rows: ChunkRows) -> None:
         self._requests.rows = rows
@@ -245,26 +262,35 @@ class _Lanes(Dataset[bytes]):
         self._room = AHEAD_BYTES // (len(snapshot.lanes) * prefetch_factor)
         self._most = 0
         self._cursors: dict[int, Cursor] | None = None
+        self._meters: defaultdict[int, Meter] = defaultdict(Meter)
+        self._sending_seconds = 0.0
+        """What the last message took to pack, which the next one tells."""
         self._senders = {lane: wire.Sender() for lane in snapshot.lanes}
 
     def __getitem__(self, request: _Request) -> bytes:
         left_out, rows = request
         if self._cursors is None:
             ignore_sigterm()  # torch has installed a handler of its own since the process started
-            self._cursors = _open(self._own_part())
+            self._cursors = _open(self._own_part(), self._meters)
             needs = {lane: need for lane in self._cursors if (need := self._first[lane]).most}
         else:
             self._most = min(2 * max(self._most, rows.step), rows.most)
             # However large the rows are, the messages that are under way hold the next step.
             need = Need(-(-rows.step // self._prefetch_factor), self._most)
             needs = {lane: need for lane in self._cursors if lane not in left_out}
-        message = {}
-        for lane, need in needs.items():
-            chunk = _read_chunk(self._cursors[lane], need, self._room)
-            message[lane] = _SentChunk.of(chunk, self._senders[lane])
+        chunks = {lane: _read_chunk(self._cursors[lane], need, self._room) for lane, need in needs.items()}
+        for lane, chunk in chunks.items():
             if chunk.status != order.LIVE:
                 del self._cursors[lane]
-        return wire.dumps(message)
+        return self._message(chunks)
+
+    def _message(self, chunks: Mapping[int, Chunk]) -> bytes:
+        start = perf_counter()
+        sent = {lane: _SentChunk.of(chunk, self._senders[lane]) for lane, chunk in chunks.items()}
+        times = [each for lane in chunks for each in self._meters[lane].take_seconds()]
+        message = wire.dumps((sent, times, self._sending_seconds))
+        self._sending_seconds = perf_counter() - start
+        return message
 
     def _own_part(self) -> Snapshot:
         worker = get_worker_info()

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from typing import ClassVar, TypedDict, cast
 
 from ..core.block import Block, resume
@@ -74,6 +75,14 @@ class Files(Node):
     @cached_property
     def resolved_reader(self) -> Reader:
         return self.reader.knowing(self.found.get("format", {})).following(self.found.get("rules", 1))
+
+    @cached_property
+    def source_name(self) -> str:
+        names, root = [shard.name for shard in self.files.shards], self.files.summary["root"]
+        if not (root and names):
+            return self.reader.name
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(min(names), max(names)))
+        return root + "".join(letter for letter, _ in shared) + "*" * (len(names) > 1)
 
     @cached_property
     def _skips(self) -> SkipCounter:

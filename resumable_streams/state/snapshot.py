@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ..core.block import Block
 from ..core.cursor import Cursor
 from ..core.lane import Lane
+from ..core.meter import Meter
 from ..core.plan import Plan
 from ..errors import StateMismatchError
 from .lane_snapshot import LaneSnapshot
@@ -35,10 +36,10 @@ class Snapshot:
         at = self.lanes[number]
         return self.plan.lane(number, self.epoch, at.inherited, recovering=at.trail is None)
 
-    def open(self, number: int, top: Callable[[Block], Block] | None = None) -> Cursor:
+    def open(self, number: int, top: Callable[[Block], Block] | None = None, meter: Meter | None = None) -> Cursor:
         """A lane at its position. Each of its blocks goes through `top`."""
         lane, position = self.lane(number), self.lanes[number].position
-        blocks = self.plan.open(lane, position)
+        blocks = self.plan.open(lane, position, meter)
         return Cursor(map(top, blocks) if top else blocks, position, lane.close)
 
     def trailing(self, number: int) -> Trailing:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from .activity import this_thread
+
 T = TypeVar("T")
 
 exiting = threading.Event()
@@ -34,13 +36,15 @@ class Task(Generic[T]):
         self._done = threading.Event()
         self._error: BaseException | None = None
         self._began = float("inf")
+        self._storage_share = 0.0
+        """How much of the work was waiting for storage. A wait for its result counts as that in the same part."""
         if _is_unwanted():
             raise Abandoned
         self._pool.add(self)
 
     def run(self) -> None:
         work, self._work = self._work, None
-        self._began = time.monotonic()
+        self._began, waited = time.monotonic(), this_thread.activity.waited
         try:
             if self._pool is _decoders:
                 _in_arrow.add(self._done)  # before the check, so that an exit cannot miss it
@@ -51,6 +55,7 @@ class Task(Generic[T]):
         except BaseException as error:
             self._error = error
         del work
+        self._storage_share = min(1, (this_thread.activity.waited - waited) / (time.monotonic() - self._began or 1))
         self._done.set()
         _in_arrow.discard(self._done)
 
@@ -58,12 +63,14 @@ class Task(Generic[T]):
         """`timeout` counts from when the work begins. With one, the work is always left to another thread."""
         if timeout is None and not self._done.is_set() and self._pool.withdraw(self):
             self.run()
+        asked_at = time.monotonic()
         while not self._done.wait(_POLL_SECONDS):
             if exiting.is_set() and threading.current_thread() is not threading.main_thread():
                 raise Abandoned
             if timeout is not None and time.monotonic() > self._began + timeout:
                 self._pool.write_off(self)
                 raise TimeoutError
+        this_thread.activity.waited += self._storage_share * (time.monotonic() - asked_at)
         if self._error is not None:
             raise self._error
         return self._value

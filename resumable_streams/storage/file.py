@@ -8,6 +8,7 @@ from functools import partial
 from weakref import WeakSet
 
 from ..errors import BadDataError, LimitError, bad_data
+from .activity import waiting_for_storage
 from .anchors import Mark, mark_of, marked_range
 from .backends import backend_for
 from .background import Abandoned, Task, exiting
@@ -140,7 +141,8 @@ class File:
                 raise
 
         try:
-            retrying(attempt, self.label, self.store.retry, reached, self._closed.wait)
+            with waiting_for_storage():
+                retrying(attempt, self.label, self.store.retry, reached, self._closed.wait)
         except MissingError as error:
             raise self.backend.changed(f"was removed after the stream was made: {error}".rstrip(".")) from None
         self.read_ahead.fetched += reached() - start - len(kept)

@@ -77,6 +77,11 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             self._feed.loader.close()
         return output
 
+    @property
+    def resumable_loader(self) -> ResumableLoader | None:
+        """That of the present or last training, for `profile()` and `origins`. None before the first."""
+        return None if self._feed is None else self._feed.loader
+
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
             raise ValueError("Trainer: training requires a train_dataset.")
