@@ -2,8 +2,10 @@
 
 import statistics
 import time
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
 import torch.distributed as dist
@@ -14,7 +16,7 @@ import resumable_streams as rs
 from tests.support.data import load
 from tests.support.ranks import results_on_ranks
 
-from .harness import shards
+from .harness import drain, shards
 
 
 def as_bytes(batch):
@@ -68,6 +70,43 @@ def added_on_two_ranks(paths, lanes):
     return max(results_on_ranks(2, run))
 
 
+def unmeasured():
+    """The loader has no switch for its profile and its watch for stalls, so this takes them out. Forks inherit that."""
+    stack = ExitStack()
+    for name, nothing in {
+        "core.meter.Meter.open": lambda meter, open_lane: open_lane(),
+        "core.meter.Meter.take_seconds": lambda meter: [],
+        "core.plan.WatchedBlocks": lambda open_lane, lane, meter: open_lane(),
+        "storage.file.waiting_for_storage": nullcontext,
+        "loader.profile.Timings.add": lambda *_: None,
+        "loader.profile.Timings.add_batch": lambda *_: None,
+    }.items():
+        stack.enter_context(patch(f"resumable_streams.{name}", nothing))
+    return stack
+
+
+def cost_of_profile(paths, workers, turns=100, count=100):
+    """Two loaders on the same rows take short turns, so that a slow spell of the machine hits both."""
+
+    def seconds(loader, setting):
+        with setting():
+            start = time.perf_counter()
+            drain(islice(loader, count))
+            return time.perf_counter() - start
+
+    make = partial(rs.ResumableLoader, batch_size=8, num_workers=workers, multiprocessing_context="fork")
+    with make(packed(paths)) as measured, make(packed(paths)) as plain:
+        pairs = [(seconds(measured, nullcontext), seconds(plain, unmeasured)) for _ in range(turns + 1)][1:]
+        assert measured.profile(show=False).steps and not plain.profile(show=False).steps
+    low, middle, high = statistics.quantiles([a / b for a, b in pairs])
+    return {
+        "profile, workers": workers,
+        "batches/s": count / statistics.median(a for a, _ in pairs),
+        "time with it / without": f"{middle:.3f}",
+        "quartiles": f"{low:.3f} to {high:.3f}",
+    }
+
+
 def run():
     paths = shards("jsonl", 1500, count=4)
 
@@ -83,3 +122,5 @@ def run():
     yield compared("the same, with a 20 ms step", ours(100, step=0.02, with_state=True), ours(100, step=0.02))
     for name, lanes in (("no rows move", 4), ("rows move at every step", 3)):
         yield {"two ranks": name, "ms added a step": f"{added_on_two_ranks(paths, lanes) * 1e3:.2f}"}
+    for workers in (0, 2):
+        yield cost_of_profile(paths, workers)

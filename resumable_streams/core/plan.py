@@ -22,6 +22,7 @@ from .origins import with_origin_column
 from .position import Position
 from .process_group import in_process_group, shared_store
 from .rules import Rules
+from .stalls import WatchedBlocks
 
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
@@ -71,7 +72,11 @@ class Plan:
     def open(self, lane: Lane, position: Position, meter: Meter | None = None) -> Iterator[Block]:
         """The top of a lane. Its blocks have receipts in place of origins, which end in `origin_column` if at all."""
         meter = meter or Meter()
-        return meter.open(lambda: map(partial(self._handed_on, lane.tally), self.root.open(lane, position)))
+
+        def blocks() -> Iterator[Block]:
+            return map(partial(self._handed_on, lane.tally), self.root.open(lane, position))
+
+        return WatchedBlocks(partial(meter.open, blocks), lane.index, meter)
 
     def _handed_on(self, tally: Tally, block: Block) -> Block:
         rows = with_origin_column(block.rows, block.origins, self.origin_column) if self.origin_column else block.rows

@@ -13,6 +13,7 @@ from ..core.position import Position, at
 from ..core.skips import SkipCounter
 from ..errors import BadDataError, LimitError, logger
 from ..formats.base import Anchor, Piece, Reader, Records
+from ..storage.activity import this_thread
 from ..storage.anchors import marked_range
 from ..storage.background import Task
 from ..storage.chunks import CHUNK
@@ -181,6 +182,7 @@ class SpanReader:
             return
         stretch, label = Stretch(self._lane.route, self._number, number), redact(piece.shard.url) or piece.shard.name
         row, unread, early = anchor.get("row", portion.row), Unread(portion), self._early.pop(number, None)
+        this_thread.activity.file = label
         for records in early.result() if early else self._read(part, anchor.get("place")):
             # Bad records have numbers too, so that a change in which columns are checked renumbers nothing.
             bad = records.bad if reader.rules > 1 else ()
@@ -203,6 +205,7 @@ class SpanReader:
             yield rows, OriginsInPlace(place, chosen), records, row
             if records.anchor is None:
                 return
+            this_thread.activity.file = label  # other spans have had their turns
 
 
 def _selected(indices: Sequence[int], offsets: Sequence[int], piece: Piece) -> Sequence[int]:
