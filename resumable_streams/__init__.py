@@ -2,6 +2,7 @@
 
 from .errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, StateMismatchError, StorageError
 from .estimate.stream import Estimate
+from .fetch.documents import Document
 from .integrations.distributed_checkpoint import CheckpointEntry
 from .integrations.loader import ResumableLoader
 from .loader.batch_size import accumulation_steps
@@ -17,6 +18,7 @@ __all__ = [
     "BadDataError",
     "CheckpointEntry",
     "DataChangedError",
+    "Document",
     "Estimate",
     "Limits",
     "PackProgress",

@@ -16,6 +16,7 @@ LAYERS = [
     "estimate",
     "state",
     "hf",
+    "fetch",
     "stream",
     "loader",
     "integrations",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, cast
@@ -13,16 +14,19 @@ from ..storage.file import File
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream
 from .arrow_errors import ArrowSource, decoding
-from .arrow_messages import END, FILE_MAGIC, Messages, Need, check_footer
+from .arrow_messages import END, FILE_MAGIC, Messages, Need, batch_starts, check_footer
 from .arrow_values import with_bytes_for_text
 from .base import Anchor, Learned, Piece, Reader, Records
 from .random_access import RandomAccess, identify
+from .seeking import Entry, Seeker
 from .tables import TableReader
 
 _SLICE = 1 << 20  # bytes turned into Python rows at a time
 _MOST_EXPANSION = 1 << 16  # neither lz4 nor zstd shrinks data by more than this factor
 _ROW_BITS = 0xFFFFFFFF
 _DATA = "the Arrow data"
+# A request for the head of each batch takes longer than reading them all, if there are many small ones.
+_FEW_BATCHES, _SMALL_BATCH = 64, 16 << 10
 
 
 class ArrowStreamAnchor(Anchor):
@@ -49,6 +53,13 @@ class Arrow(TableReader):
 
     def origin(self, offset: int) -> dict[str, int]:
         return {"batch": offset >> 32, "offset": offset & _ROW_BITS}
+
+    def offset_of(self, offset: int, batch: int | None) -> int | None:
+        return None if batch is None or offset > _ROW_BITS else (batch << 32) + offset
+
+    def seeker(self, file: File) -> Seeker | None:
+        is_file = file.read(0, len(FILE_MAGIC)) == FILE_MAGIC
+        return Seeker(_entry_in_file if is_file else _StreamWalk(file).enter, gap=_ROW_BITS // 2)
 
     def place(self, offset: int) -> str:
         return f"batch {offset >> 32:,}, row {offset & _ROW_BITS:,}"
@@ -147,6 +158,28 @@ class Arrow(TableReader):
             byte_after = partial(_byte_between, here["offset"], stream.offset, batch.num_rows)
             yield from self._slices(file, batch, rows, here, None if last else after, byte_after)
             here = after
+
+
+def _entry_in_file(first: int, last: int) -> Entry:
+    return Entry({"mark": None, "batch": first >> 32, "row": first & _ROW_BITS})
+
+
+class _StreamWalk:
+    """A stream has no index, but the head of each message tells where the next one starts."""
+
+    def __init__(self, file: File) -> None:
+        self._is_remote, self._batches = file.backend.remote, enumerate(batch_starts(file))
+        self._entry, self._reached = Entry(), -1
+
+    def enter(self, first: int, last: int) -> Entry | None:
+        with suppress(Damage):  # reading on from the last sound batch will report it
+            while self._reached < first >> 32 and (found := next(self._batches, None)):
+                number, (start, needs) = found
+                if self._is_remote and number > _FEW_BATCHES and start < number * _SMALL_BATCH:
+                    return None
+                self._entry = Entry(ArrowStreamAnchor(offset=start, needs=needs, batch=number, row=0))
+                self._reached = number
+        return self._entry
 
 
 def _byte_in_file(piece: Piece, batch: int, batches: int, batch_rows: int, rows: int) -> int:

@@ -5,6 +5,7 @@ The numbers are field indices in Arrow's Message.fbs and File.fbs.
 
 import io
 import struct
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import cast
 
@@ -21,6 +22,7 @@ _DICTIONARY_ID, _DICTIONARY_IS_DELTA = 0, 2
 _FOOTER_BLOCK_LISTS = (2, 3)  # dictionaries and batches
 _BLOCK = struct.Struct("<qi4xq")  # offset, size of the metadata, size of the body
 _MOST_PADDING = 64
+_USUAL_HEAD = 1024
 
 Need = list[int | None]
 """`[start, stop, dictionary id]` of a message that later batches depend on. The schema's message has no id."""
@@ -50,17 +52,8 @@ class Messages(ArrowSource):
             if self._stream.offset < self._stream.file.size:
                 raise Damage(f"the Arrow stream ends at byte {start:,} but the file goes on; it may be zeroed there")
             return prefix
-        message = _follow(metadata, 0)
-        body = self._read(_scalar(metadata, message, _MESSAGE_BODY_SIZE, "<q"))
-        kind = _scalar(metadata, message, _MESSAGE_KIND, "<B")
-        if kind != _BATCH:
-            identity, needs = None, self.needs
-            if kind == _DICTIONARY:
-                header = _follow(metadata, _field(metadata, message, _MESSAGE_HEADER))
-                identity = _scalar(metadata, header, _DICTIONARY_ID, "<q")
-                if not _scalar(metadata, header, _DICTIONARY_IS_DELTA, "<B"):
-                    needs = [need for need in needs if need[2] != identity]
-            self.needs = [*needs, [start, self._stream.offset, identity]]
+        body = self._read(_body_size(metadata))
+        self.needs = _needs_after(self.needs, metadata, start, self._stream.offset)
         return b"".join([prefix, metadata, body])
 
     def _read(self, size: int) -> bytes:
@@ -68,6 +61,44 @@ class Messages(ArrowSource):
         if not 0 <= size <= self._stream.file.size - self._stream.offset:
             raise Damage("the Arrow stream is cut off or corrupt, or its writer was never closed")
         return self._stream.read(size)
+
+
+def _body_size(metadata: bytes) -> int:
+    return _scalar(metadata, _follow(metadata, 0), _MESSAGE_BODY_SIZE, "<q")
+
+
+def _kind(metadata: bytes) -> int:
+    return _scalar(metadata, _follow(metadata, 0), _MESSAGE_KIND, "<B")
+
+
+def _needs_after(needs: list[Need], metadata: bytes, start: int, stop: int) -> list[Need]:
+    kind, identity = _kind(metadata), None
+    if kind == _BATCH:
+        return needs
+    if kind == _DICTIONARY:
+        header = _follow(metadata, _field(metadata, _follow(metadata, 0), _MESSAGE_HEADER))
+        identity = _scalar(metadata, header, _DICTIONARY_ID, "<q")
+        if not _scalar(metadata, header, _DICTIONARY_IS_DELTA, "<B"):
+            needs = [need for need in needs if need[2] != identity]
+    return [*needs, [start, stop, identity]]
+
+
+def batch_starts(file: File) -> Iterator[tuple[int, list[Need]]]:
+    """Where each batch of a stream starts, and what it depends on. Only the head of each message is read."""
+    needs: list[Need] = []
+    start = 0
+    while head := file.read(start, start + _USUAL_HEAD):
+        prefix = 8 if head.startswith(END[:4]) else 4
+        if not (size := _unpack("<I", head, prefix - 4)):
+            return
+        file.check_record(start, size)
+        metadata = (head + file.read(start + len(head), start + prefix + size))[prefix : prefix + size]
+        if (body := _body_size(metadata)) < 0:
+            raise Damage("the metadata of an Arrow message is corrupt")
+        if _kind(metadata) == _BATCH:
+            yield start, needs
+        stop = start + prefix + size + body
+        needs, start = _needs_after(needs, metadata, start, stop), stop
 
 
 def check_footer(file: File) -> None:

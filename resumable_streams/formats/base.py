@@ -13,6 +13,7 @@ from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard, Store
 from ..storage.stream import codec_by_name
 from .columns import ALL_COLUMNS, Columns
+from .seeking import Seeker
 
 Row = Any
 """Usually a dict of columns, but a user's `map` or generator may give anything."""
@@ -182,6 +183,13 @@ class Reader:
         """Whether reading can begin at any byte without an anchor, so that lanes can each read a part."""
         return False
 
+    def seeker(self, file: File) -> Seeker | None:
+        """How to enter the file near any row, for `fetch`. None if it can only be read from its start."""
+        return None
+
+    def with_all_columns(self) -> "Reader":
+        return replace(self, wanted=ALL_COLUMNS)
+
     def learn(self, shard: Shard) -> Learned:
         """Look at the head of the source's first file, `shard`, for what the options leave open."""
         return {}
@@ -201,6 +209,10 @@ class Reader:
     def origin(self, offset: int) -> dict[str, int]:
         """A row's offset as the user sees it in the row's origin."""
         return {"offset": offset}
+
+    def offset_of(self, offset: int, batch: int | None) -> int | None:
+        """The reverse of `origin`. None if no row of this format has such an origin."""
+        return offset if batch is None else None
 
     def cost(self, shard: Shard) -> str:
         """A sentence for `explain()` on how a resume inside this shard works, and what it costs."""

@@ -10,13 +10,16 @@ import pandas as pd
 import pyarrow as pa
 
 from ..errors import BadDataError, warn
+from ..storage.chunks import CHUNK
 from ..storage.file import File
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream
 from . import csv_types
 from .base import Anchor, Cast, Learned, Piece, Reader, Records, Row, RowOptions, rows_of
 from .csv_records import record_blocks, record_pattern
+from .csv_seek import RecordFinder, record_ends
 from .lines import ZEROED, TextualReader
+from .seeking import Entry, Seeker
 from .values import MisfitError
 
 _HEAD_ROWS = 10_000  # what `datasets` infers its first types from
@@ -85,11 +88,30 @@ class Csv(TextualReader):
             after = None if last else _anchor(stream, end, names)
             yield Records(rows, after, stream.consumed, places.copy, bad)
 
+    def seeker(self, file: File) -> Seeker | None:
+        stream, names = self._open(file)
+        if not (stream.plain and names):
+            return None
+        pattern, head = self._pattern(), stream.peek(CHUNK)
+        openings = [each.encode() for each in (self._quote, self.dialect.get("escapechar") and "x") if each]
+        spans_lines = len(record_ends(pattern, head)) < head.count(b"\n")
+        separator = self.dialect["sep"].encode()
+        finder = RecordFinder(file, pattern, stream.offset, openings, separator, len(names), spans_lines)
+
+        def enter(first: int, last: int) -> Entry | None:
+            start = finder.start_before(first)
+            return None if start is None else Entry(CsvAnchor(offset=start, names=names))
+
+        return Seeker(enter, end=file.size)
+
+    @property
+    def _quote(self) -> str | None:
+        return None if self.dialect.get("quoting") == 3 else cast(str | None, self.dialect.get("quotechar", '"'))
+
     def _pattern(self) -> re.Pattern[bytes]:
         get = self.dialect.get
-        quote = None if get("quoting") == 3 else get("quotechar", '"')
         return record_pattern(
-            get("sep", ","), quote, get("escapechar"), get("doublequote", True), get("skipinitialspace", False)
+            get("sep", ","), self._quote, get("escapechar"), get("doublequote", True), get("skipinitialspace", False)
         )
 
     def _parse(

@@ -19,6 +19,7 @@ from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream
 from .base import Anchor, Cast, Learned, Piece, Reader, Records, Row
+from .columns import ALL_COLUMNS
 from .json_documents import BoundedDocuments
 from .json_records import TOO_DEEP, Found, find_records, starts_of_object_lines, starts_record
 from .json_rows import RowDecoder
@@ -60,6 +61,9 @@ class JsonLines(LineReader):
 
     def splits(self, shard: Shard) -> bool:
         return self.by_line and super().splits(shard)
+
+    def with_all_columns(self) -> Reader:
+        return replace(self, wanted=ALL_COLUMNS, documents=self.documents.with_all_columns())
 
     def cost(self, shard: Shard) -> str:
         return super().cost(shard) if self.by_line else self.documents.cost(shard)

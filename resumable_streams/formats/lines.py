@@ -15,11 +15,13 @@ from ..storage.file import File
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream, codec_by_name, is_utf8, sniff_codec
 from .base import Anchor, Piece, Reader, Records, Row
+from .seeking import Entry, Seeker, looking_back
 from .values import MisfitError
 
 CONTEXT = 64
 """How many bytes before a line are looked at to tell whether a record starts there."""
 _LINE_END = re.compile(rb"\r\n|\n|\r")
+_LOOK_BACK = 1024
 _ZEROS = bytes(32)
 ZEROED = "a stretch of the file is zero bytes"
 Offsets = npt.NDArray[np.int64]
@@ -81,6 +83,21 @@ class LineReader(TextualReader):
 
     def splits(self, shard: Shard) -> bool:
         return is_utf8(self.encoding) and not codec_by_name(shard.name)
+
+    def seeker(self, file: File) -> Seeker | None:
+        stream, head = self.open_start(file, 0)
+        seeks = stream.plain and self.reader_for(head) is self
+        return Seeker(partial(self._entry, file), end=file.size) if seeks else None
+
+    def _entry(self, file: File, first: int, last: int) -> Entry | None:
+        for start, data in looking_back(file, first, _LOOK_BACK, CONTEXT):
+            ends = [match.end() for match in _LINE_END.finditer(data, CONTEXT)]
+            for at in reversed(ends):
+                if start + at <= first and (not self.starts_record or self.starts_record(data, at)):
+                    return Entry({"offset": start + at}, stop=last + 1)
+            if not start:
+                return Entry(stop=last + 1)
+        return None
 
     def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
         start = None

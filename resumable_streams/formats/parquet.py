@@ -16,6 +16,7 @@ from .base import Anchor, Piece, Records, RowOptions
 from .parquet_footer import Footer
 from .parquet_groups import Groups, Pages, Part, Start, Wanted
 from .random_access import identify
+from .seeking import Entry, Seeker
 from .tables import TableReader
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _ROW = "\0row"
 _ROOM_FOR_A_TABLE = 4 << 20
+_WORTH_ENTERING = 1 << 20  # about what it costs to enter a file again
 
 
 class ParquetAnchor(Anchor, total=False):
@@ -53,6 +55,16 @@ class Parquet(TableReader):
             return Footer(file).rows
         except Damage as damage:
             raise file.damaged(0, str(damage)) from None
+
+    def seeker(self, file: File) -> Seeker | None:
+        identify(file, None)
+        try:
+            rows = Footer(file).rows
+        except Damage as damage:
+            raise file.damaged(0, str(damage)) from None
+        return Seeker(
+            lambda first, last: Entry(None, first, last + 1), gap=rows * _WORTH_ENTERING // file.size, end=rows
+        )
 
     def options(self) -> RowOptions:
         options: RowOptions = {}

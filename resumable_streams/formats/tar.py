@@ -3,8 +3,11 @@
 import io
 import posixpath
 import re
+import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import ClassVar, cast
 
 from ..errors import ResumableError, logger
@@ -12,11 +15,13 @@ from ..storage.file import File
 from ..storage.stream import ByteStream, sniff_codec
 from .base import Anchor, Piece, Reader, Records, Row
 from .json_types import conform
-from .tar_members import Archive, Member
+from .seeking import Entry, Seeker, looking_back
+from .tar_members import Archive, Member, headers_up_to
 from .values import MisfitError, as_guessed
 
 _KEY_AND_COLUMN = re.compile(r"((?:.*/|)[^.]+)\.([^/]*)")
 _NO_MEMBERS = ("__key__", "__url__")  # the columns that every sample has
+_LOOK_BACK, _LONGEST_HEADERS = 64 << 10, 16 << 10
 Members = list[tuple[str, io.BytesIO]]
 
 
@@ -42,18 +47,20 @@ class WebDataset(Reader):
         key = ""
         sample: list[Member] = []
         for member in archive:
-            match = _KEY_AND_COLUMN.fullmatch(member.name)
-            if not match or posixpath.basename(member.name).startswith((".", "__")):
+            if (own_key := _key_of(member.name)) is None:
                 continue
-            if match[1] != key:
+            if own_key != key:
                 fewest = min(fewest, len(sample) or fewest)
                 after: TarAnchor = {**stream.anchor(member.offset), "fewest": fewest}
                 yield self._records(stream, key, sample, after)
-                key, sample = match[1], []
+                key, sample = own_key, []
             sample.append(member)
         if not archive.has_end_blocks:
             self._check_open_end(stream, sample, fewest)
         yield self._records(stream, key, sample, None)
+
+    def seeker(self, file: File) -> Seeker | None:
+        return None if sniff_codec(file) else Seeker(partial(_entry, file), end=file.size)
 
     def _known_columns(self) -> list[str]:
         return [] if self.schema is None else list(self.schema.names)
@@ -113,3 +120,21 @@ class WebDataset(Reader):
         for member in members:  # one by one, to name the column
             self._decoded(url, key, [member])
         raise MisfitError(None, problem)
+
+
+def _key_of(name: str) -> str | None:
+    """None for a member that belongs to no sample."""
+    match = _KEY_AND_COLUMN.fullmatch(name)
+    return match[1] if match and not posixpath.basename(name).startswith((".", "__")) else None
+
+
+def _entry(file: File, first: int, last: int) -> Entry | None:
+    """Only the member before it tells whether a member is the first of its sample."""
+    first -= first % tarfile.BLOCKSIZE
+    for start, data in looking_back(file, first, _LOOK_BACK, _LONGEST_HEADERS):
+        members = [each for each in headers_up_to(data, first - start) if each.isreg() and _key_of(each.name)]
+        if starts := [each.offset for before, each in pairwise(members) if _key_of(before.name) != _key_of(each.name)]:
+            return Entry({"offset": start + starts[-1]})
+        if not start:
+            return Entry()
+    return None

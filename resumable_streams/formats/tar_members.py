@@ -1,7 +1,9 @@
 """The members of a tar archive, and the checks of its end that `tarfile` does not make."""
 
+import io
 import tarfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, NamedTuple, cast
 
 from ..storage.stream import ByteStream
@@ -81,3 +83,22 @@ class Archive:
         if zeros >= _END_BLOCKS + record:
             problem = f"the tar file ends in {zeros:,} zeros, more than a writer pads it with; its tail may be zeroed"
             raise stream.file.damaged(start, problem)
+
+
+def headers_up_to(data: bytes, offset: int) -> list[tarfile.TarInfo]:
+    """The members of a stretch of an archive that lead, header by header, to the byte `offset` of that stretch.
+
+    The first is left out: its long name may be in a header before the stretch. `data` begins at a block.
+    """
+    source, at = io.BytesIO(data), 0
+    while at < offset:
+        members: list[tarfile.TarInfo] = []
+        source.seek(at)
+        with suppress(tarfile.TarError, ValueError):  # this is no header, or the next one is past the stretch
+            archive = tarfile.TarFile(fileobj=source)
+            while member := archive.next():
+                members.append(member)
+                if archive.offset > offset:
+                    return members[1:]
+        at = members[-1].offset_data if members else at + _BLOCK  # a member's content can look like headers
+    return []

@@ -1,7 +1,9 @@
 """Map-style data as a source."""
 
+from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import datasets
 import numpy as np
@@ -11,8 +13,10 @@ import torch
 from ..core.description import Glimpse
 from ..core.randomness import key_of
 from ..sources.indexed import Indexed
+from .known_columns import features_summary
 
 _SAMPLES = 8
+_MOST_CHOICES = 20_000
 _LONGEST = 64  # characters or list items of a value that count
 
 
@@ -63,3 +67,23 @@ def _head(value: object) -> object:
 
 def _hash(values: object) -> str:
     return f"{key_of(str(values)):016x}"
+
+
+def as_trainer_had_it(source: Indexed, features: str | None) -> Indexed | None:
+    """`source`, described without the columns that Trainer removed. None if no choice of them gives `features`."""
+    if not (isinstance(source.dataset, datasets.Dataset) and features):
+        return None
+    own = source.dataset.features
+    # A summary spells out its first columns only, so the later ones are found by trying.
+    spelt, choices = features.partition("... (")[0], deque([cast(list[str], [])])
+    for _ in range(_MOST_CHOICES):
+        if not choices:
+            break
+        names = choices.popleft()
+        summary = features_summary(datasets.Features({name: own[name] for name in names})) or ""
+        if summary == features:
+            return replace(source, glimpse=_glimpse_of(source.dataset.remove_columns(list(own.keys() - names))))
+        if summary.startswith(spelt) or spelt.startswith(summary):
+            later = list(own)[list(own).index(names[-1]) + 1 :] if names else own
+            choices.extend([*names, name] for name in later)
+    return None

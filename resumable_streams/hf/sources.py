@@ -43,6 +43,10 @@ def builder_of(leaf: Any) -> Any:
     return getattr(generator_of(leaf), "__self__", None)
 
 
+def features_of(leaf: Any) -> Any:
+    return getattr(getattr(builder_of(leaf), "info", None), "features", None)
+
+
 def _format_of(leaf: Any) -> str:
     """By the class that defines the generator: a Hub dataset's builder is a subclass with a name of its own."""
     function = generator_of(leaf)
@@ -56,7 +60,7 @@ def reads_files(leaf: Any) -> bool:
 
 def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) -> Files:
     builder = builder_of(leaf)
-    features = getattr(getattr(builder, "info", None), "features", None)
+    features = features_of(leaf)
     recipes = _per_shard(leaf)
     store = Store(retry=reading.retry, limits=reading.limits)
 
@@ -98,7 +102,7 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) 
 
 
 def known_columns_of(leaf: Any, reader: Reader) -> KnownColumns:
-    features = getattr(getattr(builder_of(leaf), "info", None), "features", None)
+    features = features_of(leaf)
     known = features if features and (reader.schema or isinstance(reader, WebDataset)) else {}
     return KnownColumns(
         reader.schema, {name: [feature] for name, feature in known.items()}, as_stored=bool(reader.schema)

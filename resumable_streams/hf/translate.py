@@ -13,6 +13,7 @@ from datasets import iterable_dataset as hf
 from ..core.node import Node
 from ..errors import ResumableError, warn
 from ..formats.columns import ALL_COLUMNS, Columns
+from ..sources.files import Files
 from ..sources.stateful import is_stateful, stateful_source
 from ..stages import select
 from ..stages.concat import Concat
@@ -30,7 +31,7 @@ from .formatting import Formatting
 from .known_columns import KnownColumns, combined
 from .map_style import indexed, is_map_style
 from .regroup import regroup
-from .sources import Reading, Shuffling, children_of, known_columns_of, opaque, source_of
+from .sources import Reading, Shuffling, children_of, features_of, known_columns_of, opaque, source_of
 from .table_maps import TableFilter, TableMap, TensorBatch
 from .tables import refuse_other_types
 from .value_errors import keeping_misfits, raise_misfits
@@ -53,6 +54,8 @@ class _Above(NamedTuple):
 
     shuffling: Shuffling = None
     wanted: Columns = ALL_COLUMNS
+    features: Any = None
+    """Those that are put on the node's rows as they are, as by `cast_column`."""
 
 
 class _Part(NamedTuple):
@@ -65,7 +68,7 @@ def translate(dataset: Any, reading: Reading) -> Translation:
         versions.check_version()
         try:
             split, epoch = dataset._distributed, torch.as_tensor(dataset._epoch)
-            root = _Translator(reading).whole(dataset)
+            root = _Translator(reading, dataset._token_per_repo_id).whole(dataset)
         except (AttributeError, KeyError) as error:
             raise versions.unexpected(f"a part is missing ({error})") from error
         place = (split.rank, split.world_size) if split else (None, None)
@@ -87,13 +90,13 @@ def translate(dataset: Any, reading: Reading) -> Translation:
 
 
 class _Translator:
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
+    def __init__(self, reading: Reading, tokens: Any) -> None:
+        self.reading, self.tokens = reading, tokens
 
     def whole(self, dataset: Any) -> Node:
         """Adds the step that `IterableDataset.__iter__` puts on top of the tree."""
         top, formatting, features = dataset._ex_iterable, dataset._formatting, dataset.features
-        part, tokens = self.part(top, _Above()), dataset._token_per_repo_id
+        part, tokens = self.part(top, _Above(features=features)), self.tokens
         if formatting and (top.iter_arrow or formatting.is_table):
             step = Formatting(features, formatting.format_type, tokens, True, part.columns, ALL_COLUMNS, True, True)
             return self._with_step(part.node, step)
@@ -111,17 +114,22 @@ class _Translator:
         ]
         if above.shuffling == "unseeded" or any(seed_of(generator) is None for generator in generators):
             raise ResumableError(f"{name} can only be replayed, which an unseeded shuffle or mix prevents. Pass seed=.")
-        return _Part(opaque(node, self.reading))
+        return self._source(opaque(node, self.reading), node, above.features, KnownColumns())
 
     def _leaf(self, node: Any, above: _Above) -> _Part:
         source = source_of(node, self.reading, above.shuffling, above.wanted)
-        return _Part(source, known_columns_of(node, source.reader))
+        features = datasets.Features({**(features_of(node) or {}), **(above.features or {})})
+        return self._source(source, node, features, known_columns_of(node, source.reader))
+
+    def _source(self, source: Files, node: Any, features: Any, columns: KnownColumns) -> _Part:
+        step = Formatting(features, None, self.tokens, bool(node.iter_arrow), columns, ALL_COLUMNS, not node.is_typed)
+        return _Part(replace(source, decoding=step), columns)
 
     def _pass(self, node: Any, above: _Above) -> _Part:
         return self.part(node.ex_iterable, above)
 
     def _formatted(self, node: Any, above: _Above) -> _Part:
-        part = self._pass(node, above)
+        part = self._pass(node, above._replace(features=node.features or above.features))
         return self._format(
             part, node.ex_iterable, node.features, node.formatting, node.token_per_repo_id, above.wanted
         )
@@ -148,7 +156,7 @@ class _Translator:
         return _Part(self._convert(parent, transform, columns=f"select {names}"), columns.selected(names))
 
     def _map(self, node: Any, above: _Above) -> _Part:
-        parent, columns = self._pass(node, above._replace(wanted=column_changes.wanted_by_map(node, above.wanted)))
+        parent, columns = self._pass(node, _Above(above.shuffling, column_changes.wanted_by_map(node, above.wanted)))
         filters, formatting = hasattr(node, "mask_function"), node.formatting
         function = (node.mask_function or bool) if filters else node.function
         if getattr(node, "is_batch_accumulate_arrow_table_function", False):
@@ -204,7 +212,7 @@ class _Translator:
         return _Part(Repeat(parents=(parent,), times=node.num_times), columns)
 
     def _several(self, children: Sequence[Any], above: _Above) -> tuple[tuple[Node, ...], KnownColumns]:
-        parts = [self.part(child, above) for child in children]
+        parts = [self.part(child, above._replace(features=None)) for child in children]
         return tuple(part.node for part in parts), combined([part.columns for part in parts])
 
     def _mix(self, node: Any, above: _Above) -> _Part:

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import ClassVar, TypedDict, cast
 
-from ..core.block import Block, resume
+from ..core.block import Block, Row, resume
 from ..core.cursor import Cursor
 from ..core.description import Settings
 from ..core.inheritance import unpacked
@@ -67,6 +67,8 @@ class Files(Node):
     """How many files a lane has open at a time."""
     window: int = 0
     """The rows in a window of the shuffle above, which a resume fetches at once. It changes no row."""
+    decoding: Callable[[list[Row]], list[Row]] | None = field(default=None, repr=False)
+    """For `fetch`: turns the reader's whole rows into those of `datasets`. In a plan, a stage above does that."""
 
     @property
     def found(self) -> FilesResolved:

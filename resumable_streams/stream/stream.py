@@ -1,6 +1,6 @@
 """The stages that can be added to a stream. Those that `datasets` has too take the same arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NoReturn
@@ -11,6 +11,9 @@ import numpy as np
 from ..core.block import Row
 from ..core.node import Node
 from ..errors import ResumableError
+from ..fetch.checkpoints import Given
+from ..fetch.documents import Document, documents_of
+from ..fetch.origins import fetch
 from ..formats.columns import Columns
 from ..hf import column_changes
 from ..hf.formatting import formatted, tensor_format
@@ -225,6 +228,40 @@ class ResumableStream(StatefulStream):
         )
         stage = pack(self._unformatted, packing, strategy, window)
         return self._then(stage, self.row_type.with_features(features_of(packing)))
+
+    def fetch(self, origins: object, *, source: str | None = None) -> Any:
+        """The whole source rows behind `origins`, in their shape: a row for an origin, and a list for a list.
+
+        Args:
+            origins: What `origin_column` holds for a row or a batch, or any lists of that.
+            source: The name of a source of the mix, where several could have an origin.
+        """
+        started = self.run.reading.snapshot() if self.run.reading else self.run.loaded
+        return fetch((started.plan if started else self.run.plan).root, origins, source)
+
+    def documents(
+        self,
+        checkpoint: object,
+        *,
+        step: int,
+        global_batch: int | Mapping[int, int] | None = None,
+        saved_step: int | None = None,
+        drop_last: bool | None = None,
+        seed: int | None = None,
+        allow: Collection[str] = (),
+    ) -> list[Document]:
+        """The source rows that all ranks had in an optimizer step after `checkpoint`. See docs/spikes.md.
+
+        Args:
+            checkpoint: A folder of Trainer, Accelerate or `loader.save`; a state; or None for the start of the epoch.
+            step: Counted from 1, as in Trainer's log. Step 101 is the first after `checkpoint-100`.
+            global_batch: The rows of a step, if the checkpoint lacks them. For a ramp, a dict by the job's rows.
+            saved_step: The last step before the checkpoint, if it lacks that.
+            drop_last: Whether the run left out an epoch's short last batch. An error asks for it where it matters.
+            seed: Without a checkpoint, the seed of a run of Trainer.
+            allow: What the run passed, if it resumed from this checkpoint with a change.
+        """
+        return documents_of(self.run, checkpoint, step, Given(global_batch, saved_step, drop_last, seed, allow))
 
     @property
     def _unformatted(self) -> Node:

@@ -26,6 +26,12 @@ def make_rows(count, start=0):
     return [{"id": i, "text": f"row {i} " + 'é, "x" ' * (i % 5) + "end"} for i in range(start, start + count)]
 
 
+def large_rows(count, start=0):
+    """Rows of 20 KB, which compression only halves."""
+    rng = random.Random(start)
+    return [{"id": i, "text": rng.randbytes(10_000).hex()} for i in range(start, start + count)]
+
+
 @cache
 def _library_text():
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
