@@ -6,7 +6,7 @@ EVERY_DATASETS = 4.0 4.1 4.2 4.3 4.4 4.5 4.6 4.7 4.8 5.1 5.2
 VERSION_TESTS = tests/hf tests/compat tests/test_fixtures.py
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint test-oldest test-versions test-heavy bench
+.PHONY: demo test lint test-oldest test-versions test-heavy test-nodes bench
 
 demo: .venv/base  ## make demo ARGS="--dataset NAME_OR_FILES"
 	.venv/bin/python examples/demo.py $(ARGS)
@@ -31,6 +31,9 @@ test-versions: .venv-versions/base  ## the last patch of each minor release of d
 test-heavy: .venv/heavy
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pytest -q -m heavy $(ARGS)
 
+test-nodes: .venv/test  ## needs root and iproute2
+	.venv/bin/python -m pytest -q -rsP -m nodes tests/test_nodes.py $(ARGS)
+
 bench: .venv-bench/peers  ## make bench ARGS="resume field"
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
@@ -46,8 +49,9 @@ bench: .venv-bench/peers  ## make bench ARGS="resume field"
 	.venv/bin/hf download openai-community/gpt2 tokenizer.json || echo "No gpt2 tokenizer: the TRL tests will be skipped."
 	touch $@
 
-.venv/heavy: .venv/test
+.venv/heavy: .venv/test tests/integrations/torchtitan-no-deps.txt
 	DS_ACCELERATOR=cpu .venv/bin/python $(PIP) --editable ".[test-heavy]"
+	.venv/bin/python $(PIP) --no-deps -r tests/integrations/torchtitan-no-deps.txt
 	touch $@
 
 .venv-oldest/test: .venv-oldest/base

@@ -9,8 +9,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-NEEDS = {"trainer": "transformers", "accelerate": "accelerate"}
-HEAVY = {"lightning", "trl"}
+NEEDS = {"trainer": "transformers", "accelerate": "accelerate", "torchtitan": "tests.support.titan"}
+HEAVY = {"lightning", "torchtitan", "trl"}
 
 
 @pytest.mark.parametrize(
