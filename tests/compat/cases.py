@@ -3,6 +3,7 @@
 import hashlib
 import random
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,9 +32,15 @@ class Case(NamedTuple):
     """The oldest `datasets` that can build the pipeline, and infers the same features."""
 
 
+@cache
+def loaded(*paths):
+    """`load_dataset` takes longer than most cases."""
+    return load(list(paths))
+
+
 def files(pattern, keep=slice(None)):
     paths = sorted(CORPUS.glob(pattern))
-    return load(paths[keep] if isinstance(keep, slice) else [paths[index] for index in keep])
+    return loaded(*(paths[keep] if isinstance(keep, slice) else [paths[index] for index in keep]))
 
 
 def plain(keep=slice(None)):
@@ -172,6 +179,181 @@ STREAMS = {
     "one file, rank 1": Case(lambda: rs.resumable(split_dataset_by_node(files("gzip/*"), 1, 2)), stop=4),
     "map-style": Case(lambda: rs.resumable([{"id": i} for i in range(60)], lanes=3).shuffle(seed=1).map(noisy)),
 }
+
+
+def by_words(texts):
+    """A token for each word, and the row's id for the word that is its id."""
+    return [[int(word) if word.isdigit() else len(word) for word in text.split()] for text in texts]
+
+
+def tokenized(pattern, **options):
+    return rs.resumable(files(pattern), **options).shuffle(seed=5, buffer_size=8).tokenize(by_words)
+
+
+def named_mix(weights, by="rows", **options):
+    patterns = {"plain": "plain/*", "other": "other/*", "third": "third/*"}
+    names = weights.names if isinstance(weights, rs.Schedule) else weights
+    return rs.mix({name: tokenized(patterns[name]) for name in names}, weights, by=by, **options)
+
+
+def schedule(scale, ramp=False):
+    first, last = {"plain": 3, "other": 1}, {"plain": 1, "other": 1, "third": 2}
+    return rs.Schedule({0: first, scale: {"plain": 1, "other": 3}, 3 * scale: last}, ramp=ramp)
+
+
+MASKS = {"labels": -100, "weight": 0.0}
+
+
+def with_masks(row):
+    ids = row["input_ids"].tolist()
+    return {"labels": [-100, *ids[1:]], "weight": [row["id"] % 4 / 4] * len(ids)}
+
+
+def best_fit(stream, length=16, **options):
+    return stream.pack(length, strategy="best_fit", window=4, eos_token_id=0, **options)
+
+
+def is_kept(row):
+    return row["id"] % 3 > 0
+
+
+def twice(batch):
+    return {name: [value for value in values for _ in range(2)] for name, values in batch.items()}
+
+
+class Counter:
+    """An iterable whose state has a value of each kind that a state can hold. Its rows show what came back."""
+
+    def __init__(self, ids):
+        self.ids, self.next, self.epoch = ids, 0, 0
+        self.kinds = {1: (0.5, None), "set": {2}, "bytes": b"\xff", "numpy": [np.arange(2), np.int8(3)]}
+        self.kinds["tensor"] = torch.ones(2)
+
+    def __iter__(self):
+        while self.next < len(self.ids):
+            self.next += 1
+            kinds = [type(value).__name__ for value in (*self.kinds, *self.kinds.values(), *self.kinds["numpy"])]
+            yield {"id": self.ids[self.next - 1], "noise": random.randrange(1000), "of": f"{self.epoch} {kinds}"}
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def state_dict(self):
+        return {"next": self.next, "kinds": self.kinds}
+
+    def load_state_dict(self, state):
+        self.next, self.kinds = state["next"], state["kinds"]
+
+
+class ShardedCounter(Counter):
+    num_shards = 4
+
+    def shard(self, num_shards, index):
+        return Counter(self.ids[index::num_shards])
+
+
+def sharded(lanes):
+    return rs.resumable(ShardedCounter(range(60)), lanes=lanes).shuffle(seed=5, buffer_size=4)
+
+
+def in_lanes(lanes, keep=slice(None)):
+    return rs.resumable(batched(shuffled(plain(keep))), lanes=lanes)
+
+
+def items(lanes):
+    return rs.resumable([{"id": i} for i in range(60)], lanes=lanes).shuffle(seed=1)
+
+
+def two_sources(**options):
+    return named_mix({"plain": 1, "third": 1}, max_epochs=2, **options)
+
+
+def three_sources(**options):
+    return named_mix({"plain": 1, "other": 2, "third": 1}, max_epochs=2, **options)
+
+
+# Since format version 2.
+STREAMS |= {
+    "tokenize": Case(lambda: tokenized("plain/*", lanes=2)),
+    "mix by rows": Case(lambda: named_mix(schedule(20), max_epochs={"third": 2}, lanes=2), stop=25),
+    "mix by tokens on a ramp": Case(lambda: named_mix(schedule(150, ramp=True), "tokens", lanes=3), stop=30),
+    "mix after a source has left": Case(lambda: two_sources(by="tokens", lanes=2), stop=70),
+    "best fit": Case(lambda: best_fit(tokenized("plain/*", lanes=2), 8, labels=True, position_ids=True)),
+    "best fit of a mix, with columns": Case(
+        lambda: best_fit(three_sources(by="tokens", lanes=2).map(with_masks), columns=MASKS, segment_ids=True)
+    ),
+    "pack with columns": Case(
+        lambda: tokenized("plain/*").map(with_masks).pack(9, columns=MASKS, overflow="truncate", pad_token_id=1)
+    ),
+    "more lanes": changed(in_lanes, 2, 5, "lanes"),
+    "fewer lanes, inside a packed document": changed(
+        lambda lanes: tokenized("plain/*", lanes=lanes).pack(7), 4, 1, "lanes"
+    ),
+    "more lanes on a shared file": changed(lambda lanes: rs.resumable(files("gzip/*"), lanes=lanes), 1, 3, "lanes"),
+    "more lanes on map-style data": changed(items, 2, 3, "lanes"),
+    "more lanes under a take": changed(
+        lambda lanes: rs.resumable(shuffled(plain()).take(40), lanes=lanes), 2, 3, "lanes"
+    ),
+    "filter added": changed(
+        lambda edit: rs.resumable(edit(shuffled(plain())), lanes=2), batched, lambda ds: ds.filter(is_kept), "pipeline"
+    ),
+    "longer rows of best fit": changed(
+        lambda length: best_fit(three_sources(by="tokens", lanes=2), length), 16, 24, "pipeline"
+    ),
+    "source left a named mix": changed(lambda make: make(lanes=2), three_sources, two_sources, "files"),
+    "weights of a named mix": changed(
+        lambda weights: named_mix(weights, "tokens", lanes=2),
+        {"plain": 1, "third": 3},
+        {"plain": 3, "third": 1},
+        "weights",
+        stop=30,
+    ),
+    "own iterable": Case(lambda: rs.resumable(Counter(range(40)))),
+    "own iterable in shards": Case(lambda: sharded(2)),
+    "more lanes on an own iterable": changed(sharded, 2, 3, "lanes"),
+    "more lanes after skipped rows": changed(
+        lambda lanes: skipping(shuffled(files("dirty/*.csv")), lanes), 1, 2, "lanes", stop=25
+    ),
+    "gzip window": Case(lambda: rs.resumable(files("windows/*.gz")), stop=700),
+    "zstd checkpoint": Case(lambda: rs.resumable(files("windows/*.zst")), stop=700),
+}
+WITH_WINDOWS = ("gzip window", "zstd checkpoint")
+
+
+class Change(NamedTuple):
+    """A state that is loaded into another stream, which depends on what its ledger says."""
+
+    saved: Case
+    make: Callable
+    allow: tuple[str, ...]
+
+
+CHANGES = {
+    "lanes": Change(Case(lambda: in_lanes(2), stop=23), lambda: in_lanes(3), ("lanes",)),
+    "files": Change(Case(lambda: in_lanes(2, [0, 1, 2]), stop=23), lambda: in_lanes(2, [0, 2, 3]), ("files",)),
+    "a filter removed": Change(
+        Case(lambda: rs.resumable(shuffled(plain()).filter(is_kept), lanes=2)), lambda: in_lanes(2), ("pipeline",)
+    ),
+    "a partly used batch": Change(
+        Case(lambda: rs.resumable(shuffled(files("other/*")).map(twice, batched=True, batch_size=5))),
+        lambda: rs.resumable(files("other/*")),
+        ("pipeline",),
+    ),
+    "best fit removed from a mix": Change(
+        Case(lambda: best_fit(three_sources(by="tokens", lanes=2), 12), stop=45),
+        lambda: three_sources(by="tokens", lanes=3),
+        ("pipeline", "lanes"),
+    ),
+    "a second change": Change(STREAMS["more lanes"], lambda: rs.resumable(plain()), ("pipeline", "lanes")),
+    "a source returns": Change(STREAMS["source left a named mix"], lambda: three_sources(lanes=2), ("files",)),
+    "map-style data": Change(Case(lambda: items(2)), lambda: items(3), ("lanes",)),
+    "an own iterable": Change(STREAMS["own iterable in shards"], lambda: sharded(1), ("lanes",)),
+}
+
+
+def loader_with_windows(workers=0):
+    stream = rs.resumable(files("windows/*").select_columns("id"), lanes=2)
+    return rs.ResumableLoader(stream, batch_size=20, num_workers=workers, collate_fn=list)
 
 
 def for_loaders():

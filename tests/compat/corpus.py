@@ -2,10 +2,13 @@
 
 import io
 import json
+import random
 import zipfile
+import zlib
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import zstandard
 
 from tests.support.data import compress, encode, make_rows, write_shards
 
@@ -68,3 +71,20 @@ def write_corpus(root):
     write("dirty/part-000.tar", encode(make_rows(8), "tar"))
     write("dirty/part-001.tar", encode(make_rows(8, 8), "tar")[: 8 * 4 * 512])
     write("dirty/part-002.tar", encode(make_rows(8, 16), "tar"))
+
+
+def write_files_with_windows(root):
+    """One gzip member and one zstd frame, each in blocks of 40 rows, so that there are many places to restart."""
+    rng = random.Random(0)
+    words = [rng.randbytes(16).hex() for _ in range(100)]
+    rows = [{"id": 1000 + i, "text": " ".join(rng.choices(words, k=16))} for i in range(1600)]
+    blocks = [encode(rows[at : at + 40], "jsonl") for at in range(0, len(rows), 40)]
+    small_window = zstandard.ZstdCompressionParameters.from_level(3, window_log=17, write_checksum=True)
+    zstd = zstandard.ZstdCompressor(compression_params=small_window).compressobj()
+    (root / "windows").mkdir()
+    for name, packer, end_of_block, own in (
+        ("part-000.jsonl.gz", zlib.compressobj(wbits=31), zlib.Z_BLOCK, blocks[:20]),
+        ("part-001.jsonl.zst", zstd, zstandard.COMPRESSOBJ_FLUSH_BLOCK, blocks[20:]),
+    ):
+        data = b"".join(packer.compress(block) + packer.flush(end_of_block) for block in own)
+        (root / "windows" / name).write_bytes(data + packer.flush())

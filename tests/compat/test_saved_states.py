@@ -9,13 +9,15 @@ import pytest
 from packaging.version import Version
 
 import resumable_streams as rs
+from resumable_streams.state.schema import VERSION
 from tests.compat import cases
 from tests.compat.cases import MOST_ROWS, outline
-from tests.support.data import flat, through_json
-from tests.support.marks import has_empty_shares, ranks_end_apart, skips_over_1_percent
+from tests.support.data import flat, ids, through_json
+from tests.support.marks import has_empty_shares, ranks_end_apart, shares_files, skips_over_1_percent
 
-RELEASED = ["v1"]
-pytestmark = pytest.mark.parametrize("version", RELEASED)
+RELEASED = ["v1", "v2"]
+each_version = pytest.mark.parametrize("version", RELEASED)
+since_version_2 = pytest.mark.parametrize("version", RELEASED[1:])
 
 
 def fixture_path(version, name):
@@ -26,11 +28,25 @@ def fixture(version, name):
     return json.loads(fixture_path(version, name).read_text())
 
 
-@pytest.mark.parametrize("name", cases.STREAMS)
+def saved_cases(file):
+    """Each version has the cases that existed when it was released."""
+    versions = [version for version in RELEASED if fixture_path(version, file).exists()]
+    return [(version, name) for version in versions for name in fixture(version, file)]
+
+
+def test_each_case_and_the_present_format_have_fixtures():
+    assert {name for _, name in saved_cases("streams.json")} == set(cases.STREAMS)
+    assert {name for _, name in saved_cases("changes.json")} == set(cases.CHANGES)
+    assert [f"v{number}" for number in range(1, VERSION + 1)] == RELEASED
+
+
+@pytest.mark.parametrize(("version", "name"), saved_cases("streams.json"))
 @skips_over_1_percent
 @has_empty_shares
+@shares_files
 @ranks_end_apart
 @pytest.mark.filterwarnings("ignore:.* those may repeat", "ignore:take.* counts along the global order")
+@pytest.mark.filterwarnings("ignore:.* taken for row labels")
 def test_a_stream(version, name):
     case, saved = cases.STREAMS[name], fixture(version, "streams.json")[name]
     if Version(datasets.__version__) < Version(case.since):
@@ -53,6 +69,35 @@ def test_a_stream(version, name):
     assert outline(rows) == saved["rows"]
 
 
+@pytest.mark.parametrize(("version", "name"), saved_cases("changes.json"))
+def test_a_load_with_a_change_gives_the_unread_rows(version, name):
+    """Their order is the loading release's to choose."""
+    change, saved = cases.CHANGES[name], fixture(version, "changes.json")[name]
+    stream = change.make()
+    stream.load_state_dict(saved["state"], allow=change.allow)
+    assert sorted(ids(stream)) == saved["ids"]
+
+
+@since_version_2
+def test_a_folder_with_window_files(version, tmp_path, monkeypatch):
+    folder, batches = fixture_path(version, "windows"), fixture(version, "windows/batches.json")
+    bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("data_windows"))
+    shutil.copytree(cases.CORPUS / "windows", tmp_path / "windows")
+    monkeypatch.setattr(cases, "CORPUS", tmp_path)
+    with cases.loader_with_windows() as loader:
+        with pytest.warns(rs.ResumableWarning, match="Windows of open gzip or zstd files are missing"):
+            loader.load(bare)
+        assert outline(list(loader)) == batches
+
+    with cases.loader_with_windows() as loader:
+        for path in (tmp_path / "windows").iterdir():  # now only the windows lead to the rows
+            data = path.read_bytes()
+            path.write_bytes(data[:1000] + bytes(4000) + data[5000:])
+        loader.load(folder)
+        assert outline(list(loader)) == batches
+
+
+@each_version
 @pytest.mark.parametrize("workers", [0, 3])
 def test_a_folder_of_our_loader(version, workers):
     with cases.our_loader(workers) as loader:
@@ -60,6 +105,7 @@ def test_a_folder_of_our_loader(version, workers):
         assert outline(list(loader)) == fixture(version, "loader/batches.json")
 
 
+@each_version
 def test_torchdatas_loader_with_workers(version):
     saved, loader = fixture(version, "torchdata.json"), cases.torchdata_loader()
     loader.load_state_dict(saved["state"])
@@ -72,6 +118,7 @@ def test_torchdatas_loader_with_workers(version):
     assert sorted(flat(loader), key=str) == sorted(stream, key=str)
 
 
+@pytest.mark.parametrize("version", ["v1", *(pytest.param(each, marks=pytest.mark.heavy) for each in RELEASED[1:])])
 def test_a_trainer_checkpoint(version, tmp_path):
     pytest.importorskip("transformers")
     from tests.support.training import finished, rows_by_step, shuffled, train

@@ -3,16 +3,20 @@
 import json
 import shutil
 import tempfile
+from contextlib import ExitStack, nullcontext
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 from resumable_streams.state.schema import VERSION
+from resumable_streams.storage import chunks, gzip, zstd
 from tests.compat import cases
 from tests.compat.cases import MOST_ROWS, outline
+from tests.support.data import ids
 from tests.support.training import finished, rows_by_step, shuffled, train
 
 
-def saved_stream(case):
+def run_to_its_stop(case):
     stream = case.make()
     if case.before:
         first = case.before()
@@ -20,9 +24,32 @@ def saved_stream(case):
         stream.load_state_dict(first.state_dict(), allow=case.allow)
     rows = iter(stream)
     list(islice(rows, case.later if case.before else case.stop))
-    saved = {"state": stream.state_dict(), "rows": outline(list(islice(rows, MOST_ROWS)))}
+    return stream, rows
+
+
+def close_restarts():
+    """Checkpoints in small gzip and zstd files. Only the saving side needs this."""
+    patches = ExitStack()
+    patches.enter_context(patch.object(chunks, "CHUNK", 1 << 12))
+    patches.enter_context(patch.object(gzip, "CHECKPOINT_EVERY", 1 << 12))
+    patches.enter_context(patch.multiple(zstd, CHECKPOINT_EVERY=1 << 13, SMALL_FILE=0))
+    return patches
+
+
+def saved_stream(name, case):
+    with close_restarts() if name in cases.WITH_WINDOWS else nullcontext():
+        stream, rows = run_to_its_stop(case)
+        saved = {"state": stream.state_dict(), "rows": outline(list(islice(rows, MOST_ROWS)))}
+    assert name not in cases.WITH_WINDOWS or saved["state"].get("windows"), f"{name} has no window"
     stream.set_epoch(1)
     return saved | {"next epoch": outline(list(islice(stream, 30)))}
+
+
+def saved_change(change):
+    first, _rows = run_to_its_stop(change.saved)
+    state, stream = first.state_dict(), change.make()
+    stream.load_state_dict(state, allow=change.allow)
+    return {"state": state, "ids": sorted(ids(stream))}
 
 
 def write_json(path, value):
@@ -34,12 +61,18 @@ def main():
     target.mkdir()
     # A state records where its files were, so they are read from a copy under a neutral path.
     cases.CORPUS = Path(shutil.copytree(cases.CORPUS, Path(tempfile.gettempdir(), "corpus"), dirs_exist_ok=True))
-    write_json(target / "streams.json", {name: saved_stream(case) for name, case in cases.STREAMS.items()})
+    write_json(target / "streams.json", {name: saved_stream(name, case) for name, case in cases.STREAMS.items()})
+    write_json(target / "changes.json", {name: saved_change(change) for name, change in cases.CHANGES.items()})
 
     with cases.our_loader(workers=2) as loader:
         list(islice(loader, 7))
         loader.save(target / "loader", extra={"step": 7})
         write_json(target / "loader" / "batches.json", outline(list(loader)))
+
+    with close_restarts(), cases.loader_with_windows() as loader:
+        list(islice(loader, 70))
+        loader.save(target / "windows")
+        write_json(target / "windows" / "batches.json", outline(list(loader)))
 
     loader = cases.torchdata_loader()
     batches = iter(loader)
