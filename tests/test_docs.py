@@ -9,7 +9,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-NEEDS = {"trainer": "transformers", "accelerate": "accelerate", "torchtitan": "tests.support.titan"}
+NEEDS = {
+    "README": "transformers",
+    "trainer": "transformers",
+    "accelerate": "accelerate",
+    "torchtitan": "tests.support.titan",
+}
 HEAVY = {"lightning", "torchtitan", "trl"}
 
 
