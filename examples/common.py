@@ -17,7 +17,9 @@ def parse_arguments(description):
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--save-every", type=int, default=10)
     parser.add_argument("--global-batch", type=int, default=12)
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.accumulation = rs.accumulation_steps(options.global_batch, 2, int(os.environ.get("WORLD_SIZE", 1)))
+    return options
 
 
 def make_stream(files):

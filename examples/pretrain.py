@@ -50,9 +50,8 @@ def training_data(options, tokenizer):
 
 
 def held_out(options, tokenizer):
-    """A list, which Trainer divides among the ranks. So each rank reads all of it."""
-    stream = rs.resumable(read(options.data / "web"), rank=0, world_size=1).take(HELD_OUT)
-    return list(packed(stream.tokenize(tokenizer), tokenizer, CONTEXT[options.phase]))
+    stream = rs.resumable(read(options.data / "web")).take(HELD_OUT)
+    return packed(stream.tokenize(tokenizer), tokenizer, CONTEXT[options.phase])
 
 
 def main():

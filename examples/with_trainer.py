@@ -1,12 +1,9 @@
 """torchrun --nproc-per-node 2 examples/with_trainer.py 'data/*.jsonl' out"""
 
-import os
-
 import torch
 from common import Bigrams, make_stream, parse_arguments
 from transformers import TrainingArguments
 
-import resumable_streams as rs
 from resumable_streams.trainer import ResumableTrainer
 
 if __name__ == "__main__":
@@ -17,9 +14,7 @@ if __name__ == "__main__":
         save_steps=options.save_every,
         logging_steps=options.save_every,
         per_device_train_batch_size=2,
-        gradient_accumulation_steps=rs.accumulation_steps(
-            options.global_batch, 2, int(os.environ.get("WORLD_SIZE", 1))
-        ),
+        gradient_accumulation_steps=options.accumulation,
         dataloader_num_workers=1,
         use_cpu=not torch.cuda.is_available(),
         report_to=[],

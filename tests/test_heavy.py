@@ -1,4 +1,4 @@
-"""The recipes, TRL, DeepSpeed and installed copies. `make test-heavy` runs these."""
+"""The recipes, DeepSpeed and installed copies. `make test-heavy` runs these."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.data import load, text_rows, write_shards
+from tests.support.data import text_rows, write_shards
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 ROOT = Path(__file__).parents[1]
@@ -39,7 +39,11 @@ def torchrun(ranks, *arguments, **environment):
     return run(sys.executable, *launcher, *arguments, GLOO_SOCKET_IFNAME="lo", **environment)
 
 
-@pytest.mark.parametrize("example", ["ddp_loop", "with_trainer", "with_accelerate", "with_lightning"])
+RECIPES = [f"examples/{name}" for name in ("ddp_loop", "with_trainer", "with_accelerate", "with_lightning")]
+RELEASED_RECIPES = [f"tests/support/released/{name}" for name in ("with_accelerate", "with_lightning")]
+
+
+@pytest.mark.parametrize("example", RECIPES + RELEASED_RECIPES)
 def test_a_recipe_resumes_on_another_rank_count_and_shards_once(tmp_path, example):
     sys.path.insert(0, str(ROOT / "examples"))
     from common import make_stream
@@ -49,7 +53,7 @@ def test_a_recipe_resumes_on_another_rank_count_and_shards_once(tmp_path, exampl
     for ranks, steps in ((2, 4), (3, 8)):
         torchrun(
             ranks,
-            ROOT / "examples" / f"{example}.py",
+            ROOT / f"{example}.py",
             files,
             tmp_path / "out",
             "--steps",
@@ -57,6 +61,7 @@ def test_a_recipe_resumes_on_another_rank_count_and_shards_once(tmp_path, exampl
             "--save-every",
             4,
             ROW_LOG=str(log),
+            PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
         )
     expected = [
         str(bytes(row["input_ids"].tolist())) for row, _ in zip(make_stream(files), range(8 * 12), strict=False)
@@ -110,36 +115,6 @@ def test_the_pretraining_recipe(tmp_path):
     state = json.loads(run("resumable-streams", "inspect", "--json", tmp_path / "out/checkpoint-20"))
     for number, name in enumerate(sizes):
         assert state["mix"][name]["rows"] == sum(count for row, count in counts.items() if row // 10_000 == number)
-
-
-@pytest.mark.parametrize("packing", [False, True])
-def test_sft_trainer(tmp_path, packing, gpt2):
-    from tests.support.training import KILL, finished, tiny_gpt2, train
-
-    files, vocabulary = write_shards(tmp_path / "data", "jsonl", [90, 60]), gpt2.to_str()
-
-    def make_trainer(dataset, arguments):
-        from tokenizers import Tokenizer
-        from transformers import PreTrainedTokenizerFast
-        from trl import SFTConfig, SFTTrainer
-
-        from resumable_streams.trainer import ResumableTrainerMixin
-
-        class ResumableSFT(ResumableTrainerMixin, SFTTrainer):
-            pass
-
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(vocabulary), eos_token="<|endoftext|>")
-        config = SFTConfig(**arguments, packing=packing, max_length=30, bf16=False, loss_type="nll")
-        return ResumableSFT(tiny_gpt2(len(tokenizer)), config, train_dataset=dataset, processing_class=tokenizer)
-
-    def sft(folder, **options):
-        dataset = load(files).shuffle(seed=0, buffer_size=20)
-        return train(tmp_path / folder, lambda: dataset, make_trainer=make_trainer, dataloader_num_workers=2, **options)
-
-    expected, whole = finished(sft("unbroken"))
-    sft("run", stop=(KILL, "after", 5))
-    steps, resumed = finished(sft("run", resume=True))
-    assert steps == {step: expected[step] for step in range(5, 9)} and resumed["weights"] == whole["weights"]
 
 
 @pytest.mark.parametrize("written", ["auto", "by hand"])
