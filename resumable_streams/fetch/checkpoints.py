@@ -48,6 +48,8 @@ def stepping_from(run: Run, saved: object, given: Given) -> Stepping:
     step = extra.get("step") if given.saved_step is None else given.saved_step
     if not isinstance(step, int):
         raise ValueError("The checkpoint does not tell its step. Pass saved_step=: the last step before it was saved.")
+    if given.global_batch is None and extra.get("has_ramp"):
+        raise ValueError("The run ramps its batch size. Pass global_batch= with that ramp, such as {0: 64, 9000: 128}.")
     sizes = _sizes(extra.get("global_batch") if given.global_batch is None else given.global_batch)
     plan, lanes, trainer = run.plan, run.lanes, None
     if folder and extra.keys() >= _TRAINER_KEYS:

@@ -88,6 +88,7 @@ class AccelerateFeed:
         extra = {
             "global_batch": loader.batch_size * loader.world_size * accelerator.gradient_accumulation_steps,
             "accumulates": self._accumulates,
+            "has_ramp": loader.has_ramp,
         }
         on_each_node = accelerator.project_configuration.save_on_each_node
         writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process

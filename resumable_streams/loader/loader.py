@@ -127,6 +127,11 @@ class ResumableLoader:
         self._ramp = Ramp.of(value)
 
     @property
+    def has_ramp(self) -> bool:
+        """For integrations: whether the batch size changes by itself in this epoch."""
+        return not self._ramp.in_epoch(self.dataset.epoch).is_fixed
+
+    @property
     def origins(self) -> list[RowOrigin]:
         """The origin of each row of the batch that this rank yielded last. Empty before the first."""
         if self._origin_column is None:

@@ -183,3 +183,18 @@ def test_an_evaluation_of_the_same_stream_leaves_the_training_where_it_is(files,
             assert len(list(held_out)) == 4
 
     assert whole(job(tmp_path, 1, run)) == {1: list(range(ROWS))}
+
+
+def test_a_ramp_resumes_and_its_documents_need_it(files, tmp_path):
+    def steps_of(name, **more):
+        loop = training(tmp_path / name, lambda: shuffled(files), size={0: 1, 6: 3, 24: 2}, accumulation=2, **more)
+        return whole(job(tmp_path / name, 1, loop))
+
+    expected = steps_of("unbroken")
+    assert [len(rows) for rows in expected.values()] == [2, 2, 2, 6, 6, 6, 4, 4]
+    saved = tmp_path / "unbroken" / "8"
+    assert steps_of("resumed", resume=saved) == {step: expected[step] for step in range(5, 9)}
+    with pytest.raises(ValueError, match="ramps its batch size"):
+        shuffled(files).documents(saved, step=8, saved_step=4)
+    documents = shuffled(files).documents(saved, step=8, saved_step=4, global_batch={0: 2, 6: 6, 24: 4})
+    assert sorted(each.row["id"] for each in documents) == expected[8]
