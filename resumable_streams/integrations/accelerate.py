@@ -9,7 +9,7 @@ from ..errors import StateMismatchError, logger
 from ..loader.loader import ResumableLoader
 from ..state import checkpoint
 from ..state.snapshot import Snapshot
-from .resuming import Resuming, leave_a_finished_epoch, refuse_other_ranks
+from .resuming import Resuming, leave_a_finished_epoch, refuse_other_ranks, refuse_separate_models
 
 REGISTER = "resumable_streams.accelerate.register(accelerator, loader, ...)"
 _FOLDER = "data_loader"
@@ -51,6 +51,7 @@ class AccelerateFeed:
         from accelerate.utils import send_to_device
 
         accelerator, loader = self.accelerator, self._loader
+        refuse_separate_models(loader, accelerator.num_processes, "Without a GPU, write Accelerator(cpu=True).")
         if split := accelerator.parallelism_config:
             processes = accelerator.num_processes
             refuse_other_ranks(loader, processes // split.non_data_parallel_size, processes)
@@ -86,7 +87,7 @@ class AccelerateFeed:
             else:
                 logger.warning("%s lacks the gradients of the last %d batches of the epoch.", folder, waiting)
         extra = {
-            "global_batch": loader.batch_size * loader.world_size * accelerator.gradient_accumulation_steps,
+            "global_batch": loader.rows_in_step_after(snapshot) * accelerator.gradient_accumulation_steps,
             "accumulates": self._accumulates,
             "has_ramp": loader.has_ramp,
         }

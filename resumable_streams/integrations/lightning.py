@@ -8,12 +8,16 @@ from ..errors import ResumableError, StateMismatchError, logger
 from ..loader.loader import ResumableLoader
 from ..state.checkpoint import Folder
 from ..state.snapshot import Snapshot
-from .resuming import Resuming, leave_a_finished_epoch, refuse_other_ranks
+from .resuming import Resuming, leave_a_finished_epoch, refuse_other_ranks, refuse_separate_models
 
 DATA_MODULE = "resumable_streams.lightning.ResumableDataModule(stream, ...)"
 
 
-class Saved(TypedDict):
+class _ForDocuments(TypedDict, total=False):
+    has_ramp: bool
+
+
+class Saved(_ForDocuments):
     """What a checkpoint holds for the loader."""
 
     data_state: object
@@ -69,6 +73,7 @@ class LightningFeed:
 
     def _begin(self, loop: Any) -> None:
         loader, trainer = self._loader, loop.trainer
+        refuse_separate_models(loader, trainer.world_size, 'Pass devices= and strategy="ddp" to the trainer.')
         ranks = trainer.distributed_sampler_kwargs or {}
         refuse_other_ranks(loader, ranks.get("num_replicas", trainer.world_size), trainer.world_size)
         if loop.is_resuming:
@@ -110,12 +115,14 @@ class LightningFeed:
     def state(self, loop: Any) -> Saved:
         loader = self._loader
         state = loader.gather_state(windows=self._windows)
+        snapshot = loader.trained_up_to() if loader.trained_up_to else loader.snapshot()
         if self._unstepped_rows:
             logger.warning("This checkpoint lacks the gradients of the epoch's last %d rows.", self._unstepped_rows)
         return Saved(
             data_state=state,
             manifest=loader.dataset.manifest(),
-            global_batch=loader.batch_size * loader.world_size * loop.trainer.accumulate_grad_batches,
+            global_batch=loader.rows_in_step_after(snapshot) * loop.trainer.accumulate_grad_batches,
+            has_ramp=loader.has_ramp,
         )
 
     def load(self, loop: Any, state: object) -> None:

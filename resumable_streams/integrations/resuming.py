@@ -4,6 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+import torch.distributed as dist
+
+from ..core.process_group import in_process_group
 from ..errors import ResumableError, StateMismatchError, logger, warn
 from ..loader.batch_size import accumulation_steps
 from ..loader.loader import ResumableLoader
@@ -70,6 +73,15 @@ def refuse_other_ranks(loader: ResumableLoader, data_parallel: int, processes: i
         raise ResumableError(
             f"The model is split over several ranks, which need the same rows, but the loader divides the data among "
             f"all {processes}. Pass it the {data_parallel} data-parallel ranks as group=."
+        )
+
+
+def refuse_separate_models(loader: ResumableLoader, processes: int, remedy: str) -> None:
+    """torchrun on CPU leads here: Accelerate then starts a process group, and still trains as a single process."""
+    if processes == 1 and in_process_group() and dist.get_world_size() == loader.world_size > 1:
+        raise ResumableError(
+            f"torch.distributed has {dist.get_world_size()} ranks, but the framework runs as one process, so each rank "
+            f"would train a model of its own on a part of the data. {remedy}"
         )
 
 

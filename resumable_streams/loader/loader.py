@@ -126,6 +126,10 @@ class ResumableLoader:
     def batch_size(self, value: BatchSize) -> None:
         self._ramp = Ramp.of(value)
 
+    def rows_in_step_after(self, snapshot: Snapshot) -> int:
+        """For integrations: on all ranks. In a ramp, a position that is saved may have another size than the next."""
+        return self._ramp.in_epoch(snapshot.epoch).size_at(snapshot.rows) * self.world_size
+
     @property
     def has_ramp(self) -> bool:
         """For integrations: whether the batch size changes by itself in this epoch."""

@@ -198,3 +198,15 @@ def test_a_ramp_resumes_and_its_documents_need_it(files, tmp_path):
         shuffled(files).documents(saved, step=8, saved_step=4)
     documents = shuffled(files).documents(saved, step=8, saved_step=4, global_batch={0: 2, 6: 6, 24: 4})
     assert sorted(each.row["id"] for each in documents) == expected[8]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the frameworks join the ranks by themselves")
+@pytest.mark.parametrize("remedy", ["Accelerator(cpu=True)", "use_cpu=True"])
+def test_ranks_on_cpu_that_would_train_separate_models_are_refused(files, tmp_path, remedy):
+    from tests.support.training import shuffled, train
+
+    if remedy == "use_cpu=True":
+        error = train(tmp_path / "out", shuffled(files), ranks=2, use_cpu=False)[1][0]
+    else:
+        error = job(tmp_path, 2, lambda _: list(Accelerator().prepare(rs.ResumableLoader(load(files)))))[1]
+    assert "a model of its own" in str(error) and remedy in str(error)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -247,3 +249,30 @@ def test_two_loaders_of_which_the_shorter_starts_again(files, tmp_path):
     for step in (2, 3, 4):
         assert run(tmp_path / f"batch-{step}.ckpt") == from_step(expected, step + 1)
         run()
+
+
+def test_a_ramp_resumes_from_every_step_and_a_checkpoint_gives_documents(files, tmp_path):
+    def run(name, **more):
+        return whole(fit(tmp_path / name, lambda: rs.ResumableLoader(shuffled(files), ramp), max_steps=6, **more))
+
+    ramp = {0: 1, 3: 3}
+    expected = run("unbroken")
+    assert [len(rows) for rows in expected.values()] == [1, 1, 1, 3, 3, 3]
+    for step in (2, 3):  # Lightning has fetched the next batch by then
+        assert run("later", resume=tmp_path / "unbroken" / f"batch-{step}.ckpt") == from_step(expected, step + 1)
+    saved = tmp_path / "unbroken" / "batch-2.ckpt"
+    with pytest.raises(ValueError, match="ramps its batch size"):
+        shuffled(files).documents(saved, step=5)
+    for checkpoint in (saved, torch.load(saved)):
+        documents = shuffled(files).documents(checkpoint, step=5, global_batch=ramp)
+        assert sorted(each.row["id"] for each in documents) == expected[5]
+
+
+def test_ranks_that_lightning_has_not_joined_are_refused(files, tmp_path):
+    def run(record):
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"):
+            del os.environ[name]
+        model, trainer = lightning_parts(tmp_path, record, max_steps=1)
+        trainer.fit(model, rs.ResumableLoader(shuffled(files), 2))
+
+    assert "a model of its own" in str(job(tmp_path, 2, run)[1])

@@ -14,6 +14,7 @@ from ...loader.loader import ResumableLoader
 from ...state import checkpoint
 from ...state.schema import State
 from ...stream import ResumableStream, resumable
+from ..resuming import refuse_separate_models
 from . import checkpoints
 from .evaluation import StreamEvaluation
 from .feed import Feed, SizedFeed
@@ -147,6 +148,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
             collate_in=self._collate_in,
         )
+        refuse_separate_models(loader, args.world_size, "Without a GPU, pass use_cpu=True to TrainingArguments.")
         rows_per_step, rows = self._train_batch_size * len(ranks), run.plan.root.length
         return Feed(loader, rows_per_step) if rows is None else SizedFeed(loader, rows_per_step, rows)
 
