@@ -165,6 +165,23 @@ def test_a_ramp():
     assert (list(map(len, steps)), flat(steps)) == ([2, 2, 2, 4, 4, 3, 3], list(range(20)))
 
 
+def test_a_ramp_is_read_from_extra_and_numbers_that_do_not_fit_are_doubted(tmp_path):
+    stream = rs.resumable(make_rows(40), lanes=2)
+    with rs.ResumableLoader(stream, ramp := {0: 2, 5: 4, 14: 3}) as loader:
+        loader.skip(4)
+        loader.save(tmp_path / "ramp", extra={"step": 4, "global_batch": ramp})
+        loader.save(tmp_path / "size", extra={"step": 4, "global_batch": loader.batch_size})
+    assert ids_in(stream.documents(tmp_path / "ramp", step=6)) == [14, 15, 16]
+    for name, arguments, message in [
+        ("size", {}, "is at row 10, but 4 steps .* end at row 16"),
+        ("ramp", {"saved_step": 0}, "end at row 0"),
+        ("ramp", {"global_batch": {0: 1, 5: 2}}, "end at row 4"),
+        ("size", {"global_batch": 2, "saved_step": 5}, "global batch is 4"),
+    ]:
+        with pytest.warns(rs.ResumableWarning, match=message):
+            stream.documents(tmp_path / name, step=6, **arguments)
+
+
 def test_a_ramp_is_over_in_later_epochs():
     stream = rs.resumable(make_rows(40), lanes=2)
     stream.set_epoch(1)
@@ -225,7 +242,7 @@ def test_refusals(tmp_path):
         (tmp_path, {"step": 3}, "is missing"),
         (stream.state_dict(), {"step": 3, "global_batch": 4}, "Pass saved_step="),
         (stream.state_dict(), {"step": 3, "saved_step": 0}, "Pass global_batch="),
-        (stock.state_dict(), {"step": 3, "saved_step": 1, "global_batch": 2}, "not one of rs.ResumableLoader"),
+        (stock.state_dict(), {"step": 3, "saved_step": 1, "global_batch": 2}, "not that of one rs.ResumableLoader"),
         (None, {"step": 1, "global_batch": 4}, "the run's lanes="),
     ]:
         with pytest.raises((rs.ResumableError, ValueError), match=message):

@@ -1,6 +1,7 @@
 """Origins as users hold them: alone, in lists at any depth, or collated by torch into a dict of columns."""
 
 import operator
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -47,6 +48,6 @@ def _address(values: list[object], given: object) -> Address:
 
 def _no_origin(given: object) -> ResumableError:
     return ResumableError(
-        f'{given!r:.200} is no origin. Pass what origin_column holds: dicts such as {{"file": "a.jsonl", '
+        f'{reprlib.repr(given)} is no origin. Pass what origin_column holds: dicts such as {{"file": "a.jsonl", '
         '"offset": 0}, or lists of them.'
     )

@@ -1,25 +1,23 @@
 """Where a run stood at a checkpoint and how it went on, from what the checkpoint holds and what the user adds."""
 
 import json
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
 from ..core.plan import Plan
-from ..errors import ResumableError
+from ..errors import ResumableError, warn
 from ..hf.map_style import as_trainer_had_it
 from ..sources.indexed import Indexed
 from ..state import checkpoint
-from ..state.merging import merge_states
 from ..state.restore import Wanted, restore
 from ..state.run import Run
 from ..state.schema import State
 from ..state.snapshot import Snapshot
+from .saves import read_save
 from .steps import Stepping, TrainerSteps
 
-_ACCELERATE_FOLDER = "data_loader"
 _TRAINER_KEYS = {"step", "global_batch", "skip_steps", "steps_skipped"}
 
 
@@ -41,10 +39,7 @@ def stepping_from(run: Run, saved: object, given: Given) -> Stepping:
         raise ValueError("seed= is for checkpoint=None. A checkpoint has its own.")
     if "lanes" in given.allow and not run.lanes:
         raise ValueError('With allow={"lanes"}, wrap the stream with the lanes= that the resumed run had.')
-    folder = _folder_with_state(Path(saved)) if isinstance(saved, (str, os.PathLike)) else None
-    state, manifest, extra = checkpoint.read(folder) if folder else (_whole(saved), {}, {})
-    if state["batches"] is None and state["world_size"] > 1:
-        raise _other_order()
+    state, manifest, extra, folder = read_save(saved)
     step = extra.get("step") if given.saved_step is None else given.saved_step
     if not isinstance(step, int):
         raise ValueError("The checkpoint does not tell its step. Pass saved_step=: the last step before it was saved.")
@@ -60,7 +55,29 @@ def stepping_from(run: Run, saved: object, given: Given) -> Stepping:
         lanes = lanes if "lanes" in given.allow else None  # the trainer's own lanes= comes before the stream's
     windows = checkpoint.windows_of(folder) if folder else None
     start = restore(plan, Wanted(lanes), state, given.allow, manifest, windows)
-    return Stepping(start, step, sizes, given.drop_last, trainer)
+    stepping = Stepping(start, step, sizes, given.drop_last, trainer)
+    if not (trainer and given.saved_step is None and given.global_batch is None):  # Trainer's own numbers are right
+        _warn_of_doubts(stepping, state, extra)
+    return stepping
+
+
+def _warn_of_doubts(stepping: Stepping, state: State, extra: checkpoint.Extra) -> None:
+    """Wrong numbers give other documents. None is refused, since the run may have changed its batch on the way."""
+    saved, sizes = extra.get("global_batch"), stepping.global_batch
+    rows = stepping.rows_in(stepping.step + (stepping.trainer.steps_skipped if stepping.trainer else 0), 0)
+    if isinstance(saved, int) and saved not in sizes.values():
+        doubt = f"The checkpoint's global batch is {saved}, and global_batch= is {dict(sizes)}."
+    elif state["epoch"] == 0 and not state["finished"] and rows != state["rows"]:
+        doubt = (
+            f"The checkpoint is at row {state['rows']:,}, but {stepping.step:,} steps with a global batch of "
+            f"{dict(sizes)} end at row {rows:,}."
+        )
+    else:
+        return
+    warn(
+        f"{doubt} Unless the run changed its batch or skipped steps, these are other documents than the step had. "
+        "global_batch= counts the rows of all ranks, with accumulation."
+    )
 
 
 def _first_snapshot(run: Run, seed: int | None) -> Snapshot:
@@ -77,28 +94,11 @@ def _first_snapshot(run: Run, seed: int | None) -> Snapshot:
     return Snapshot.start(plan.resolve(run.lanes, 1), 1, run.epoch.get(), range(run.lanes))
 
 
-def _folder_with_state(folder: Path) -> Path:
-    return folder / _ACCELERATE_FOLDER if checkpoint.files_in(folder / _ACCELERATE_FOLDER) else folder
-
-
-def _whole(saved: object) -> State:
-    states = saved if isinstance(saved, (list, tuple)) else [saved]
-    if any(isinstance(each, Mapping) and ("_snapshot" in each or "dataset_state" in each) for each in states):
-        raise _other_order()
-    return merge_states(states)
-
-
-def _other_order() -> ResumableError:
-    return ResumableError(
-        "This state is not one of rs.ResumableLoader, and other loaders make their steps in other orders. Pass the "
-        "origins of the step's batches to stream.fetch."
-    )
-
-
 def _sizes(global_batch: object) -> dict[int, int]:
     if global_batch is None:
         raise ValueError("Pass global_batch=: the rows of one optimizer step, on all ranks and with accumulation.")
     sizes = cast(dict[int, int], dict(global_batch) if isinstance(global_batch, Mapping) else {0: global_batch})
+    sizes = {int(row) if str(row).isdecimal() else row: size for row, size in sizes.items()}  # JSON's keys are text
     are_whole = all(isinstance(number, int) for pair in sizes.items() for number in pair)
     if not (are_whole and 0 in sizes and min(sizes.values()) >= 1):
         raise ValueError(

@@ -44,8 +44,8 @@ class Stepping:
             )
         snapshot, ahead = self.start, self._with_skipped(step) - self.step
         while True:
-            before = advanced(snapshot, self._rows_in(ahead - 1, snapshot.rows))
-            wanted = self._rows_in(ahead, snapshot.rows)
+            before = advanced(snapshot, self.rows_in(ahead - 1, snapshot.rows))
+            wanted = self.rows_in(ahead, snapshot.rows)
             after = advanced(before, wanted - (before.rows - snapshot.rows))
             if (left := after.rows - snapshot.rows) == wanted:
                 return before, after
@@ -66,7 +66,7 @@ class Stepping:
                 step += self.step < skipped <= step
         return step
 
-    def _rows_in(self, steps: int, first_row: int) -> int:
+    def rows_in(self, steps: int, first_row: int) -> int:
         if self.start.epoch:
             return steps * self.global_batch[max(self.global_batch)]
         row = first_row

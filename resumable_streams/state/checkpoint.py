@@ -156,7 +156,7 @@ def _read_file(path: Path) -> _Content:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
-        raise StateMismatchError(f"{path} is missing. Load a folder that save() completed.") from None
+        raise StateMismatchError(f"{path} is missing. Check the path. Load a folder that save() completed.") from None
     except ValueError as error:
         raise StateMismatchError(f"{path} is cut off or damaged ({error}). Load an earlier checkpoint.") from None
     if isinstance(content, dict) and {"state", "manifest", "extra"} <= content.keys():
