@@ -83,3 +83,12 @@ def test_a_pause_of_the_training_is_no_stall(tmp_path, log, monkeypatch):
     for row in rs.resumable(load(write_shards(tmp_path, "jsonl", [2, 2]))):
         time.sleep(2.2 * (row["id"] == 1))
     assert not log.has("Lane")
+
+
+def test_a_timeout_names_the_lanes_that_owe_rows(tmp_path):
+    dataset = load(write_shards(tmp_path, "csv", [4])).map(lambda row: time.sleep(60))
+    with (
+        rs.ResumableLoader(dataset, 2, 1, timeout=0.3) as loader,
+        pytest.raises(RuntimeError, match=r"lanes \[0\] owed"),
+    ):
+        next(iter(loader))

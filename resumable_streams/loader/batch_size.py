@@ -19,9 +19,8 @@ def accumulation_steps(global_batch: int, micro_batch: int, world_size: int) -> 
         pairs = [f"{size} x {per_rank // size}" for size in _divisors_near(per_rank, micro_batch)]
         fits.append(f"on {world_size} ranks, micro-batch x accumulation = {', '.join(pairs)}")
     size = micro_batch if global_batch % micro_batch == 0 else 1
-    fits.append(
-        f"with a micro-batch of {size}, {' or '.join(map(str, _divisors_near(global_batch // size, world_size)))} ranks"
-    )
+    ranks = " or ".join(map(str, _divisors_near(global_batch // size, world_size)))
+    fits.append(f"a micro-batch of {size} on {ranks} ranks")
     raise StateMismatchError(
         f"No whole gradient accumulation gives the global batch of {global_batch} rows with a micro-batch of "
         f"{micro_batch} on {world_size} ranks. These fit: {'; or '.join(fits)}."

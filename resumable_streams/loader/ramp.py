@@ -31,6 +31,7 @@ class Ramp:
         given: Mapping[int, int] | Mapping[float, int]
         given = batch_size if isinstance(batch_size, Mapping) else {0: batch_size}
         try:
+            given = {int(count) if isinstance(count, str) else count: size for count, size in given.items()}  # JSON
             points = sorted((int(count), operator.index(size)) for count, size in given.items())
         except (TypeError, ValueError, OverflowError):
             points = []

@@ -200,12 +200,24 @@ class WorkerSupply(Supply):
     def fill(self, needs: Mapping[int, Need]) -> None:
         self._requests.needs = needs
         while any(buffer.lacks(needs[lane]) for lane, buffer in self.buffers.items()):
-            message, start = next(self._messages), perf_counter()
+            message, start = self._next_message(needs), perf_counter()
             chunks, times, sending_seconds = wire.loads(message)
             for lane, sent in chunks.items():
                 self.buffers[lane].add(sent.chunk(self._receivers[lane]))
             self._timings.add_lane(times)
             self._timings.add(SEND, sending_seconds + perf_counter() - start)
+
+    def _next_message(self, needs: Mapping[int, Need]) -> bytes:
+        try:
+            return next(self._messages)
+        except RuntimeError as error:
+            if not str(error).startswith("DataLoader timed out"):
+                raise
+            lanes = [lane for lane, buffer in self.buffers.items() if buffer.lacks(needs[lane])]
+            raise RuntimeError(
+                f"{error}, while the lanes {lanes} owed rows. A lane that is silent for a minute is named in the log, "
+                "with its file and stage. If it is only slow, raise timeout=."
+            ) from None
 
     def expect(self, rows: ChunkRows) -> None:
         self._requests.rows = rows

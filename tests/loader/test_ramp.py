@@ -135,6 +135,10 @@ def test_the_count_goes_on_through_a_change_of_lanes(dataset):
     assert list(map(len, rest[:4])) == [2, 2, 5, 5] and sorted(flat(head + rest)) == list(range(201))
 
 
+def test_a_ramp_that_went_through_json(dataset):
+    assert list(rs.ResumableLoader(dataset, {"0": 50, "100": 60}, 0, len)) == [50, 50, 60, 41]
+
+
 def test_only_epoch_0_ramps(dataset):
     loader = rs.ResumableLoader(dataset, {0: 50, 1e2: 60, 1000: 67}, 0, len)
     assert list(loader) == [50, 50, 60, 41]
@@ -151,7 +155,7 @@ def test_only_epoch_0_ramps(dataset):
         assert list(late) == [67] * 3
 
 
-@pytest.mark.parametrize("size", [0, 2.5, None, {}, {5: 2}, {0: 2, 9: 0}, {0: 2, -1: 3}, {0: 2, 0.5: 3}, {"0": 2}])
+@pytest.mark.parametrize("size", [0, 2.5, None, {}, {5: 2}, {0: 2, 9: 0}, {0: 2, -1: 3}, {0: 2, 0.5: 3}, {"x": 2}])
 def test_bad_sizes(size):
     with pytest.raises(ValueError, match="Need batch_size >= 1"):
         rs.ResumableLoader([1, 2], size)
