@@ -32,7 +32,7 @@ from .schema import window_names
 from .snapshot import Snapshot
 from .version1.order import as_released
 from .window_files import WindowFiles
-from .windows import Attacher
+from .windows import Attacher, hinted_window
 
 
 class Wanted(NamedTuple):
@@ -103,13 +103,19 @@ class _Restoring:
         if "windows" in self._state:  # a loader that takes over a stream's state may have other lanes than the stream
             lanes = {number: lane.with_restarts(self._attacher.if_held) for number, lane in lanes.items()}
         if lacking := self._attacher.lacking:
-            _warn_of_lacking(lacking, self._window_files)
+            _warn_of_lacking(self._files_that_need(lacking), self._window_files)
         return replace(snapshot, lanes=lanes)
 
     def _with_windows(self, lanes: Mapping[int, LaneSnapshot], opened: Iterable[int]) -> dict[int, LaneSnapshot]:
         """`lanes`, with the windows of those that will be opened."""
         numbers = [number for number in opened if number in lanes] if self._has_hints else []
         return {**lanes, **{number: lanes[number].with_restarts(self._attacher.needed) for number in numbers}}
+
+    def _files_that_need(self, windows: list[str]) -> list[str]:
+        """The data files' names. A window of a file that is not open, but waits in a remainder, goes by its own."""
+        opened = (each for lane in self._lanes.values() for each in open_files(self._state["plan"], lane.position))
+        files = {hinted_window(each["place"].get("restart", {})): each["file"] for each in opened}
+        return sorted({files.get(window, window) for window in windows})
 
     def _fitted(self) -> Snapshot:
         differences = self._differences()
@@ -256,8 +262,8 @@ def _warn_of_lacking(names: list[str], files: WindowFiles | None) -> None:
     if files:
         where, remedy = str(files.folder), "Keep that folder with the state, where every rank can read it."
     warn(
-        f"Windows of open gzip or zstd files are missing or damaged in {where}: {some(names, 3)}. The resume is exact, "
-        f"but slow, as it decodes those files from their start. {remedy}"
+        f"Windows of open gzip or zstd files are missing or damaged in {where}, for {some(names, 3)}. The resume is "
+        f"exact, but slow, as it decodes those files from their start. {remedy}"
     )
 
 

@@ -52,6 +52,11 @@ def _window_in(restart: Restart) -> str | None:
     return restart.get("inner", restart).get("window")
 
 
+def hinted_window(restart: Restart) -> str | None:
+    """The name of the window that a saved restart waits for."""
+    return _window_in(cast(HintedRestart, restart).get("hint", {}))
+
+
 def _with_window(restart: Restart, window: str) -> HintedRestart:
     copy = cast(HintedRestart, restart.copy())
     if "inner" in restart:
@@ -73,8 +78,8 @@ class Detacher:
         if window := _window_in(restart):
             self._windows[name := name_of(window)] = window
             restart = {"raw": 0, "out": 0, "hint": _with_window(restart, name)}
-        if name_in_hint := _window_in(restart.get("hint", {})):
-            self.names.add(name_in_hint)
+        if hinted := hinted_window(restart):
+            self.names.add(hinted)
         return restart
 
 
@@ -87,20 +92,20 @@ class Attacher:
 
     def if_held(self, restart: HintedRestart) -> HintedRestart:
         """For a lane of another process. Nothing is read, and a hint without a window stays."""
-        name = _window_in(restart.get("hint", {}))
+        name = hinted_window(restart)
         if name and (window := if_sound(name, self._held.get(name))):
             return _with_window(restart["hint"], window)
         return restart
 
     def needed(self, restart: HintedRestart) -> HintedRestart:
-        """For a lane that will be opened. A hint without a window is dropped."""
+        """For a lane that will be opened. A hint without a window stays, so that a load of the next save warns too."""
         restart = self.if_held(restart)
-        if not (name := _window_in(restart.get("hint", {}))):
+        if not (name := hinted_window(restart)):
             return restart
         if name not in self._found:
             self._found[name] = if_sound(name, self._read(name)) if self._read else None
         window = self._found[name]
-        return _with_window(restart["hint"], window) if window else {"raw": 0, "out": 0}
+        return _with_window(restart["hint"], window) if window else restart
 
     @property
     def lacking(self) -> list[str]:

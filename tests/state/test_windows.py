@@ -136,6 +136,20 @@ def test_a_folder_without_its_windows_resumes_exactly(files, tmp_path, capsys, f
     assert sorted(flat(loader)) == sorted(flat(first))
 
 
+@pytest.mark.parametrize("lanes", [FILES, 3])
+@pytest.mark.parametrize("batches", [0, 1])
+def test_a_save_soon_after_a_load_without_windows_does_not_hide_them(files, tmp_path, lanes, batches):
+    (first := loader_at(files, 200)).save(tmp_path / "first")
+    shutil.rmtree(tmp_path / "first/data_windows")
+    with pytest.warns(rs.ResumableWarning, match=r"for .*\.jsonl\.gz.*exact, but slow"):
+        (second := loader_of(files, lanes=lanes)).load(tmp_path / "first", allow={"lanes"})
+    rows = flat(islice(second, batches))
+    second.save(tmp_path / "second")
+    with pytest.warns(rs.ResumableWarning, match=LACKING):
+        (third := loader_of(files, lanes=lanes)).load(tmp_path / "second")
+    assert sorted(rows + flat(third)) == sorted(flat(first))
+
+
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_a_finished_save_removes_superseded_windows_and_mends_damaged_ones(files, tmp_path, world_size):
     loaders = [loader_at(files, 100 // world_size, rank=rank, world_size=world_size) for rank in range(world_size)]
