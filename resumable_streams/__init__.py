@@ -1,6 +1,14 @@
 """Exact, immediate resume for Hugging Face `datasets` streams."""
 
-from .errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, StateMismatchError, StorageError
+from .errors import (
+    BadDataError,
+    DataChangedError,
+    LimitError,
+    ResumableError,
+    ResumableWarning,
+    StateMismatchError,
+    StorageError,
+)
 from .estimate.stream import Estimate
 from .fetch.documents import Document
 from .integrations.distributed_checkpoint import CheckpointEntry
@@ -20,6 +28,7 @@ __all__ = [
     "DataChangedError",
     "Document",
     "Estimate",
+    "LimitError",
     "Limits",
     "PackProgress",
     "Profile",

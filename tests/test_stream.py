@@ -299,3 +299,11 @@ def test_assert_resumes_fails_on_a_pipeline_that_does_not(files):
     calls = iter(range(10**6))
     with pytest.raises(AssertionError, match="Resumed after 0 rows"):
         assert_resumes(lambda: rs.resumable(load(files).map(lambda row: {"call": next(calls)})))
+
+
+@pytest.mark.parametrize("value", ["1GB", -1, None, float("nan")])
+@pytest.mark.parametrize(("kind", "name"), [(rs.Limits, "record_bytes"), (rs.Retry, "patience")])
+def test_a_setting_that_is_no_amount_is_refused_at_once(kind, name, value):
+    with pytest.raises(ValueError, match=rf"{name}=\) takes a number"):
+        kind(**{name: value})
+    assert getattr(kind(**{name: float("inf")}), name) == float("inf")

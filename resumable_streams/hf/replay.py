@@ -45,7 +45,7 @@ class Replay(Reader):
         return f"{self.why}: a resume REPLAYS the open shard up to its row, so the cost grows with the position in it"
 
     def learn(self, shard: Shard) -> Learned:
-        warn(f"Exact, but not immediate. {self.cost(shard)}.")
+        warn(f"Exact, but not immediate ({shard.name}): {self.cost(shard)}.")
         return {}
 
     def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:

@@ -3,7 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple
+
+
+def _check_numbers(settings: "Retry | Limits") -> None:
+    """A wrong value would otherwise show only at the first outage or long record."""
+    for name, value in vars(settings).items():
+        if not (isinstance(value, Real) and float(value) >= 0) and (name, value) != ("stall", None):
+            raise ValueError(f"{type(settings).__name__}({name}=) takes a number of 0 or more, and got {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,9 @@ class Retry:
     stall: float = 30.0
     """A connection that is silent for this long counts as failed."""
 
+    def __post_init__(self) -> None:
+        _check_numbers(self)
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -26,6 +37,9 @@ class Limits:
     nesting: int = 100
     document_bytes: int = 1 << 30
     """A JSON file that is one document, such as an array, after decompression."""
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import resumable_streams as rs
-from resumable_streams.errors import LimitError
 from resumable_streams.formats.base import Piece
 from resumable_streams.formats.parquet import Parquet
 from resumable_streams.storage.file import ReadAhead
@@ -110,7 +109,7 @@ def test_a_json_array_beyond_the_limit_is_refused_before_it_is_parsed(tmp_path, 
     dataset = load(path, features=datasets.Features(text=datasets.Value("string")))
     with pytest.warns(rs.ResumableWarning, match="Exact, but not immediate"):
         assert len(list(rs.resumable(dataset, limits=rs.Limits(document_bytes=len(data))))) == 1000
-        with pytest.raises(LimitError, match=r"a\.json.*JSON Lines, or pass limits=Limits\(document_bytes="):
+        with pytest.raises(rs.LimitError, match=r"a\.json.*JSON Lines, or pass limits=Limits\(document_bytes="):
             list(rs.resumable(dataset, limits=rs.Limits(document_bytes=len(data) - 1), on_bad_row="skip"))
 
 
