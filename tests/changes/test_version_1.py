@@ -18,10 +18,10 @@ SAVED = json.loads((cases.CORPUS.parent / "v1" / "streams.json").read_text())
 # Their rows to the end are in the fixture, and do not depend on the number of lanes.
 FINITE = [
     name
-    for name, case in cases.STREAMS.items()
-    if len(SAVED[name]["rows"]) < cases.MOST_ROWS
+    for name, saved in SAVED.items()
+    if len(saved["rows"]) < cases.MOST_ROWS
     and not re.search("mix|weights|rank|pack|^batch$|random maps|after a shuffle|empty lanes", name)
-    and (NEW_DATASETS or case.since == "4.0")
+    and (NEW_DATASETS or cases.STREAMS[name].since == "4.0")
 ]
 pytestmark = pytest.mark.filterwarnings("ignore::resumable_streams.ResumableWarning")
 
