@@ -285,6 +285,8 @@ def table_for(training):
 )
 def test_trainer_across_epochs(tmp_path, training, ranks, drop_last, is_sized):
     """Trainer shuffles the table and removes its text. Each epoch ends in a short step."""
+    if not is_sized:
+        pytest.importorskip("transformers", minversion="5.27.1")
     table, files = table_for(training), write_shards(tmp_path, "jsonl", [8, 7])
     make = (lambda: table) if is_sized else lambda: load(files).shuffle(buffer_size=4).map(training.tokenize)
     settings = {"ranks": ranks, "gradient_accumulation_steps": 2, "dataloader_drop_last": drop_last, "max_steps": 10}
@@ -303,6 +305,20 @@ def test_trainer_across_epochs(tmp_path, training, ranks, drop_last, is_sized):
             stream.documents(tmp_path / "out" / "checkpoint-2", step=4)
     with pytest.raises(rs.StateMismatchError):
         rs.resumable(table.select(range(14))).documents(tmp_path / "out" / "checkpoint-2", step=3)
+
+
+@pytest.mark.heavy
+def test_steps_are_not_counted_past_an_epoch_whose_last_batches_may_join_the_next(tmp_path, training):
+    make = training.shuffled(write_shards(tmp_path, "jsonl", [8, 6]))
+    steps, _ = training.finished(training.train(tmp_path / "out", make, gradient_accumulation_steps=2, max_steps=3))
+    stream, folder = rs.resumable(make()), tmp_path / "out" / "checkpoint-2"
+    saved = json.loads((folder / "data_state.json").read_text())
+    saved["extra"]["takes_short_steps"] = False
+    (folder / "data_state.json").write_text(json.dumps(saved))
+    assert sorted(ids_in(stream.documents(folder, step=3))) == training.rows_by_step(steps)[3]
+    for step in (4, 5):
+        with pytest.raises(rs.ResumableError, match="cannot be counted"):
+            stream.documents(folder, step=step)
 
 
 @pytest.mark.heavy

@@ -50,7 +50,8 @@ def stepping_from(run: Run, saved: object, given: Given) -> Stepping:
     if folder and extra.keys() >= _TRAINER_KEYS:
         is_as_saved = sizes == {0: extra["global_batch"]} and not given.allow
         micro_step = _micro_step(folder, state) if is_as_saved else None
-        trainer = TrainerSteps(micro_step, frozenset(extra["skip_steps"]), extra["steps_skipped"])
+        short_steps = plan.root.length is not None or extra.get("takes_short_steps", False)
+        trainer = TrainerSteps(micro_step, frozenset(extra["skip_steps"]), extra["steps_skipped"], short_steps)
         plan = _under_trainer(plan, state)
         lanes = lanes if "lanes" in given.allow else None  # the trainer's own lanes= comes before the stream's
     windows = checkpoint.windows_of(folder) if folder else None

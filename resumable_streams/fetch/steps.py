@@ -21,6 +21,8 @@ class TrainerSteps(NamedTuple):
     """The rows of one forward call on all ranks."""
     skip_steps: frozenset[int]
     steps_skipped: int
+    takes_short_steps: bool
+    """Whether an epoch's last batches are known to make a step, even if they are too few for the accumulation."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class Stepping:
             if self.trainer is None:
                 return self._short_last_step(step, before, after)
             trained, size = self._trained_of(self.trainer, left, step), self.global_batch[0]
+            if -trained % size >= (self.trainer.micro_step or 1) and not self.trainer.takes_short_steps:
+                raise ResumableError(
+                    f"The epoch ends before step {step:,} is full. Before transformers 5.27.1, Trainer adds an epoch's "
+                    f"last batches to the next one's first step, so the steps after that cannot be counted. {_LATER}"
+                )
             if trained > (ahead - 1) * size:  # it is the epoch's last step, and is short
                 return before, advanced(before, trained - (ahead - 1) * size)
             if not (trained or snapshot.rows):

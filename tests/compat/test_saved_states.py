@@ -121,10 +121,14 @@ def test_torchdatas_loader_with_workers(version):
 @pytest.mark.parametrize("version", ["v1", *(pytest.param(each, marks=pytest.mark.heavy) for each in RELEASED[1:])])
 def test_a_trainer_checkpoint(version, tmp_path):
     pytest.importorskip("transformers")
+    from resumable_streams.integrations.trainer.mixin import takes_short_steps
     from tests.support.training import finished, rows_by_step, shuffled, train
 
     dataset = shuffled(sorted(cases.CORPUS.glob("plain/*")))
     finished(train(tmp_path, dataset, ranks=2, max_steps=4))  # for the model's part of a checkpoint
     shutil.copy(fixture_path(version, "trainer/data_state.json"), tmp_path / "checkpoint-4")
     steps, _ = finished(train(tmp_path, dataset, ranks=2, max_steps=12, resume=True))
-    assert through_json(rows_by_step(steps)) == fixture(version, "trainer/steps.json")
+    expected = list(fixture(version, "trainer/steps.json").values())
+    if not takes_short_steps():  # the fixture's step 9 is its epoch's last, and is short
+        expected[4:6] = [sorted(expected[4] + expected[5])]
+    assert list(rows_by_step(steps).values())[: len(expected)] == expected

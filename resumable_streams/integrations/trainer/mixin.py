@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Collection, Iterable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
 import datasets
+from packaging.version import Version
 from torch.utils.data import IterableDataset
 
 from ...core.node import is_random
@@ -20,6 +22,11 @@ from .evaluation import StreamEvaluation
 from .feed import Feed, SizedFeed
 from .global_batch import keep_global_batch
 from .trl import TrlStreams
+
+
+def takes_short_steps() -> bool:
+    """Whether data without a length ends in a short step. Otherwise its last gradients join the next epoch's first."""
+    return Version(version("transformers")) >= Version("5.27.1")
 
 
 class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
@@ -244,6 +251,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             "global_batch": feed.rows_per_step * self.args.gradient_accumulation_steps,
             "skip_steps": sorted(self._skip_steps),
             "steps_skipped": self._steps_skipped,
+            "takes_short_steps": takes_short_steps(),
             "last_files": [] if self.args.save_only_model else generators,
         }
 
