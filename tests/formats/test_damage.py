@@ -75,6 +75,12 @@ def flipped(at):
     return flip
 
 
+def flipped_in_a_page(data):
+    """A checksum covers a page's values, and not the statistics in its header."""
+    chunk = pq.ParquetFile(pa.BufferReader(data)).metadata.row_group(2).column(1)
+    return flipped((chunk.dictionary_page_offset + chunk.data_page_offset) // 2)(data)
+
+
 @pytest.mark.parametrize(
     ("kind", "damage", "message"),
     [
@@ -101,7 +107,7 @@ def flipped(at):
         ("jsonl.zst", flipped(-2), "corrupt"),
         ("jsonl.gz", lambda data: data + b"trailing garbage", "not the start of a gzip member"),
         ("csv", lambda data: data + b'1,"open', "never closed"),
-        ("parquet", flipped(0.5), "corrupt"),
+        ("parquet", flipped_in_a_page, "corrupt"),
     ],
 )
 @skips_over_1_percent
