@@ -15,7 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
 from tests.support.data import batch_ids, flat, ids, load, through_json, write_shards
-from tests.support.marks import shares_files
+from tests.support.marks import quick_first, shares_files
 
 
 @pytest.fixture
@@ -42,14 +42,17 @@ def state_after(stream, count):
 
 @pytest.mark.parametrize(
     ("kind", "workers", "options"),
-    [
-        ("jsonl", 0, {}),
-        ("jsonl", 2, {}),
-        ("parquet", 2, {"persistent_workers": True}),
-        ("csv.gz", 4, {}),
-        ("arrow", 2, {}),
-        ("txt", 4, {}),
-    ],
+    quick_first(
+        3,
+        [
+            ("jsonl", 0, {}),
+            ("jsonl", 2, {}),
+            ("parquet", 2, {"persistent_workers": True}),
+            ("csv.gz", 4, {}),
+            ("arrow", 2, {}),
+            ("txt", 4, {}),
+        ],
+    ),
 )
 @shares_files
 def test_resume_from_every_batch(tmp_path, kind, workers, options):

@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 
 from tests.support.data import NEW_DATASETS, through_json
-from tests.support.marks import blurs_a_schedule, has_empty_shares, replays_a_shard, shares_files
+from tests.support.marks import blurs_a_schedule, has_empty_shares, quick_first, replays_a_shard, shares_files
 from tests.support.recipes import EVERYTHING, Corpus, changed, random_recipe, reports, used_up
 
 pytestmark = [
@@ -34,7 +34,7 @@ def assert_each_row_once_a_lap(counts, recipes, corpus):
     assert [row for row in wanted if not counts[row]] == []
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAINS", 60))))
+@pytest.mark.parametrize("seed", quick_first(20, range(int(os.environ.get("CHAINS", 60)))))
 def test_a_chain_of_changes(tmp_path, seed, small_reads):
     rng = random.Random(seed)
     small_reads(rng.choice([60, 300, 1 << 16]))

@@ -11,7 +11,7 @@ from datasets import concatenate_datasets, interleave_datasets
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
 from tests.support.data import NEW_DATASETS, encode, flat, ids, load, make_rows, through_json, write_shards
-from tests.support.marks import ranks_end_apart
+from tests.support.marks import quick_first, ranks_end_apart
 
 
 def stopped(dataset, count, lanes=1):
@@ -133,7 +133,7 @@ def test_new_weights(sources):
 
 
 @pytest.mark.skipif(not NEW_DATASETS, reason="needs the strategy that reads every row once")
-@pytest.mark.parametrize("stop", [1, 17, 40])
+@pytest.mark.parametrize("stop", quick_first(1, [17, 1, 40]))
 @pytest.mark.parametrize("probabilities", [[0.1, 0.9], [0.2, 0.3, 0.5]])
 def test_new_weights_or_a_new_source_under_blocks_in_hand(sources, stop, probabilities):
     def build(weights):

@@ -23,7 +23,7 @@ from tests.support.data import (
     through_json,
     write_shards,
 )
-from tests.support.marks import has_empty_shares, ranks_end_apart, replays_a_shard, shares_files
+from tests.support.marks import has_empty_shares, quick_first, ranks_end_apart, replays_a_shard, shares_files
 from tests.support.ranks import results_on_ranks
 from tests.support.recipes import EVERYTHING, Corpus, changed, generate, random_recipe, reports, used_up
 
@@ -61,7 +61,9 @@ def test_every_format(tmp_path, small_reads, kind, shuffles):
     assert sorted(found + ids(assert_resumes(lambda: make(5), stops=[1, 20]))) == list(range(140))
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "parquet", "one row group", "jsonl.gz", "generator", "map-style"])
+@pytest.mark.parametrize(
+    "kind", quick_first(2, ["jsonl", "parquet", "one row group", "jsonl.gz", "generator", "map-style"])
+)
 def test_one_lane_grows_to_eight_on_four_ranks_that_share_the_work(tmp_path, kind):
     options = {"group": 10**6} if kind == "one row group" else {"group": 500}
     dataset = source(tmp_path, "parquet" if kind == "one row group" else kind, [3000, 3000], **options)
@@ -200,7 +202,7 @@ def test_a_chain_of_changes_on_other_ranks_and_workers(tmp_path, seed):
     assert Counter({row: counts[row] for row in always}) == dict.fromkeys(always, recipes[0].laps)
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "parquet", "csv.gz", "map-style"])
+@pytest.mark.parametrize("kind", quick_first(1, ["jsonl", "parquet", "csv.gz", "map-style"]))
 @pytest.mark.parametrize("files", [2, 40])
 def test_the_state_does_not_grow_over_a_hundred_changes(tmp_path, small_reads, kind, files):
     small_reads(2000)

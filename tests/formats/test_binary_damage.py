@@ -268,6 +268,7 @@ print(len(unfinished))
 """
 
 
+@pytest.mark.heavy
 def test_leaving_streams_unfinished_prints_nothing(server):
     kinds = ("parquet", "jsonl.gz", "jsonl.zst", "arrow", "tar")
     paths = flat(write_shards(server.root, kind, [1500], rows=text_rows, group=100) for kind in kinds)

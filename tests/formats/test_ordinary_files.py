@@ -12,7 +12,7 @@ from datasets import Features, Value
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
 from tests.support.data import compress, encode, load, make_rows, write_shards
-from tests.support.marks import replays_a_shard, shares_files
+from tests.support.marks import quick_first, replays_a_shard, shares_files
 
 ROWS = make_rows(12)
 FEATURES = Features(id=Value("int64"), text=Value("string"))
@@ -62,7 +62,7 @@ ODDITIES = {
 }
 
 
-@pytest.mark.parametrize("read_size", [5, 1 << 16])
+@pytest.mark.parametrize("read_size", quick_first(1, [1 << 16, 5]))
 @pytest.mark.parametrize("kind", ["jsonl", "txt", "csv"])
 @pytest.mark.parametrize("name", ODDITIES)
 @shares_files
@@ -166,6 +166,7 @@ def test_empty_shards(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv"])
+@pytest.mark.heavy
 def test_a_50_mb_line(tmp_path, kind):
     rows = [*ROWS[:2], {"id": 2, "text": "long, " * 8_400_000}, *ROWS[3:5]]
     (path := tmp_path / f"a.{kind}").write_bytes(encode(rows, kind))

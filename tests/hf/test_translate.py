@@ -14,7 +14,7 @@ from datasets import ClassLabel, Features, Value, concatenate_datasets, interlea
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
 from tests.support.data import NEW_DATASETS, ids, load, make_rows, write_shards
-from tests.support.marks import numbers_all_rows, replays_a_shard, shares_files
+from tests.support.marks import numbers_all_rows, quick_first, replays_a_shard, shares_files
 
 
 async def doubled(row):
@@ -107,7 +107,7 @@ def rows_of_datasets(name, a, b):
     return list(PIPELINES[name](a, b))
 
 
-@pytest.mark.parametrize("kind", ["parquet", "jsonl", "csv"])
+@pytest.mark.parametrize("kind", quick_first(2, ["parquet", "jsonl", "csv"]))
 @pytest.mark.parametrize("name", PIPELINES)
 def test_rows_of_datasets(tmp_path, name, kind):
     a, b = load(write_shards(tmp_path, kind, [9, 1, 12])), load(write_shards(tmp_path, kind, [6], 50, "b"))

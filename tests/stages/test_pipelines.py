@@ -23,6 +23,7 @@ from tests.support.marks import (
     has_empty_shares,
     leaves_shards_in_order,
     numbers_all_rows,
+    quick_first,
     shares_files,
 )
 from tests.support.tokens import by_words, worded
@@ -82,7 +83,7 @@ def random_pipeline(rng, folder):
     return dataset, ordered, same_rows
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", quick_first(40, range(120)))
 @shares_files
 @has_empty_shares
 @numbers_all_rows
@@ -130,7 +131,7 @@ def random_recipe(rng, folder):
     return lambda lanes: reduce(lambda s, stage: stage(s), stages, rs.mix(sources, schedule, **options, lanes=lanes))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RECIPES", 30))))
+@pytest.mark.parametrize("seed", quick_first(10, range(int(os.environ.get("RECIPES", 30)))))
 @shares_files
 @blurs_a_schedule
 def test_random_recipes_in_tokens(tmp_path, seed, small_reads):
@@ -250,7 +251,7 @@ BEFORE = {
 
 
 @pytest.mark.parametrize("before", BEFORE)
-@pytest.mark.parametrize("kind", ["jsonl", "parquet", "csv.gz", "feather.arrow"])
+@pytest.mark.parametrize("kind", quick_first(1, ["jsonl", "parquet", "csv.gz", "feather.arrow"]))
 @shares_files
 @numbers_all_rows
 @leaves_shards_in_order

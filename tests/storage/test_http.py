@@ -231,6 +231,7 @@ def test_forked_workers_after_the_parent_has_read(server):
     assert ids(stream) == list(range(40))
 
 
+@pytest.mark.heavy
 def test_files_and_threads_do_not_pile_up(server):
     def held(shards):
         paths = write_shards(server.root / str(shards), "parquet", [5] * shards)
@@ -261,6 +262,7 @@ for attempt in range(20):
 """
 
 
+@pytest.mark.heavy
 def test_reading_a_row_and_leaving_exits_cleanly(server):
     kinds = ("parquet", "jsonl")
     urls = server.urls(flat(write_shards(server.root, kind, [4000], rows=text_rows, group=300) for kind in kinds))

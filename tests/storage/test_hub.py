@@ -337,6 +337,7 @@ def many_files(hub, tmp_path):
     return sorted(names)
 
 
+@pytest.mark.heavy
 def test_wrapping_and_resuming_25000_files_add_no_api_call(hub, many_files):
     dataset = from_hub(data_files="data/*/*.parquet")
     hub.reset()

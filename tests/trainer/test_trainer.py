@@ -5,6 +5,7 @@ import pytest
 
 import resumable_streams as rs
 from tests.support.data import flat, load, make_rows, text_rows, write_shards
+from tests.support.marks import quick_first
 
 pytest.importorskip("transformers")
 from tests.support.training import KILL, TERM, finished, rows_by_step, shuffled, tokenize, train
@@ -19,7 +20,7 @@ def after(steps, step):
     return {number: calls for number, calls in steps.items() if number > step}
 
 
-@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (1, 2), (2, 0), (2, 2)])
+@pytest.mark.parametrize(("ranks", "workers"), quick_first(1, [(2, 2), (1, 0), (1, 2), (2, 0)]))
 def test_bit_for_bit_over_two_kills_and_into_a_second_epoch(files, tmp_path, ranks, workers):
     arguments = {"ranks": ranks, "dataloader_num_workers": workers, "gradient_accumulation_steps": 3}
     arguments |= {"max_steps": 18 // ranks + 1, "eval_strategy": "steps", "eval_steps": 2}
