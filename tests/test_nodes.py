@@ -30,6 +30,8 @@ def start_torchrun(node, host, folder):
     }
     launcher = [sys.executable, "-m", "torch.distributed.run", *(f"--{key}={value}" for key, value in options.items())]
     environment = {"GLOO_SOCKET_IFNAME": INTERFACE, "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+    # With one store for all attempts, torch's own init_process_group dials the addresses of the last one.
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     node.start([*launcher, elastic_job.__file__, folder], folder / f"output-{node.address}", environment)
 
 
