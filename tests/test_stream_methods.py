@@ -1,14 +1,16 @@
 """The methods that a wrapped stream shares with a stream of `datasets`, against those."""
 
 import copy
+import json
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes, same
-from tests.support.data import load, text_rows, write_shards
+from tests.support.data import batch_ids, load, text_rows, write_shards
 from tests.support.tokens import by_words
 
 CALLS = {
@@ -96,3 +98,38 @@ def test_repr(tmp_path):
         "    .pack(length=8)",
         ")",
     ]
+
+
+@pytest.mark.parametrize("wraps_first", [True, False])
+def test_numpy_integers_are_integers(tmp_path, wraps_first):
+    dataset = load(write_shards(tmp_path, "jsonl", [30, 30]))
+
+    def run(number):
+        def wrapped(data):
+            return rs.resumable(data, lanes=number(2), rank=number(0), world_size=number(1))
+
+        data = (wrapped(dataset) if wraps_first else dataset).skip(number(3)).take(number(40))
+        data = data.shuffle(number(1), buffer_size=number(8)).map(dict, batched=True, batch_size=number(5))
+        data = data.repeat(number(2))
+        stream = rs.mix({"a": data if wraps_first else wrapped(data)}, {"a": number(1)}, max_epochs=number(1))
+        with rs.ResumableLoader(stream, number(4), number(0)) as loader:
+            loader.set_epoch(number(1))
+            loader.skip(number(2))
+            return json.dumps(loader.state_dict()), batch_ids(loader)
+
+    assert run(np.int64) == run(int)
+
+
+@pytest.mark.parametrize("wrong", [2.5, "8", True, [8]])
+def test_a_count_that_is_no_whole_number_is_refused_where_it_is_given(wrong):
+    stream = rs.resumable([{"id": 1}])
+    calls = {
+        "lanes": lambda: rs.resumable([], lanes=wrong),
+        "buffer_size": lambda: stream.shuffle(0, buffer_size=wrong),
+        "take": lambda: stream.take(wrong),
+        "skip": lambda: stream.skip(wrong),
+        "batch_size": lambda: stream.map(dict, batched=True, batch_size=wrong),
+    }
+    for name, call in calls.items():
+        with pytest.raises(ValueError, match=f"{name} must be a whole number"):
+            call()

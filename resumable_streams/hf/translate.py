@@ -21,7 +21,7 @@ from ..stages.convert import Convert, Transform
 from ..stages.group import Group
 from ..stages.interleave import Interleave
 from ..stages.map import Filter, Map, batch_of, block_size
-from ..stages.repeat import Repeat
+from ..stages.repeat import repeat
 from ..stages.shard_by_row import ShardByRow
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
 from ..stages.take_in_order import take
@@ -209,7 +209,7 @@ class _Translator:
 
     def _repeat(self, node: Any, above: _Above) -> _Part:
         parent, columns = self._pass(node, above)
-        return _Part(Repeat(parents=(parent,), times=node.num_times), columns)
+        return _Part(repeat(parent, node.num_times), columns)
 
     def _several(self, children: Sequence[Any], above: _Above) -> tuple[tuple[Node, ...], KnownColumns]:
         parts = [self.part(child, above._replace(features=None)) for child in children]

@@ -8,6 +8,7 @@ from itertools import islice
 from time import perf_counter
 from typing import Any, Literal
 
+from ..core.arguments import whole_number
 from ..core.process_group import in_process_group
 from ..errors import ResumableError, warn
 from ..state import checkpoint
@@ -73,6 +74,7 @@ class ResumableLoader:
     ) -> None:
         if num_workers < 0 or timeout <= 0:
             raise ValueError(f"Need num_workers >= 0 and timeout > 0; got {num_workers} and {timeout}.")
+        num_workers = whole_number("num_workers", num_workers)
         self._ramp, self.num_workers = Ramp.of(batch_size), num_workers
         self.dataset = stream if isinstance(stream, ResumableStream) else resumable(stream)
         self.collate_fn, self.drop_last, self.even_batches = collate_fn, drop_last, even_batches
@@ -359,6 +361,7 @@ class ResumableLoader:
 
     def skip(self, batches: int) -> int:
         """Pass `batches` micro-steps without collating or running trailing plain maps. Returns how many there were."""
+        batches = whole_number("batches", batches)
         if batches < 0:
             raise ValueError(f"A loader cannot go back ({batches} batches). Load an earlier state.")
         with self._together() as peers:

@@ -12,6 +12,7 @@ from functools import cache, partial
 from itertools import chain, compress
 from typing import Any, ClassVar
 
+from ..core.arguments import optional_number
 from ..core.block import Row, Taken
 from ..core.blockwise import Blockwise, Built, counting_anchor
 from ..core.description import Settings
@@ -185,7 +186,8 @@ class Filter(Map):
 
 def block_size(batched: bool, batch_size: int | None, function: Any, concurrency: int = 1000) -> int:
     if batched:
-        return batch_size if batch_size and batch_size > 0 else sys.maxsize
+        size = optional_number("batch_size", batch_size)
+        return size if size and size > 0 else sys.maxsize
     return concurrency if inspect.iscoroutinefunction(function) else PLAIN_BLOCK
 
 

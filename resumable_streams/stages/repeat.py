@@ -4,15 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
+import numpy as np
+
 from ..core.block import Block, resume
 from ..core.description import Settings
 from ..core.lane import Lane
-from ..core.node import Stage
+from ..core.node import Node, Stage
 from ..core.position import START, Position, StageAnchor, at
 
 
 class RepeatAnchor(StageAnchor):
     lap: int
+
+
+def repeat(node: Node, times: int | None) -> Node:
+    return Repeat(parents=(node,), times=times.item() if isinstance(times, np.generic) else times)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

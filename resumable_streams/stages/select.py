@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, TypedDict, cast
 
+from ..core.arguments import whole_number
 from ..core.block import Block, Row, resume
 from ..core.description import Description, Settings
 from ..core.lane import Lane
@@ -26,6 +27,7 @@ _ROWS_HASHED = 10_000
 
 
 def skip(node: Node, count: int) -> Node:
+    count = whole_number("The count of skip", count)
     if count <= 0:
         return node
     if is_random(node):

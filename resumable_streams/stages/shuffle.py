@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from ..core.arguments import whole_number
 from ..core.block import Block, Taken
 from ..core.blockwise import Blockwise, Built
 from ..core.cursor import Cursor
@@ -40,11 +41,10 @@ def seed_of(generator: np.random.Generator) -> int | None:
 
 
 def shuffle(node: Node, seed: int | None, buffer_size: int, streams: int) -> Node:
-    if buffer_size < 1:
-        raise ValueError(f"buffer_size must be at least 1, and is {buffer_size}.")
+    buffer_size = whole_number("buffer_size", buffer_size, least=1)
     if isinstance(node, Tokenize):  # the same rows, and a resume need not tokenize the window
         return node.on(shuffle(node.parent, seed, buffer_size, streams))
-    streams = max(1, streams)
+    streams = max(1, whole_number("max_buffer_input_shards", streams))
     node = node.shuffled(seed, streams)
     if all(isinstance(each, (Indexed, Convert)) or (isinstance(each, Map) and not each.batched) for each in walk(node)):
         return node  # already a permutation of everything

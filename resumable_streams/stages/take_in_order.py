@@ -7,6 +7,7 @@ from typing import ClassVar, cast
 
 import numpy as np
 
+from ..core.arguments import whole_number
 from ..core.block import Block, resume
 from ..core.description import Settings
 from ..core.inheritance import NOTHING
@@ -29,7 +30,7 @@ class TakeAnchor(CountingAnchor):
 
 
 def take(node: Node, count: int) -> Node:
-    count = max(0, count)
+    count = max(0, whole_number("The count of take", count))
     if not is_random(node):
         return node.narrowed(0, count) or Select(parents=(node,), start=0, stop=count)
     warn(

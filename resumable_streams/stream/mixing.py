@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 
+from ..core.arguments import optional_number
 from ..core.block import Row
 from ..core.node import Node, walk
 from ..core.plan import Plan
@@ -50,8 +51,7 @@ def mix(
         raise ValueError(f'sources must be a dict by names, as in {{"web": stream}}, and is {sources!r:.100}.')
     if by not in ("rows", "tokens"):
         raise ValueError(f'by must be "rows" or "tokens", and is {by!r}.')
-    if lanes is not None and lanes < 1:
-        raise ValueError(f"lanes must be at least 1, and is {lanes}.")
+    lanes = optional_number("lanes", lanes, least=1)
     names, schedule = sorted(sources), weights if isinstance(weights, Schedule) else Schedule({0: weights})
     _refuse_unknown("weights", schedule.names, names)
     if unweighted := [name for name in names if name not in schedule.names]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn
 import datasets
 import numpy as np
 
+from ..core.arguments import whole_number
 from ..core.block import Row
 from ..core.node import Node
 from ..errors import ResumableError
@@ -25,7 +26,7 @@ from ..stages.documents import Packing
 from ..stages.encoders import encoder_for
 from ..stages.map import Batch, Filter, Map, batch_of, block_size
 from ..stages.mix import refuse_schedules
-from ..stages.repeat import Repeat
+from ..stages.repeat import repeat
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
 from ..stages.take_in_order import take
 from ..stages.tokenize import TOKENS, Encoding, Tokenize
@@ -119,12 +120,11 @@ class ResumableStream(StatefulStream):
 
     def repeat(self, num_times: int | None) -> "ResumableStream":
         refuse_schedules(self._unformatted, "repeat")
-        return self._then(Repeat(parents=(self._unformatted,), times=num_times))
+        return self._then(repeat(self._unformatted, num_times))
 
     def batch(self, batch_size: int, drop_last_batch: bool = False) -> "ResumableStream":
         """Rows of lists. Each lane makes its own batches."""
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, and is {batch_size}.")
+        batch_size = whole_number("batch_size", batch_size, least=1)
         stage = Map(
             parents=(self._unformatted,), function=batch, size=batch_size, batched=True, drop_last_batch=drop_last_batch
         )

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from ..core.arguments import optional_number
 from ..core.plan import Plan
 from ..hf.known_columns import features_summary
 from ..hf.sources import Reading
@@ -36,8 +37,8 @@ def resumable(
     """
     if on_bad_row not in ("error", "skip"):
         raise ValueError(f'on_bad_row must be "error" or "skip", and is {on_bad_row!r}.')
-    if lanes is not None and lanes < 1:
-        raise ValueError(f"lanes must be at least 1, and is {lanes}.")
+    lanes = optional_number("lanes", lanes, least=1)
+    rank, world_size = optional_number("rank", rank), optional_number("world_size", world_size)
     if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (1 if world_size is None else world_size):
         raise ValueError(
             f"Give rank and world_size together, with 0 <= rank < world_size; got {rank} and {world_size}."
@@ -47,7 +48,7 @@ def resumable(
     found = translate(dataset, Reading(on_bad_row == "skip", retry, limits))
     if rank is None:
         rank, world_size = found.rank, found.world_size
-    place = None if rank is None or world_size is None else (rank, world_size)
+    place = None if rank is None or world_size is None else (int(rank), int(world_size))
     epoch = Epoch(0 if found.epoch is None else int(found.epoch), found.epoch)
     plan = Plan(found.root, features_summary(found.features), origin_column)
     features = found.features if found.has_known_rows else None

@@ -10,6 +10,7 @@ import datasets
 from packaging.version import Version
 from torch.utils.data import IterableDataset
 
+from ...core.arguments import optional_number, whole_number
 from ...core.node import is_random
 from ...errors import ResumableError, StateMismatchError, logger, warn
 from ...loader.loader import ResumableLoader
@@ -59,9 +60,10 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             )
         if on_missing_state not in ("error", "replay", "restart"):
             raise ValueError(f'on_missing_state must be "error", "replay" or "restart", and is {on_missing_state!r}.')
-        self._lanes, self._on_missing_state, self._allow = lanes, on_missing_state, allow
-        self._change_global_batch, self._skip_steps = change_global_batch, set(skip_steps)
-        self._collate_in = collate_in
+        self._lanes = optional_number("lanes", lanes, least=1)
+        self._skip_steps = {whole_number("Each of skip_steps", step) for step in skip_steps}
+        self._on_missing_state, self._allow = on_missing_state, allow
+        self._change_global_batch, self._collate_in = change_global_batch, collate_in
         self._resume_from: Path | None = None
         self._feed: Feed | None = None
         self._steps_skipped = 0
