@@ -13,7 +13,7 @@ from unittest import mock
 from transformers import AutoTokenizer
 
 import resumable_streams as rs
-from resumable_streams.stages.encoders import _FastTokenizer
+from resumable_streams.stages.tokenize.encoders import _FastTokenizer
 from tests.support.data import load
 
 from .field import private_copy

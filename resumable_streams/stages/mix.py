@@ -16,7 +16,7 @@ from .mix_source import MixSource, SourceAnchor, Unit, check_source
 from .mixer import MixAnchor, Mixer
 from .mixture import Mixture
 from .schedule import Schedule
-from .tokenize import Tokenize
+from .tokenize.text import Tokenize
 
 _BLOCK_TOKENS = 8192
 

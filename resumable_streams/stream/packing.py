@@ -7,9 +7,9 @@ from datasets import List, Value
 
 from ..core.node import Node
 from ..hf.known_columns import Feature
-from ..stages.best_fit import BestFit, default_window
-from ..stages.documents import LABELS, Packing
-from ..stages.pack import Pack
+from ..stages.pack.best_fit import BestFit, default_window
+from ..stages.pack.concatenate import Pack
+from ..stages.pack.documents import LABELS, Packing
 
 IDS = List(Value("int64"))
 

@@ -22,14 +22,14 @@ from ..hf.known_columns import features_summary
 from ..hf.table_maps import TensorBatch
 from ..stages import select
 from ..stages.convert import Convert, Transform
-from ..stages.documents import Packing
-from ..stages.encoders import encoder_for
 from ..stages.map import Batch, Filter, Map, batch_of, block_size
 from ..stages.mix import refuse_schedules
+from ..stages.pack.documents import Packing
 from ..stages.repeat import repeat
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
 from ..stages.take_in_order import take
-from ..stages.tokenize import TOKENS, Encoding, Tokenize
+from ..stages.tokenize.encoders import encoder_for
+from ..stages.tokenize.text import TOKENS, Encoding, Tokenize
 from ..state.run import Run
 from ..state.shared import Epoch
 from .base import StatefulStream

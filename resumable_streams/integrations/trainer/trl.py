@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.block import Row
 from ...core.node import walk
-from ...stages.pack import Pack
+from ...stages.pack.concatenate import Pack
 from ...stream import ResumableStream
 
 if TYPE_CHECKING:

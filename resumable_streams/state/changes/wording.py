@@ -5,7 +5,7 @@ from ...stages.convert import Convert
 from ...stages.interleave import Interleave
 from ...stages.map import Filter, Map
 from ...stages.mix import Mix
-from ...stages.pack import Pack
+from ...stages.pack.concatenate import Pack
 from ...stages.shuffle import Shuffle
 
 _NOT_ARGUMENTS = {

@@ -7,17 +7,17 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..core.block import Block, Row
-from ..core.counters import TOKENIZED
-from ..core.cursor import Cursor
-from ..core.description import Settings
-from ..core.lane import Lane
-from ..core.node import Node
-from ..core.origins import Counted
-from ..core.position import START, Position
-from ..errors import ResumableError
-from ..formats.values import MisfitError
-from .convert import Convert
+from ...core.block import Block, Row
+from ...core.counters import TOKENIZED
+from ...core.cursor import Cursor
+from ...core.description import Settings
+from ...core.lane import Lane
+from ...core.node import Node
+from ...core.origins import Counted
+from ...core.position import START, Position
+from ...errors import ResumableError
+from ...formats.values import MisfitError
+from ..convert import Convert
 from .encoders import Encoder, Ids
 
 TOKENS = "input_ids"

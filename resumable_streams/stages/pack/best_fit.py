@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import cast
 
-from ..core.block import Block, resume
-from ..core.cursor import Cursor
-from ..core.description import Settings
-from ..core.dropping import DropWatch
-from ..core.lane import Lane
-from ..core.node import Node, walk
-from ..core.origins import Origin
-from ..core.position import START, Position, at
-from ..core.randomness import key_of, stratified_permutation
-from ..errors import warn
+from ...core.block import Block, resume
+from ...core.cursor import Cursor
+from ...core.description import Settings
+from ...core.dropping import DropWatch
+from ...core.lane import Lane
+from ...core.node import Node, walk
+from ...core.origins import Origin
+from ...core.position import START, Position, at
+from ...core.randomness import key_of, stratified_permutation
+from ...errors import warn
+from ..mix import Mix
+from .concatenate import Pack, PackAnchor
 from .documents import Fragment
-from .mix import Mix
-from .pack import Pack, PackAnchor
 
 _WINDOW_TOKENS = 1 << 18
 _FEWEST_ROWS, _MOST_ROWS = 64, 128

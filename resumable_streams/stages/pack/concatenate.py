@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
-from ..core.block import Block, resume
-from ..core.cursor import Cursor
-from ..core.description import Settings
-from ..core.dropping import DropWatch
-from ..core.lane import Lane
-from ..core.node import Stage
-from ..core.position import START, Position, StageAnchor, at
+from ...core.block import Block, resume
+from ...core.cursor import Cursor
+from ...core.description import Settings
+from ...core.dropping import DropWatch
+from ...core.lane import Lane
+from ...core.node import Stage
+from ...core.position import START, Position, StageAnchor, at
 from .documents import Fragment, Packing
 
 

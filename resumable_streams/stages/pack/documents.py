@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from ..core.block import Row
-from ..core.counters import CUT, DROPPED, PACKED, PADDED
-from ..core.origins import Counted, Divided, Origin, Part, error_at
-from ..errors import ResumableError, warn
+from ...core.block import Row
+from ...core.counters import CUT, DROPPED, PACKED, PADDED
+from ...core.origins import Counted, Divided, Origin, Part, error_at
+from ...errors import ResumableError, warn
 
 IGNORED_LABEL = -100
 LABELS = "labels"

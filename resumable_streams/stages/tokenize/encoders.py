@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import xxhash
 
-from ..errors import ResumableError, logger
-from .map import name_of
+from ...errors import ResumableError, logger
+from ..map import name_of
 
 Ids = Sequence[int]
 _SAMPLED_TOKENS = 2048

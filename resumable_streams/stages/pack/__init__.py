@@ -1,0 +1,1 @@
+"""`pack`: documents into rows of a fixed number of tokens."""

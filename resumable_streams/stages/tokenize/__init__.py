@@ -1,0 +1,1 @@
+"""`tokenize` and `tokenize_chat`."""
