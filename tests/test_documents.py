@@ -126,7 +126,9 @@ def packed_mix(files, lanes=None, strategy="concatenate"):
     sources = {"web": load(files).shuffle(seed=0, buffer_size=6), "code": make_rows(9, 200), "math": make_rows(9, 300)}
     streams = {name: rs.resumable(source).map(tokens) for name, source in sources.items()}
     mix = rs.mix(streams, {"web": 2, "code": 1, "math": 1}, by="tokens", lanes=lanes)
-    return mix.pack(8, strategy=strategy, pad_token_id=0, **({"window": 4} if strategy == "best_fit" else {}))
+    return mix.pack(
+        8, strategy=strategy, pad_token_id=0, labels=False, **({"window": 4} if strategy == "best_fit" else {})
+    )
 
 
 def assert_packed(documents, rows):

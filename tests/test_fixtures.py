@@ -60,10 +60,14 @@ def second_epoch(name):
     return stream
 
 
-# A new run spreads a shuffled concatenation by rows. Its old order is pinned below, for the states that have it.
-@pytest.mark.parametrize("name", [name for name in STREAMS if name != "concatenate"])
+# A new run spreads a shuffled concatenation by rows, and packs its last rows too. The old orders are pinned below.
+@pytest.mark.parametrize("name", [name for name in STREAMS if name not in ("concatenate", "pack")])
 def test_the_order_is_pinned(name):
     assert outline(second_epoch(name)) == json.loads((FIXTURES / "orders.json").read_text())[name]
+
+
+def test_the_order_of_packed_rows_is_pinned_up_to_a_lanes_last():
+    assert outline(second_epoch("pack"))[:33] == json.loads((FIXTURES / "orders.json").read_text())["pack"][:33]
 
 
 @pytest.mark.parametrize("version", [1])

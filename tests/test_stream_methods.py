@@ -90,7 +90,7 @@ def test_repr(tmp_path):
     stream = rs.mix({"web": web, "file": [{"input_ids": [1]}]}, {"web": 1, "file": 1}, by="tokens", lanes=4).pack(8)
     assert repr(stream).splitlines() == [
         "ResumableStream(",
-        "    columns: ['input_ids']",
+        "    columns: ['input_ids', 'labels']",
         "    lanes: 4",
         "    mix(by='tokens') of",
         "        file (weight 1): map-style data of 1 items",

@@ -5,7 +5,7 @@ read ahead, dropped by a later filter or built again on a resume is not counted.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import overload
+from typing import cast, overload
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -21,6 +21,7 @@ Amounts = Sequence[tuple[str, float, float]]
 SOURCE = "source "  # and the name of a source of the outermost mix
 INNER_SOURCE = "inner source "  # and the name of a source of a mix within a mix
 TOKENIZED, PACKED, PADDED, CUT, DROPPED = "tokenized", "packed", "padded", "cut", "dropped"
+UNCOLLATED = "uncollated"  # bad rows that a loader has left out of its batches
 NONE = (0.0, 0.0)
 
 # A batch of 1,000 rows can have as many outputs, and each of those would add it up again.
@@ -45,6 +46,21 @@ def amounts_of(origin: Origin) -> Amounts:
         (name, rows * size / whole.size, tokens * size / whole.size)
         for name, (rows, tokens) in _of_divided[whole].items()
     ]
+
+
+def mix_names(origin: Origin) -> tuple[str, ...]:
+    """The row's source in each mix that it has come through, from the outermost. For several rows, the first's."""
+    names: tuple[str, ...] = ()
+    while type(origin) is not tuple:
+        if isinstance(origin, Counted) and origin.counter.startswith((SOURCE, INNER_SOURCE)):
+            names += (origin.counter.partition(SOURCE)[2],)
+        if isinstance(origin, (Counted, Numbered)):
+            origin = origin.inner
+        elif isinstance(origin, Part):
+            origin = origin.whole.origin
+        else:
+            origin = cast(list[Origin], origin)[0]
+    return names
 
 
 class Marks(Sequence[Amounts]):

@@ -56,6 +56,11 @@ class Cursor:
         rows: list[Row] = self._block.rows[self._used : self._used + count]
         return rows
 
+    def upcoming(self, count: int) -> list[Row]:
+        """Up to `count` rows of the next block that has some, without passing anything. None at the end or an error."""
+        self.read_ahead(1)
+        return self.look(count) or next((list(block.rows[:count]) for block in self._ahead if block.rows), [])
+
     def look_at_origins(self, count: int) -> Sequence[Origin]:
         origins: Sequence[Origin] = self._block.origins[self._used : self._used + count]
         return origins

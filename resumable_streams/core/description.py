@@ -58,6 +58,12 @@ Description = TypedDict(
         "by_size": bool,
         "skips": bool,
         "rows": list[int | None],
+        "tokenizer": str | None,
+        "eos_token_id": int | None,
+        "pad_token_id": int,
+        "ends_by_tokenizer": bool,
+        "labels": bool,
+        "rules": int,
         "is_part": bool,  # of an `Absent` entry that has some of a source's files
     },
     total=False,

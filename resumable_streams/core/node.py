@@ -7,6 +7,7 @@ from typing import ClassVar, cast
 
 from .block import Block
 from .cursor import Cursor
+from .defaults import Defaults
 from .description import Description, Settings
 from .lane import Lane
 from .meter import metered
@@ -48,6 +49,11 @@ class Node:
         """The number of rows, where it is known without reading."""
         return None
 
+    @property
+    def is_endless(self) -> bool:
+        """Whether a pass over it never ends."""
+        return any(parent.is_endless for parent in self.parents)
+
     @cached_property
     def source_name(self) -> str:
         """What a profile calls a source that has no name in a mix."""
@@ -81,6 +87,21 @@ class Node:
     def metadata(self) -> Settings:
         """What a state records about this node, and a load does not require to be the same."""
         return {}
+
+    def defaults(self) -> Defaults | None:
+        """None unless it has arguments or rules that a release has changed. Then it has the next three methods too."""
+        return None
+
+    def defaults_in(self, saved: Description) -> Defaults | None:
+        """Those of a saved stage of the same kind. None if they do not apply here, as for another tokenizer."""
+        raise NotImplementedError
+
+    def defaults_of_format_2(self) -> Defaults:
+        raise NotImplementedError
+
+    def with_defaults(self, defaults: Defaults) -> "Node":
+        """An argument that the user has given stays as it is."""
+        raise NotImplementedError
 
     def explain(self, lanes: int) -> str | None:
         """What a resume costs here, for `stream.explain()`."""

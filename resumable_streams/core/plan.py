@@ -38,6 +38,8 @@ class Plan:
     """For stages that were given none."""
     seed_is_shared: bool = False
     rules: Rules = field(default_factory=Rules)
+    began: int = 3
+    """The format version of the run's first state, or 2 for an earlier one."""
     absent_files: Mapping[str, str] = field(default_factory=dict)
     """For the manifest: the lists of the sources that have left in this epoch."""
 

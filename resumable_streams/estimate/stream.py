@@ -17,13 +17,13 @@ from ..stages.concat import Concat
 from ..stages.interleave import Interleave
 from ..stages.mix import Mix
 from ..stages.mix_source import Unit
-from ..stages.pack.concatenate import Pack
+from ..stages.pack.base import Pack
 from ..stages.repeat import Repeat
 from ..stages.select import Select
 from ..stages.shard_by_row import ShardByRow
 from ..stages.shuffle import Shuffle
 from ..stages.take_in_order import TakeInOrder
-from ..stages.tokenize.text import TOKENS
+from ..stages.tokenize.base import TOKENS
 from .sample import Sample, Total
 from .sources import Budget, sample_files, sample_items
 

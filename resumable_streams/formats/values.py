@@ -3,6 +3,7 @@
 Asking Arrow about a type takes microseconds, so each function here is built once for a type and then used on values.
 """
 
+import errno
 from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
@@ -10,9 +11,12 @@ from functools import lru_cache
 import pyarrow as pa
 from pyarrow import types
 
+from ..errors import ResumableError
+
 Shaper = Callable[[object], object]
 Check = Callable[[list[object]], bool]
 
+_NETWORK_LIBRARIES = ("aiohttp", "botocore", "httpcore", "httpx", "huggingface_hub", "requests", "urllib3")
 _PYTHON_TYPES: dict[type, Callable[[pa.DataType], bool]] = {
     str: lambda kind: is_text(kind),
     int: types.is_integer,
@@ -29,6 +33,15 @@ class MisfitError(ValueError):
     def __init__(self, column: str | None, problem: str) -> None:
         super().__init__(column, problem)
         self.column, self.problem = column, problem
+
+
+def is_about_the_value(error: BaseException) -> bool:
+    """Each decoder has errors of its own, so this names the others. Skipping on those would not repeat on a resume."""
+    if isinstance(error, (ImportError, MemoryError, ConnectionError, TimeoutError, ResumableError)):
+        return False
+    if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
+        return False
+    return not type(error).__module__.startswith(_NETWORK_LIBRARIES)
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -19,11 +19,11 @@ from datasets.table import cast_table_to_features
 from ..core.node import Node
 from ..formats.base import Row, rows_of
 from ..formats.columns import ALL_COLUMNS, Columns
-from ..formats.values import Check, MisfitError, Shaper, holds, leaves_of, shaper, survives_cast
+from ..formats.values import Check, MisfitError, Shaper, holds, is_about_the_value, leaves_of, shaper, survives_cast
 from ..stages.convert import Convert
 from .known_columns import Feature, KnownColumns
 from .tables import array_of, tables_of
-from .value_errors import is_about_the_value, misfit_of
+from .value_errors import misfit_of
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
 

@@ -16,8 +16,9 @@ from ..formats.columns import ALL_COLUMNS, Columns
 from ..sources.files import Files
 from ..sources.stateful import is_stateful, stateful_source
 from ..stages import select
+from ..stages.bad_rows import Transform
 from ..stages.concat import Concat
-from ..stages.convert import Convert, Transform
+from ..stages.convert import Convert
 from ..stages.group import Group
 from ..stages.interleave import Interleave
 from ..stages.map import Filter, Map, batch_of, block_size

@@ -1,24 +1,12 @@
-"""Telling a value that `datasets` cannot cast or decode from a failure of the machine or the network."""
+"""Errors for the values that `datasets` cannot cast or decode."""
 
-import errno
 from collections.abc import Awaitable, Callable
 
-from ..errors import ResumableError
 from ..formats.base import Row
-from ..formats.values import MisfitError
+from ..formats.values import MisfitError, is_about_the_value
 from ..stages.map import name_of
 
 Decode = Callable[[Row], Awaitable[Row]]
-_NETWORK_LIBRARIES = ("aiohttp", "botocore", "httpcore", "httpx", "huggingface_hub", "requests", "urllib3")
-
-
-def is_about_the_value(error: Exception) -> bool:
-    """Each decoder has errors of its own, so this names the others. Skipping on those would not repeat on a resume."""
-    if isinstance(error, (ImportError, MemoryError, ConnectionError, TimeoutError, ResumableError)):
-        return False
-    if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
-        return False
-    return not type(error).__module__.startswith(_NETWORK_LIBRARIES)
 
 
 def misfit_of(column: str | None, error: Exception) -> MisfitError:

@@ -10,8 +10,8 @@ from ..core.block import Row
 from ..core.node import walk
 from ..core.process_group import in_process_group
 from ..errors import ResumableError
+from ..stages.marks import IGNORED_LABEL, Array
 from ..stages.mix import Mix
-from ..stages.pack.documents import IGNORED_LABEL, Array
 from ..stream import ResumableStream, resumable
 
 CONFIG = "ResumableDataLoader.Config(...)"

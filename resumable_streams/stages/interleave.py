@@ -71,6 +71,11 @@ class Interleave(Mixture):
     def most_laps(self, index: int) -> int | None:
         return None if self.strategy == "all_exhausted" else 1
 
+    @property
+    def is_endless(self) -> bool:
+        endless = [parent.is_endless for parent, weight in zip(self.parents, self.weights) if weight]
+        return all(endless) if self.strategy == "first_exhausted" else any(endless)
+
     def first_anchor(self, lane: Lane) -> InterleaveAnchor:
         laps = [place["lap"] for place in self.first_places(lane)]
         return InterleaveAnchor(draw=0, last=None, sources=[{**UNREAD, "lap": lap, "spent": lap > 0} for lap in laps])

@@ -16,7 +16,7 @@ from .mix_source import MixSource, SourceAnchor, Unit, check_source
 from .mixer import MixAnchor, Mixer
 from .mixture import Mixture
 from .schedule import Schedule
-from .tokenize.text import Tokenize
+from .tokenize.base import Tokenize
 
 _BLOCK_TOKENS = 8192
 
@@ -60,6 +60,12 @@ class Mix(Mixture):
 
     def most_laps(self, index: int) -> int | None:
         return self.max_epochs[index]
+
+    @property
+    def is_endless(self) -> bool:
+        last = self.schedule.at(max(self.schedule.points))
+        sources = zip(self.names, self.parents, self.max_epochs)
+        return any(last.get(name) and (limit is None or parent.is_endless) for name, parent, limit in sources)
 
     def resolve(self, lanes: int) -> Node:
         node = super().resolve(lanes)

@@ -51,6 +51,10 @@ class Repeat(Stage):
     def length(self) -> int | None:
         return None if self.times is None or self.parent.length is None else max(0, self.times) * self.parent.length
 
+    @property
+    def is_endless(self) -> bool:
+        return self.times is None or (self.times > 0 and self.parent.is_endless)
+
     def estimate_length(self) -> float:
         return self.parent.estimate_length() * (1 if self.times is None else max(0, self.times))
 

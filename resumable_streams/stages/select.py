@@ -126,6 +126,10 @@ class Select(_Counted):
             rows = source_rows(self.parent.cursor(lane).take(min(self.start or self.stop or 0, _ROWS_HASHED)).origins)
         return f"{key_of(*(place.offsets()[row] for place, row in dict.fromkeys(rows))):016x}"
 
+    @property
+    def is_endless(self) -> bool:
+        return self.stop is None and self.parent.is_endless
+
     def estimate_length(self) -> float:
         start, stop = within((0, round(self.parent.estimate_length())), self.start, self.stop)
         return (stop or 0) - start

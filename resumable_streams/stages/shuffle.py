@@ -21,7 +21,7 @@ from ..sources.files import Files
 from ..sources.indexed import Indexed
 from .convert import Convert
 from .map import Map
-from .tokenize.text import Tokenize
+from .tokenize.base import Tokenize
 
 DEFAULT_STREAMS = 10
 _SLICE = 64

@@ -73,6 +73,10 @@ class TakeInOrder(Stage):
     def length(self) -> int | None:
         return None if self.parent.length is None else min(self.count, self.parent.length)
 
+    @property
+    def is_endless(self) -> bool:
+        return False
+
     def estimate_length(self) -> float:
         return min(self.count, self.parent.estimate_length())
 

@@ -14,7 +14,7 @@ from ..core.route import Route, route_named
 from ..sources.files import Files, FilesAnchor
 from ..sources.indexed import Indexed, IndexedAnchor
 from ..sources.span_reader import SpanAnchor
-from ..stages.pack.concatenate import Pack, PackAnchor
+from ..stages.pack.base import Pack, PackAnchor
 from ..stages.select import COUNTED
 from ..stages.take_in_order import TakeInOrder
 from .lane_snapshot import LaneSnapshot

@@ -17,7 +17,7 @@ from ..stages.repeat import Repeat, RepeatAnchor
 from ..stages.select import Select, layout_of
 from ..stages.shard_by_row import ShardByRow, ShardByRowAnchor
 from ..stages.take_in_order import TakeInOrder
-from ..stages.tokenize.text import Tokenize
+from ..stages.tokenize.base import Tokenize
 from ..stages.zip import Zip, ZipAnchor
 
 SPAN = "span"  # the kind of a position in one of the spans of a source's files

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ..core.counters import CUT, DROPPED, NONE, PACKED, PADDED
+from ..core.counters import CUT, DROPPED, NONE, PACKED, PADDED, UNCOLLATED
 from ..core.description import Description
 from ..core.route import Route
 from .counts import Counts, summed
@@ -30,7 +30,7 @@ class PackProgress(NamedTuple):
     cut: int = 0
     """Those of the packed ones that are in another row than the start of their document."""
     dropped: int = 0
-    """By `overflow`, and in a last partial row."""
+    """By `overflow`, and in rows that would have had no loss."""
 
 
 class _Totals(NamedTuple):
@@ -63,7 +63,8 @@ def progress_of(plan: Description, lanes: int, rows: int, of_ranks: Iterable[Cou
     counts, total = summed(of_ranks), size_of(plan)
     shares = Shares(counts, lanes, is_over=is_over)
     read = round(total * min(1.0, shares.of(plan, Route())))
-    progress = Progress(rows, total if is_over else read, total, round(counts.bad_rows), round(counts.bad_files))
+    bad_rows = counts.bad_rows + counts.counters.get(UNCOLLATED, NONE)[0]
+    progress = Progress(rows, total if is_over else read, total, round(bad_rows), round(counts.bad_files))
     progress.sources = {
         name: SourceProgress(round(shares.given(name)[0]), round(shares.given(name)[1]), round(epochs, 6))
         for name, epochs in shares.epochs.items()

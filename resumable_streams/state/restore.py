@@ -25,6 +25,7 @@ from .changes.takeover import Takeover
 from .changes.tree import leaves_of
 from .changes.verification import depends_on_functions, still_fits
 from .changes.wording import some
+from .defaults import report_kept_defaults, with_present_rules, with_saved_defaults
 from .lane_snapshot import LaneSnapshot
 from .merging import as_one, missing_lanes
 from .positions import Visit, open_files, walk_position
@@ -89,6 +90,7 @@ class _Restoring:
         self._count = wanted.lanes or (wanted.default_lanes if "lanes" in allow else state["lane_count"])
         self._lanes = {int(number): LaneSnapshot.of(lane) for number, lane in state["lanes"].items()}
         self._is_whole = len(self._lanes) == state["lane_count"]
+        self._built, plan = plan, with_saved_defaults(plan, state)
         plan = as_released(plan) if state.get("rules", 1) == 1 else plan
         self._plan = replace(plan, seed=state["seed"], seed_is_shared=True, lanes=state["lane_count"])
         self._matching = match_sources(plan.root, state["plan"], self._lanes, manifest)
@@ -97,6 +99,7 @@ class _Restoring:
 
     def snapshot(self) -> Snapshot:
         snapshot = self._fitted()
+        report_kept_defaults(self._built, snapshot.plan)
         if not self._has_hints:
             return snapshot
         lanes = self._with_windows(snapshot.lanes, self._wanted.own_lanes(snapshot.plan.lanes))
@@ -200,8 +203,11 @@ class _Restoring:
     def _taken_over(self, differences: list[Difference]) -> Snapshot:
         state, count = self._state, self._count
         keeps_sizes = all(each.allowed_by in (("lanes",), ("weights",)) for each in differences)
-        root = self._with_sources_facts(self._plan.root, (), keeps_sizes).resolve(count)
-        plan = replace(self._plan, root=root, lanes=count)
+        plan = self._plan
+        if "pipeline" in self._allow and any("pipeline" in each.allowed_by for each in differences):
+            plan = with_present_rules(plan)
+        root = self._with_sources_facts(plan.root, (), keeps_sizes).resolve(count)
+        plan = replace(plan, root=root, lanes=count)
         # Where a ledger does not tell which rows are done, the takeover builds the lane's blocks again.
         shares_rows = any(visit.kind == ShardByRow.kind for visit in self._visits()) if self._has_hints else False
         replayed = [number for number, lane in self._lanes.items() if shares_rows or lane.trail is None]

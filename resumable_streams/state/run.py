@@ -14,10 +14,10 @@ from ..core.node import walk
 from ..core.plan import Plan
 from ..errors import ResumableError, logger, warn
 from ..sources.files import Files
+from .defaults import Beginning
 from .restore import Wanted, restore
 from .shared import Epoch, LoadedIn, SharedStatus
 from .snapshot import Snapshot
-from .version1 import order as version1
 from .window_files import WindowFiles
 
 
@@ -60,8 +60,8 @@ class Run:
         self.plan, self.lanes, self.epoch = plan.with_seed(), lanes, epoch
         self.loads = 0
         """Counts the loads, so that an iterator can tell that it must move."""
-        self._status = SharedStatus()
-        self._resolved: dict[tuple[int, bool], Plan] = {}
+        self._status = SharedStatus(Beginning.most_bytes(plan))
+        self._resolved: dict[tuple[int, bytes], Plan] = {}
         self._restored: Plan | None = None
         self._loaded: Snapshot | None = None
         self._is_workers_own, self._passes = False, 0
@@ -92,12 +92,18 @@ class Run:
         """The plan of the last state that was loaded, or else one for a first start on `layout`."""
         if self._stream_run:
             return self._stream_run.plan_for(layout)
-        lanes = self.lanes or layout.readers
-        key = (lanes, self._status.is_version_1)
-        if not self._restored and key not in self._resolved:
-            plan = version1.as_released(self.plan) if self._status.is_version_1 else self.plan
+        if self._restored:
+            return self._restored
+        key = lanes, beginning = self.lanes or layout.readers, self._status.beginning
+        if key not in self._resolved:  # an earlier set of torchdata's workers may have loaded a state
+            plan = Beginning.decoded(beginning).given_to(self.plan) if beginning else self.plan
             self._resolved[key] = plan.resolve(lanes, layout.world_size)
-        return self._restored or self._resolved[key]
+        return self._resolved[key]
+
+    @property
+    def present_plan(self) -> Plan:
+        """That of the last state that was loaded, or else the plan as it was built. Asking reads nothing."""
+        return self._stream_run.present_plan if self._stream_run else self._restored or self.plan
 
     def restore(
         self,
@@ -126,7 +132,7 @@ class Run:
     def _hold(self, snapshot: Snapshot) -> None:
         self._restored, self._loaded, self.loads = snapshot.plan, snapshot, self.loads + 1
         self._is_workers_own, self._passes = get_worker_info() is not None, 0
-        self._status.is_version_1 = snapshot.plan.rules == version1.RULES
+        self._status.beginning = Beginning.of(snapshot.plan).encoded()
         if self._is_workers_own:
             self._status.loaded_in = LoadedIn.NOWHERE
         else:

@@ -13,7 +13,7 @@ from ..errors import StateMismatchError
 from .windows import Windows
 
 FORMAT = "resumable_streams"
-VERSION = 2
+VERSION = 3
 
 
 class _LaneSinceVersion1(TypedDict):
@@ -51,6 +51,8 @@ class _SinceVersion1(TypedDict):
 class State(_SinceVersion1, total=False):
     rules: int
     """The version of the rules that decide the order. Without it, 1."""
+    began: int
+    """As in `Plan`. Without it, 2."""
     windows: Windows
     """Outside the checksum: any of them may be missing, and its name shows whether one is damaged."""
 

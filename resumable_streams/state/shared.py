@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch.utils.data import get_worker_info
 
@@ -17,6 +19,10 @@ class SharedIntegers:
 
     def __setitem__(self, slot: int, value: int) -> None:
         self._values[slot] = value
+
+    def bytes_from(self, slot: int) -> npt.NDArray[np.uint8]:
+        """The memory of the slots from this one on."""
+        return np.frombuffer(self._values[slot:].numpy(), np.uint8)
 
     def __setstate__(self, fields: dict[str, torch.Tensor]) -> None:
         self._values = fields["_values"].share_memory_()  # plain pickle gives a copy that is not shared yet
@@ -61,10 +67,12 @@ class LoadedIn(IntEnum):
 class SharedStatus:
     """Where a loaded state is waiting, and who is reading."""
 
-    _LOADED_IN, _LOADS, _LOADED_EPOCH, _IS_VERSION_1, _READ_IN_WORKERS, _FIRST_WORKER = range(6)
+    _LOADED_IN, _LOADS, _LOADED_EPOCH, _BEGINNING_BYTES, _READ_IN_WORKERS, _FIRST_WORKER = range(6)
+    _BEGINNING = _FIRST_WORKER + _MOST_WORKERS
 
-    def __init__(self) -> None:
-        self._shared = SharedIntegers(self._FIRST_WORKER + _MOST_WORKERS)
+    def __init__(self, room: int) -> None:
+        """`room` is the most bytes of `beginning`."""
+        self._shared = SharedIntegers(self._BEGINNING + room // 8 + 1)
 
     @property
     def loaded_in(self) -> LoadedIn:
@@ -93,13 +101,14 @@ class SharedStatus:
         self._shared[self._LOADED_EPOCH] = value
 
     @property
-    def is_version_1(self) -> bool:
-        """Whether the last state loaded had the first release's order, which later workers must keep."""
-        return bool(self._shared[self._IS_VERSION_1])
+    def beginning(self) -> bytes:
+        """The `Beginning` of the last state loaded, which later workers must keep. Empty before a load."""
+        return self._shared.bytes_from(self._BEGINNING)[: self._shared[self._BEGINNING_BYTES]].tobytes()
 
-    @is_version_1.setter
-    def is_version_1(self, value: bool) -> None:
-        self._shared[self._IS_VERSION_1] = value
+    @beginning.setter
+    def beginning(self, value: bytes) -> None:
+        self._shared.bytes_from(self._BEGINNING)[: len(value)] = np.frombuffer(value, np.uint8)
+        self._shared[self._BEGINNING_BYTES] = len(value)
 
     @property
     def read_in_workers(self) -> bool:

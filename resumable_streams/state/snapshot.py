@@ -71,6 +71,7 @@ class Snapshot:
                 "lane_count": plan.lanes,
                 "seed": plan.seed,
                 "rules": plan.rules.version,
+                "began": plan.began,
                 "features": plan.features,
                 "plan": plan.description,
                 "lanes": lanes,

@@ -20,7 +20,7 @@ from ..state.counts import counts_in
 from ..state.iterator import StreamIterator
 from ..state.progress import Progress, progress_of
 from ..state.run import Layout, Run
-from .hosts import Host, accelerates_loader, host_of, is_sharding
+from .hosts import ENDLESS_EVALUATION, Host, accelerates_loader, host_of, is_sharding, refusing
 
 _OTHER_LAYOUT = (
     "To change the number of ranks or workers, load a list of every rank's state: into rs.ResumableLoader, or into "
@@ -49,8 +49,10 @@ class StatefulStream(IterableDataset[Row]):
         """Starts at the loaded state, or else at the start of the epoch. The iterator has a `close()`."""
         self._agreement.refuse_difference()
         worker, host = get_worker_info(), self._inherited_host or host_of(self, self.place)
+        if host.reads_to_the_end and self.run.plan.root.is_endless:
+            return refusing(ENDLESS_EVALUATION)
         if host.refusal:
-            return _refusing(host.refusal)
+            return refusing(host.refusal)
         if host.divides:
             return self._all_rows(is_reader=not (worker and worker.id))
         layout = self._layout()
@@ -145,12 +147,6 @@ class StatefulStream(IterableDataset[Row]):
         self._agreement.compare()
         host = host_of(self, self.place) if get_spawning_popen() else None
         return {**vars(self), "_inherited_place": self._rank_and_size(), "_inherited_host": host}
-
-
-def _refusing(reason: str) -> Iterator[Row]:
-    """Raises at the first row. Lightning would bury an error of `iter()` under one of its own."""
-    yield from ()
-    raise ResumableError(reason)
 
 
 def _own_lanes(rank: int, world_size: int, worker: int, workers: int, lanes: int) -> range:

@@ -12,11 +12,16 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from ..core.block import Row
 from ..core.process_group import in_process_group
-from ..errors import warn
+from ..errors import ResumableError, warn
 
 _LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 _LOOPS = ("fit_loop", "evaluation_loop", "prediction_loop")
+ENDLESS_EVALUATION = (
+    "This stream has no end, so an evaluation of it would never finish. Pass max_epochs=1 to rs.mix, and leave out "
+    "repeat(None), or bound it with take(n)."
+)
 
 
 class Host(NamedTuple):
@@ -27,6 +32,13 @@ class Host(NamedTuple):
     evaluates: bool = False
     refusal: str | None = None
     """Why it would lose rows, and the line to write."""
+    reads_to_the_end: bool = False
+
+
+def refusing(reason: str) -> Iterator[Row]:
+    """Raises at the first row. Lightning would bury an error of `iter()` under one of its own."""
+    yield from ()
+    raise ResumableError(reason)
 
 
 def _frames() -> Iterator[FrameType]:
@@ -68,7 +80,15 @@ def host_of(stream: object, place: tuple[int, int] | None) -> Host:
     if (loader := accelerates_loader()) is not None:
         return _under_accelerate(loader, place)
     kind, loop = lightning_loop()
-    return _under_lightnings_fit(loop, stream) if kind == "fit_loop" else Host(evaluates=bool(kind))
+    if kind == "fit_loop":
+        return _under_lightnings_fit(loop, stream)
+    return Host(evaluates=bool(kind), reads_to_the_end=kind == "evaluation_loop" and has_no_limit(loop))
+
+
+def has_no_limit(evaluation_loop: Any) -> bool:
+    """Whether Lightning reads to the end. The sanity check does not, but the validation that it stands for will."""
+    trainer = evaluation_loop.trainer
+    return isinstance(trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches, float)
 
 
 def _under_accelerate(loader: Any, place: tuple[int, int] | None) -> Host:
@@ -96,7 +116,7 @@ def _under_accelerate(loader: Any, place: tuple[int, int] | None) -> Host:
         )
     if divides and loader.num_workers > 1:
         warn(f"Accelerate needs the rows in one sequence, so only one of the {loader.num_workers} workers reads.")
-    return Host(divides, evaluates)
+    return Host(divides, evaluates, reads_to_the_end=evaluates)
 
 
 def _under_lightnings_fit(loop: Any, stream: object) -> Host:

@@ -15,7 +15,9 @@ from ..core.node import Node, walk
 from ..core.plan import Plan
 from ..errors import ResumableError
 from ..sources.indexed import Indexed
+from ..stages.bad_rows import SkipBad
 from ..stages.convert import Convert
+from ..stages.marks import widened
 from ..stages.mix import Mix, refuse_schedules
 from ..stages.mix_source import Unit
 from ..stages.schedule import Schedule, Weights
@@ -69,7 +71,7 @@ def mix(
     plan = Plan(root, origin_column=_common("origin_column", [stream.run.plan.origin_column for stream in each]))
     lanes = lanes or _common("lanes", [stream.run.lanes for stream in each])
     run = Run(plan, lanes, Epoch(max(stream.epoch for stream in each), None))
-    return ResumableStream(run, _common("rank and world_size", [stream.place for stream in each]), _row_type(each))
+    return ResumableStream(run, _common("rank and world_size", [stream.place for stream in each]), _row_type(streams))
 
 
 def _refuse_unknown(argument: str, given: Iterable[str], names: list[str]) -> None:
@@ -108,7 +110,10 @@ def _as_source(node: Node, column: str) -> Node:
 
 def _arrays_as_rows(column: str, items: list[Row]) -> list[Row]:
     """The items of a token file are bare arrays."""
-    return [{column: item} if isinstance(item, (np.ndarray, torch.Tensor)) and item.ndim else item for item in items]
+    return [
+        {column: widened(item)} if isinstance(item, (np.ndarray, torch.Tensor)) and item.ndim else item
+        for item in items
+    ]
 
 
 def _as_inner(node: Node) -> Node:
@@ -125,11 +130,19 @@ def _common(argument: str, values: list[T | None]) -> T | None:
     return given[0] if given else None
 
 
-def _row_type(streams: list[ResumableStream]) -> RowType:
+def _skips_bad(sources: Mapping[str, SkipBad]) -> SkipBad:
+    """The stages above a mix treat a bad row as its own source would."""
+    if all(each is True for each in sources.values()):
+        return True
+    inner = [each for each in sources.values() if not isinstance(each, bool)]
+    return frozenset(name for name, each in sources.items() if each is True).union(*inner)
+
+
+def _row_type(streams: Mapping[str, ResumableStream]) -> RowType:
     """Its features are those of all sources together, if all are known and agree."""
-    types = [stream.row_type for stream in streams]
+    types = [stream.row_type for stream in streams.values()]
     row_type = RowType(
-        skips_bad=all(each.skips_bad for each in types),
+        skips_bad=_skips_bad({name: stream.row_type.skips_bad for name, stream in streams.items()}),
         was_formatted=any(each.was_formatted or each.format_type for each in types),
     )
     if any(each.features is None for each in types):

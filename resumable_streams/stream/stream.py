@@ -21,19 +21,23 @@ from ..hf.formatting import formatted, tensor_format
 from ..hf.known_columns import features_summary
 from ..hf.table_maps import TensorBatch
 from ..stages import select
-from ..stages.convert import Convert, Transform
+from ..stages.bad_rows import Transform
+from ..stages.convert import Convert
 from ..stages.map import Batch, Filter, Map, batch_of, block_size
+from ..stages.marks import LABELS, MARKS
 from ..stages.mix import refuse_schedules
-from ..stages.pack.documents import Packing
+from ..stages.pack.packing import FROM_TOKENIZER, EndToken, Overflow, Packing
 from ..stages.repeat import repeat
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
 from ..stages.take_in_order import take
-from ..stages.tokenize.encoders import encoder_for
-from ..stages.tokenize.text import TOKENS, Encoding, Tokenize
+from ..stages.tokenize.base import TOKENS, Tokenize
+from ..stages.tokenize.chat import tokenize_chat
+from ..stages.tokenize.conversations import MESSAGES, TOOLS, ChatColumn, TrainOn, columns_in
+from ..stages.tokenize.text import tokenize
 from ..state.run import Run
 from ..state.shared import Epoch
 from .base import StatefulStream
-from .packing import IDS, features_of, pack
+from .packing import IDS, features_of, pack, special_tokens_below
 from .row_type import RowType
 from .summary import summary_of
 
@@ -171,63 +175,95 @@ class ResumableStream(StatefulStream):
             raise ValueError("The dataset had a format when it was wrapped. Call with_format(None) before wrapping.")
         return self._then(self._unformatted, replace(self.row_type, format_type=chosen))
 
-    def tokenize(self, tokenizer: Any, column: str = "text", *, add_special_tokens: bool = False) -> "ResumableStream":
-        """Replace `column` by "input_ids", an int64 array. Nothing is padded or truncated.
+    def tokenize(
+        self, tokenizer: Any, column: str = "text", *, add_special_tokens: bool | None = None
+    ) -> "ResumableStream":
+        """Replace `column` by "input_ids", the ids of `tokenizer(text)` as an int64 array, never padded or truncated.
 
         Args:
             tokenizer: One of transformers or `tokenizers`, or a function from a list of strings to lists of ids.
+            add_special_tokens: By default the tokenizer adds its own, such as BOS, unless the text has them already.
         """
+        stage = tokenize(self._unformatted, tokenizer, column, add_special_tokens)
         self.row_type.require("tokenize", [column])
-        encoding = Encoding(encoder_for(tokenizer, add_special_tokens), column)
-        stage = Tokenize(parents=(self._unformatted,), transform=encoding, skip_bad=self.row_type.skips_bad)
+        return self._tokenized(stage, [column], [TOKENS])
+
+    def tokenize_chat(
+        self, tokenizer: Any, column: ChatColumn = MESSAGES, *, train_on: TrainOn = "assistant"
+    ) -> "ResumableStream":
+        """Replace a conversation by "input_ids", those of `apply_chat_template`, and by "labels".
+
+        Args:
+            tokenizer: One of transformers, with a chat template.
+            column: A list of messages, or the names of a prompt and a completion. Rows without "messages" may have
+                "prompt" and "completion".
+            train_on: "assistant" puts the loss on the words and the end-of-turn token of each assistant turn, "last"
+                on those of the last one, and "all" on every token.
+        """
+        stage = tokenize_chat(self._unformatted, tokenizer, column, train_on)
+        columns = columns_in(self.row_type.features or {}, stage.column)
+        self.row_type.require("tokenize_chat", columns)
+        stage = replace(stage, struct_columns=self.row_type.without_json([*columns, TOOLS]))
+        return self._tokenized(stage, columns, [TOKENS, LABELS])
+
+    def _tokenized(self, stage: Tokenize, replaced: Sequence[str], made: Sequence[str]) -> "ResumableStream":
         row_type = self.row_type.changed(
-            lambda old: {name: old[name] for name in old if name != column} | {TOKENS: IDS}
+            lambda old: {name: old[name] for name in old if name not in replaced} | dict.fromkeys(made, IDS)
         )
-        return self._then(stage, row_type)
+        return self._then(replace(stage, skip_bad=self.row_type.skips_bad), row_type)
 
     def pack(
         self,
         length: int,
         column: str = "input_ids",
         *,
-        eos_token_id: int | None = None,
-        labels: bool = False,
+        eos_token_id: EndToken = FROM_TOKENIZER,
+        labels: bool | None = None,
         position_ids: bool = False,
         segment_ids: bool = False,
         strategy: Literal["concatenate", "best_fit"] = "concatenate",
         columns: Mapping[str, float] | None = None,
-        overflow: Literal["split", "truncate", "drop"] = "split",
+        overflow: Overflow = "split",
         pad_token_id: int | None = None,
         window: int | None = None,
     ) -> "ResumableStream":
-        """Rows of exactly `length` tokens, as int64 arrays. Columns that are not in `columns` are dropped.
+        """Rows of exactly `length` tokens, with "input_ids" and "labels" as int64 arrays.
+
+        A token gets no loss if its row's "labels", "completion_mask", "assistant_masks" or "loss_mask" says so.
 
         Args:
-            eos_token_id: A token to put after each document.
-            labels: Add "labels": the tokens, with -100 where a document starts and on padding.
-            position_ids: Add "position_ids", which restart at each document.
+            eos_token_id: The token after each document that does not end with it already. By default that of the
+                tokenizer of `tokenize`, and none for ids that were made elsewhere. None means none.
+            labels: False leaves "labels" out. They are -100 on masked tokens, on padding and where a document starts.
+            position_ids: Keep the documents of a row apart, by "position_ids" that restart at each.
             segment_ids: Add "segment_ids", which number a row's documents from 1, and are 0 on padding.
             strategy: "concatenate" cuts a document wherever a row is full. "best_fit" cuts none that fits a row.
-            columns: The columns that run along the tokens, each with its padding value.
+            columns: Other columns that run along the tokens, each with its padding value.
             overflow: What happens to a document that is longer than a row.
-            pad_token_id: For "best_fit", by default `eos_token_id` or 0. Without it, "concatenate" drops each lane's
-                last partial row.
+            pad_token_id: By default the tokenizer's padding token, or else the end token, or else 0.
             window: For "best_fit", about how many rows are packed together.
         """
-        self.row_type.require("pack", [column, *(columns or ())])
+        is_left_out = {
+            "eos_token_id": isinstance(eos_token_id, str),
+            "pad_token_id": pad_token_id is None,
+            "labels": labels is None,
+        }
         packing = Packing(
             length=length,
             column=column,
+            tokens_below=special_tokens_below(self._unformatted),
             eos_token_id=eos_token_id,
             pad_token_id=pad_token_id,
             overflow=overflow,
             columns=columns or {},
-            labels=labels,
+            labels=True if labels is None else labels,
             position_ids=position_ids,
             segment_ids=segment_ids,
+            left_out=frozenset(name for name in is_left_out if is_left_out[name]),
         )
-        stage = pack(self._unformatted, packing, strategy, window)
-        return self._then(stage, self.row_type.with_features(features_of(packing)))
+        stage = pack(self._unformatted, packing, strategy, window, self.row_type.skips_bad)
+        self.row_type.require("pack", [column, *(name for name in stage.packing.columns if name not in MARKS)])
+        return self._then(stage, self.row_type.with_features(features_of(stage.packing)))
 
     def fetch(self, origins: object, *, source: str | None = None) -> Any:
         """The whole source rows behind `origins`, in their shape: a row for an origin, and a list for a list.
@@ -262,6 +298,10 @@ class ResumableStream(StatefulStream):
             allow: What the run passed, if it resumed from this checkpoint with a change.
         """
         return documents_of(self.run, checkpoint, step, Given(global_batch, saved_step, drop_last, seed, allow))
+
+    def with_root(self, root: Node) -> "ResumableStream":
+        """For integrations: a stream with these settings over other stages, whose columns are not known."""
+        return self._then(root, RowType(skips_bad=self.row_type.skips_bad))
 
     @property
     def _unformatted(self) -> Node:

@@ -34,10 +34,10 @@ def saved_cases(file):
     return [(version, name) for version in versions for name in fixture(version, file)]
 
 
-def test_each_case_and_the_present_format_have_fixtures():
+def test_each_case_and_each_released_format_have_fixtures():
     assert {name for _, name in saved_cases("streams.json")} == set(cases.STREAMS)
     assert {name for _, name in saved_cases("changes.json")} == set(cases.CHANGES)
-    assert [f"v{number}" for number in range(1, VERSION + 1)] == RELEASED
+    assert [f"v{number}" for number in range(1, VERSION)] == RELEASED  # the present format is not final yet
 
 
 @pytest.mark.parametrize(("version", "name"), saved_cases("streams.json"))

@@ -118,7 +118,9 @@ def test_token_files_and_other_columns(tmp_path):
 
     def make():
         parts = {"file": rs.resumable(tokens).shuffle(seed=0), "other": documents(5, 20, 1000)}
-        return rs.mix(parts, {"file": 1, "other": 1}, by="tokens", max_epochs=1).pack(16, pad_token_id=5000)
+        return rs.mix(parts, {"file": 1, "other": 1}, by="tokens", max_epochs=1).pack(
+            16, pad_token_id=5000, labels=False
+        )
 
     found = np.concatenate([row["input_ids"] for row in assert_resumes(make)])
     assert sorted(found[found < 1000]) == list(range(400))
@@ -190,8 +192,9 @@ def test_a_late_row_without_tokens_is_reached_and_named():
 
 DROPPING = {
     "filter": lambda stream: stream.filter(lambda row: False),
-    "pack": lambda stream: stream.pack(1, overflow="drop", eos_token_id=0),
-    "best fit": lambda stream: stream.pack(1, strategy="best_fit", overflow="drop", eos_token_id=0),
+    "pack": lambda stream: stream.pack(1, overflow="drop", eos_token_id=-1, labels=False),
+    "best fit": lambda stream: stream.pack(1, strategy="best_fit", overflow="drop", eos_token_id=-1, labels=False),
+    "no loss": lambda stream: stream.map(lambda row: {"input_ids": [1]}).pack(4),
 }
 
 

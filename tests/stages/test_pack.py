@@ -58,7 +58,7 @@ def test_overflow_and_its_counts_through_resumes(strategy, overflow, lanes):
 
     def make():
         stream = rs.resumable(numbered(lengths), lanes=lanes).select_columns("input_ids")
-        return stream.pack(10, strategy=strategy, overflow=overflow, pad_token_id=PAD, **window)
+        return stream.pack(10, strategy=strategy, overflow=overflow, pad_token_id=PAD, labels=False, **window)
 
     rows = assert_resumes(make)
     kept = {
@@ -79,13 +79,11 @@ def test_overflow_and_its_counts_through_resumes(strategy, overflow, lanes):
     assert (packed, padded, dropped) == (len(expected), padding, sum(lengths) - len(expected))
 
 
-def test_a_last_partial_row_counts_as_dropped():
+def test_a_last_partial_row_counts_as_padded():
     stream = rs.resumable(documents(5, 9)).pack(16)
     rows, total = list(stream), sum(len(row["input_ids"]) for row in documents(5, 9))
-    assert (stream.progress().pack.packed, stream.progress().pack.dropped) == (
-        16 * len(rows),
-        total % 16,
-    ) and total % 16
+    packed, padded, _, dropped = stream.progress().pack
+    assert (packed, padded, dropped) == (total, 16 * len(rows) - total, 0) and total % 16
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -115,8 +113,6 @@ def test_mistakes_with_columns_are_named(strategy):
     for row, message in (({"mask": [1]}, "has 1 of"), ({}, "has None"), ({"mask": [0.5, 1]}, "fractions")):
         with pytest.raises(rs.BadDataError, match=f"index 0, column 'mask'.*{message}"):
             packed(row, columns={"mask": 0})
-    with pytest.warns(rs.ResumableWarning, match="drops the column 'labels'"):
-        packed({"labels": [-100, 2]}, labels=True)
     for options in ({"columns": ["mask"]}, {"overflow": "wrap"}, {"window": 0}, {"columns": {"input_ids": 0}}):
         with pytest.raises(ValueError, match=next(iter(options))):
             packed({}, **options)

@@ -184,19 +184,21 @@ def test_pack(tmp_path):
         [10, 11, 12, 13],
         [14, 15, 16, 17],
         [18, 0, 3, 4],
+        [5, 0, 0, 0],
     ]
     assert [rows[i]["position_ids"].tolist() for i in (0, 3)] == [[0, 1, 2, 0], [0, 1, 0, 1]]
-    assert [rows[i]["labels"].tolist() for i in (0, 3)] == [[-100, 2, 0, -100], [-100, 0, -100, 4]]
+    labels = [[-100, 2, 0, -100], [-100, 0, -100, 4], [-100, 0, -100, -100]]
+    assert [rows[i]["labels"].tolist() for i in (0, 3, 4)] == labels
     for wrong, message in (({"text": "a"}, "Tokenize first"), ({"input_ids": [[1]]}, "flat list of token ids")):
         with pytest.raises(rs.ResumableError, match=message):
             list(rs.resumable([wrong]).pack(4))
 
 
-def test_pack_drops_only_each_lanes_last_partial_row(tmp_path):
+def test_pack_keeps_each_lanes_last_partial_row(tmp_path):
     dataset = load(write_shards(tmp_path, "parquet", [60, 40])).map(tokens)
-    packed = Counter(flat(row["input_ids"].tolist() for row in rs.resumable(dataset, lanes=3).pack(16)))
-    every = Counter(flat(row["input_ids"] for row in dataset))
-    assert not packed - every and (every - packed).total() < 3 * 16
+    stream = rs.resumable(dataset, lanes=3).pack(16, pad_token_id=-1, labels=False)
+    packed = Counter(flat(row["input_ids"].tolist() for row in stream))
+    assert 0 < packed.pop(-1) < 3 * 16 and packed == Counter(flat(row["input_ids"] for row in dataset))
 
 
 @pytest.mark.parametrize("lanes", [1, 8])
@@ -346,9 +348,9 @@ def test_origins(tmp_path):
     rows = list(stream)
     assert len(rows) == 18 and all(id_at(row["origin"]) == row["id"] for row in rows)
     for loader in (DataLoader, rs.ResumableLoader):
-        for batch in loader(stream.pack(20), batch_size=2):
+        for batch in loader(stream.pack(20, pad_token_id=-1), batch_size=2):
             for row, origins in zip(batch["input_ids"].tolist(), batch["origin"], strict=True):
-                assert list(dict.fromkeys(row)) == [id_at(origin) for origin in origins]
+                assert [each for each in dict.fromkeys(row) if each >= 0] == [id_at(origin) for origin in origins]
 
 
 def test_resume_cost_does_not_depend_on_progress(server):

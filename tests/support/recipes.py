@@ -122,9 +122,9 @@ class Recipe:
             else:
                 stream = stream.map(lambda row: {"input_ids": _tokens(row["id"], parts(row["id"]))})
             if self.outputs == "best_fit":
-                stream = stream.pack(self.size + 7, strategy="best_fit", window=4, pad_token_id=PADDING)
+                stream = stream.pack(self.size + 7, strategy="best_fit", window=4, pad_token_id=PADDING, labels=False)
             elif self.outputs:
-                stream = stream.pack(self.size)
+                stream = stream.pack(self.size, pad_token_id=PADDING, labels=False)
         return stream.shuffle(seed=1, buffer_size=9) if self.shuffles_outputs else stream
 
     def rows(self, corpus):

@@ -17,8 +17,9 @@ from ...core.position import START, Position, at
 from ...core.randomness import key_of, stratified_permutation
 from ...errors import warn
 from ..mix import Mix
-from .concatenate import Pack, PackAnchor
-from .documents import Fragment
+from .base import Pack, PackAnchor
+from .documents import Document, Fragment, fragment_of
+from .rows import drop_if_without_loss, packed_row
 
 _WINDOW_TOKENS = 1 << 18
 _FEWEST_ROWS, _MOST_ROWS = 64, 128
@@ -75,7 +76,7 @@ class BestFit(Pack):
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = cast(BestFitAnchor | None, position["at"]) or BestFitAnchor(parent=START, row=0)
-        parent = self.parent.cursor(lane, anchor["parent"])
+        parent = self.documents(lane, anchor["parent"])
         return self._reading_ahead(resume(self._windows(lane, parent, anchor), position, lane), parent)
 
     def _reading_ahead(self, windows: Iterator[Block], parent: Cursor) -> Iterator[Block]:
@@ -90,14 +91,19 @@ class BestFit(Pack):
         watch = DropWatch(lane, self.kind)
         while parent.ready():
             start: BestFitAnchor = {**anchor, "parent": parent.position()}
-            documents, bins, dropped = self._fill(lane, parent, is_first=not anchor["row"])
-            rows = self._rows(documents, bins, self.key(lane, lane.identity, start["row"]))
+            documents, bins, dropped = self._fill(lane, parent)
+            rows = []
+            for fragments in self._rows(documents, bins, self.key(lane, lane.identity, start["row"])):
+                if lost := drop_if_without_loss(self.packing, fragments, lane):
+                    dropped += lost
+                else:
+                    rows.append(fragments)
             dropped += anchor.get("dropped", 0)
             anchor = BestFitAnchor(parent=parent.position(), row=start["row"] + len(documents))
             watch.note([each.whole.origin for each in documents], kept=bool(rows))
             if not rows:
                 anchor["dropped"] = dropped
-            packed = [self.packing.row(fragments, 0 if number else dropped) for number, fragments in enumerate(rows)]
+            packed = [packed_row(self.packing, each, 0 if number else dropped) for number, each in enumerate(rows)]
             # Other lengths would give other rows, even if as many.
             shape = [len(documents), len(rows), key_of(*map(len, documents)) >> 32]
             origins: list[Origin] = [origin for _, origin in packed]
@@ -105,14 +111,14 @@ class BestFit(Pack):
         position = at({**anchor, "parent": parent.position()})
         yield Block([], [], position, position)
 
-    def _fill(self, lane: Lane, parent: Cursor, *, is_first: bool) -> tuple[list[Fragment], Bins, int]:
+    def _fill(self, lane: Lane, parent: Cursor) -> tuple[list[Fragment], Bins, int]:
         """The window's documents, their places, and the number of dropped tokens."""
         packing, length = self.packing, self.packing.length
         documents: list[Fragment] = []
         bins, dropped = Bins(length), 0
 
         def look() -> tuple[Fragment, int]:
-            return packing.document(parent.look(1)[0], parent.look_at_origins(1)[0])
+            return fragment_of(packing, cast(Document, parent.look(1)[0]), parent.look_at_origins(1)[0])
 
         def take(document: Fragment, lost: int) -> int:
             nonlocal dropped
@@ -123,11 +129,9 @@ class BestFit(Pack):
             dropped += lost
             return max(1, len(document) + lost)
 
-        first_row, size = parent.look(1)[0], 0
+        size = 0
         while size < self.window * length and parent.ready():
             size += take(*look())
-        if is_first:
-            packing.warn_of_lost_masks(first_row)
         bins.add_longest_first([last_fragment(len(each), length) for each in documents])
         # The last row would be half empty on average, so the next documents join for as long as they fit.
         while parent.ready() and 0 < len((found := look())[0]) <= length and bins.has_room(len(found[0])):

@@ -1,130 +1,150 @@
-"""What both strategies of `pack` share: making documents of rows, and packed rows of documents."""
+"""Making documents of the rows that `pack` is given."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from ...core.block import Row
-from ...core.counters import CUT, DROPPED, PACKED, PADDED
-from ...core.origins import Counted, Divided, Origin, Part, error_at
-from ...errors import ResumableError, warn
+from ...core.origins import Divided, Origin, Part
+from ...formats.values import MisfitError
+from ..bad_rows import UnusableRowError
+from ..marks import (
+    ATTENTION_MASK,
+    IGNORED_LABEL,
+    LABELS,
+    LOSS_MASKS,
+    Array,
+    as_array,
+    labels_of,
+    mark_in,
+    numbers_along,
+)
+from .packing import Packing
 
-IGNORED_LABEL = -100
-LABELS = "labels"
-_USUAL_MASKS = {LABELS: IGNORED_LABEL, "loss_mask": 0, "completion_mask": 0, "assistant_masks": 0}
-Array = npt.NDArray[Any]
+_MOST_BLANKS = 2  # SentencePiece makes two tokens of a line break
+
+
+class Document(NamedTuple):
+    """Arrays of one length."""
+
+    tokens: Array
+    labels: Array
+    """The same object as `tokens`, if the row has no marks."""
+    others: Mapping[str, Array]
+    """The columns of `Packing.columns`, but for the labels."""
 
 
 class Fragment:
-    """All or part of a document: its tokens and the columns that run along them."""
+    """All or part of a document."""
 
-    __slots__ = ("arrays", "start", "stop", "whole")
+    __slots__ = ("document", "start", "stop", "whole")
 
-    def __init__(self, arrays: Sequence[Array], whole: Divided, start: int, stop: int) -> None:
-        self.arrays, self.whole, self.start, self.stop = arrays, whole, start, stop
+    def __init__(self, document: Document, whole: Divided, start: int, stop: int) -> None:
+        self.document, self.whole, self.start, self.stop = document, whole, start, stop
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     def __getitem__(self, part: slice) -> "Fragment":
         start, stop, _ = part.indices(self.stop - self.start)
-        return Fragment(self.arrays, self.whole, self.start + start, self.start + stop)
+        return Fragment(self.document, self.whole, self.start + start, self.start + stop)
 
     def __iter__(self) -> Any:
         """As the origins of a block of tokens, a fragment has one origin for all of them."""
         return iter([Part(self.whole, len(self))] if len(self) else [])
 
-
-@dataclass(frozen=True, kw_only=True)
-class Packing:
-    length: int
-    column: str
-    eos_token_id: int | None = None
-    pad_token_id: int | None = None
-    overflow: Literal["split", "truncate", "drop"] = "split"
-    columns: Mapping[str, float] = field(default_factory=dict)
-    """The columns that run along the tokens, with their padding values."""
-    labels: bool = False
-    position_ids: bool = False
-    segment_ids: bool = False
-
-    def document(self, row: Row, origin: Origin) -> tuple[Fragment, int]:
-        """The row's tokens that are to be packed, and how many others it has."""
-        row = {self.column: row} if isinstance(row, np.ndarray) else row  # the items of a token file
-        tokens = self._tokens(row)
-        arrays = [tokens, *(self._along(row, origin, name, len(tokens)) for name in self.columns)]
-        if self.eos_token_id is not None:
-            ends = [self.eos_token_id, *map(self._at_eos, self.columns, arrays[1:])]
-            arrays = [np.concatenate((array, np.array([end], array.dtype))) for array, end in zip(arrays, ends)]
-        size = kept = len(arrays[0])
-        if size > self.length and self.overflow != "split":
-            kept = self.length if self.overflow == "truncate" else 0
-        return Fragment(arrays, Divided(origin, kept), 0, kept), size - kept
-
-    def _tokens(self, row: Row) -> Array:
-        if self.column not in row:
-            raise ResumableError(f"pack needs the column {self.column!r}, and the row has {list(row)}. Tokenize first.")
-        tokens = np.asarray(row[self.column])
-        if tokens.ndim != 1 or (len(tokens) and tokens.dtype.kind not in "iu"):
-            raise ResumableError(
-                f"pack needs a flat list of token ids in {self.column!r}, and got {str(row[self.column])[:60]}."
-            )
-        return tokens.astype(np.int64, copy=False)
-
-    def _along(self, row: Row, origin: Origin, name: str, size: int) -> Array:
-        """int64, or float32 if its padding value is a float. The type must not depend on a row's values."""
-        values, is_float = np.asarray(row.get(name)), isinstance(self.columns[name], float)
-        if values.shape != (size,) or (size and values.dtype.kind not in "biuf"):
-            found = f"has {len(values):,} of {values.dtype}" if values.ndim == 1 else f"has {row.get(name)!r:.60}"
-            problem = f"pack needs a number here for each of the {size:,} tokens, and the row {found}."
-            raise error_at(origin, problem + " Give every source this column, with a map.", name)
-        if values.dtype.kind == "f" and not is_float and (values % 1).any():
-            raise error_at(origin, "these are fractions. Give pack a float, such as 0.0, as their padding value.", name)
-        return values.astype(np.float32 if is_float else np.int64, copy=False)
-
-    def _at_eos(self, name: str, values: Array) -> float:
-        """A document's end is learned if its last token is."""
-        if not len(values):
-            return self.columns[name]
-        is_label = name == LABELS and values[-1] != IGNORED_LABEL
-        return self.eos_token_id or 0 if is_label else values[-1].item()
-
-    def warn_of_lost_masks(self, row: Row) -> None:
-        for name, masked in _USUAL_MASKS.items() if isinstance(row, Mapping) else ():
-            is_dropped = name not in self.columns and name != self.column
-            if is_dropped and isinstance(values := row.get(name), (list, np.ndarray)) and masked in values:
-                warn(f"pack drops the column {name!r}, which masks tokens. Pass columns={{{name!r}: {masked}}}.")
-
-    def row(self, fragments: Sequence[Fragment], dropped: int) -> tuple[Row, Origin]:
-        """The packed row, padded if need be. It also counts `dropped` tokens, which have no row of their own."""
-        lengths = [fragment.stop - fragment.start for fragment in fragments]
-        size = sum(lengths)
-        row, starts = {}, [0, *accumulate(lengths)]
-        for number, (name, value) in enumerate({self.column: self.padding_token, **self.columns}.items()):
-            parts = [fragment.arrays[number][fragment.start : fragment.stop] for fragment in fragments]
-            if size < self.length:
-                parts.append(np.full(self.length - size, value, parts[0].dtype))
-            row[name] = np.concatenate(parts)
-        if self.labels:  # no document is predicted from the one before it
-            row[LABELS] = row.get(LABELS, row[self.column]).copy()
-            row[LABELS][starts[:-1]] = row[LABELS][size:] = IGNORED_LABEL
-        if self.position_ids:  # the padding is a document of its own
-            row["position_ids"] = np.arange(self.length) - np.repeat(starts, [*lengths, self.length - size])
-        if self.segment_ids:
-            row["segment_ids"] = np.repeat([*range(1, len(fragments) + 1), 0], [*lengths, self.length - size])
-        return row, self._origin(fragments, size, dropped)
-
     @property
-    def padding_token(self) -> int:
-        return (self.eos_token_id or 0) if self.pad_token_id is None else self.pad_token_id
+    def has_loss(self) -> bool:
+        """Its first token never has, since nothing of its document comes before it in the row."""
+        tokens, labels, _ = self.document
+        if labels is tokens:
+            return len(self) > 1
+        return bool((labels[self.start + 1 : self.stop] != IGNORED_LABEL).any())
 
-    def _origin(self, fragments: Sequence[Fragment], size: int, dropped: int) -> Origin:
-        later = [len(fragment) for fragment in fragments if fragment.start]
-        origin: Origin = [Part(fragment.whole, len(fragment)) for fragment in fragments]
-        for counter, tokens in ((PADDED, self.length - size), (CUT, sum(later)), (DROPPED, dropped)):
-            origin = Counted(origin, counter, tokens, rows=0) if tokens else origin
-        return Counted(origin, PACKED, size, rows=len(fragments) - len(later))
+
+def documents_of(packing: Packing, rows: Sequence[Row]) -> list[Document]:
+    """Raises MisfitError for a row that cannot be packed."""
+    return [_document(packing, row if isinstance(row, Mapping) else {packing.column: row}) for row in rows]
+
+
+def _document(packing: Packing, row: Mapping[str, object]) -> Document:
+    tokens = _tokens(row, packing.column)
+    if len(row) == 1 and not packing.columns:
+        return Document(tokens, tokens, {})
+    strict = packing.rules >= 3  # a run of format 2 has passed over whatever did not fit
+    labels = labels_of(row, tokens, strict=strict or LABELS in packing.columns)
+    others = {name: _along(packing, row, name, len(tokens)) for name in packing.columns if name != LABELS}
+    if strict:
+        for name in LOSS_MASKS:
+            if name not in others and (mask := mark_in(row, name, len(tokens), strict=True)) is not None:
+                _refuse_fractions(name, mask)
+    is_real = mark_in(row, ATTENTION_MASK, len(tokens), strict=strict)
+    if is_real is None or is_real.all():
+        return Document(tokens, labels, others)
+    is_real = is_real != 0
+    if not strict:
+        return Document(tokens, np.where(is_real, labels, IGNORED_LABEL), others)
+    return Document(tokens[is_real], labels[is_real], {name: values[is_real] for name, values in others.items()})
+
+
+def _tokens(row: Mapping[str, object], column: str) -> Array:
+    if column not in row:
+        raise UnusableRowError(None, f"pack needs the column {column!r}, and the row has {list(row)}. Tokenize first")
+    tokens = as_array(row[column])
+    if tokens.ndim != 1 or (len(tokens) and tokens.dtype.kind not in "iu"):
+        kind = MisfitError if row[column] is None else UnusableRowError
+        raise kind(column, f"pack needs a flat list of token ids, and this is {row[column]!r:.60}")
+    return tokens.astype(np.int64, copy=False)
+
+
+def _along(packing: Packing, row: Mapping[str, object], name: str, size: int) -> Array:
+    """int64, or float32 if its padding value is a float. The type must not depend on a row's values."""
+    if row.get(name) is None and (name in LOSS_MASKS or name == ATTENTION_MASK):
+        values: Array = np.ones(size)  # a plain source in a mix with masked ones
+    else:
+        values = numbers_along(row, name, size)
+    if isinstance(packing.columns[name], float):
+        return values.astype(np.float32, copy=False)
+    _refuse_fractions(name, values)
+    return values.astype(np.int64, copy=False)
+
+
+def _refuse_fractions(name: str, values: Array) -> None:
+    if values.dtype.kind == "f" and (values % 1).any():
+        raise UnusableRowError(name, f"these are fractions, which pack keeps only with columns={{{name!r}: 0.0}}")
+
+
+def fragment_of(packing: Packing, document: Document, origin: Origin) -> tuple[Fragment, int]:
+    """The part of the document that is to be packed, with its end token, and how many other tokens it has."""
+    end = packing.end_token(origin)
+    if end is not None and (packing.rules < 3 or not _ends_with(document.tokens, end, packing.tokens_below.blanks)):
+        document = _ended(packing, document, end)
+    size = kept = len(document.tokens)
+    if size > packing.length and packing.overflow != "split":
+        kept = packing.length if packing.overflow == "truncate" else 0
+    return Fragment(document, Divided(origin, kept), 0, kept), size - kept
+
+
+def _ends_with(tokens: Array, end: int, blanks: frozenset[int]) -> bool:
+    for token in reversed(tokens[-1 - _MOST_BLANKS :].tolist()):
+        if token == end or token not in blanks:
+            return bool(token == end)
+    return False
+
+
+def _ended(packing: Packing, document: Document, end: int) -> Document:
+    """A document's end is learned if its last token is. The other columns repeat their last value."""
+    tokens = labels = _appended(document.tokens, end)
+    if document.labels is not document.tokens:
+        is_learned = len(document.labels) and document.labels[-1] != IGNORED_LABEL
+        labels = _appended(document.labels, end if is_learned else IGNORED_LABEL)
+    others = {
+        name: _appended(values, values[-1] if len(values) else packing.columns[name])
+        for name, values in document.others.items()
+    }
+    return Document(tokens, labels, others)
+
+
+def _appended(values: Array, last: float) -> Array:
+    return np.concatenate((values, np.array([last], values.dtype)))

@@ -1,98 +1,105 @@
-"""`stream.tokenize`. It works row by row, so its positions are its parent's and a resume tokenizes no used row."""
+"""`stream.tokenize`."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import chain, repeat
-from typing import ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from ...core.block import Block, Row
-from ...core.counters import TOKENIZED
-from ...core.cursor import Cursor
-from ...core.description import Settings
-from ...core.lane import Lane
+from ...core.block import Row
+from ...core.defaults import RULES, Defaults
+from ...core.description import Description, Settings
 from ...core.node import Node
-from ...core.origins import Counted
-from ...core.position import START, Position
 from ...errors import ResumableError
 from ...formats.values import MisfitError
-from ..convert import Convert
-from .encoders import Encoder, Ids
-
-TOKENS = "input_ids"
-_MOST_CHARACTERS = 1 << 18  # in a batch
-_MOST_ROWS = 4096
+from .base import TOKENS, Tokenize, check_unicode, missing_column
+from .encoders import Encoder, Ids, encoder_for
 
 
-@dataclass(frozen=True)
-class Encoding:
-    encoder: Encoder
+def tokenize(parent: Node, tokenizer: object, column: str, add_special_tokens: bool | None) -> "TokenizeText":
+    encoder = encoder_for(tokenizer)
+    if not isinstance(column, str):
+        raise ValueError(f"column must be the name of a column, and is {column!r:.60}.")
+    if add_special_tokens not in (None, True, False):
+        raise ValueError(f"add_special_tokens must be True or False, and is {add_special_tokens!r:.60}.")
+    if add_special_tokens and type(encoder) is Encoder:
+        raise ValueError("add_special_tokens needs a tokenizer. A function must add its special tokens itself.")
+    return TokenizeText(
+        parents=(parent,),
+        encoder=encoder,
+        column=column,
+        add_special_tokens=add_special_tokens in (None, True) and any(encoder.frame),
+        is_default=add_special_tokens is None,
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TokenizeText(Tokenize):
     column: str
+    add_special_tokens: bool
+    """False too for a tokenizer that has none to add."""
+    is_default: bool
+    """Whether the user left `add_special_tokens` out."""
+    rules: int = RULES
+    """Under rules 2, a text that begins with BOS gets a second one."""
 
-    def __call__(self, rows: list[Row]) -> list[Row]:
+    def convert(self, rows: list[Row]) -> list[Row]:
         texts = list(map(self._text_of, rows))
-        try:
-            results = self.encoder(texts)
-        except (TypeError, UnicodeError):
-            self._check_unicode(texts)
-            raise
+        with self.failures_as_bad_rows(self.column, self.encoder.name):
+            try:
+                results = self.encoder(texts, self.add_special_tokens)
+            except (TypeError, UnicodeError):
+                check_unicode(self.column, texts)
+                raise
         if len(results) != len(texts):
             raise ResumableError(f"{self.encoder.name} gave {len(results):,} lists of ids for {len(texts):,} texts.")
+        if self.add_special_tokens and self.rules >= 3:
+            results = list(map(self._framed_once, results))
         others = [{name: value for name, value in row.items() if name != self.column} for row in rows]
-        return [{**row, TOKENS: self._array(ids)} for row, ids in zip(others, results)]
+        return [{**row, TOKENS: self.as_array(ids)} for row, ids in zip(others, results)]
 
     def _text_of(self, row: Row) -> str:
         if not isinstance(row, Mapping) or self.column not in row:
-            found = f"has only {list(row)}" if isinstance(row, Mapping) else f"is a {type(row).__name__}"
-            raise ResumableError(f"tokenize needs the column {self.column!r}, and a row {found}. Pass column=.")
+            raise missing_column("tokenize", self.column, row)
         if not isinstance(text := row[self.column], str):
             raise MisfitError(self.column, f"tokenize needs a string, and this is {text!r:.60}")
         return text
 
-    def _check_unicode(self, texts: list[str]) -> None:
-        try:
-            "".join(texts).encode()
-        except UnicodeError:
-            raise MisfitError(self.column, "the text has a lone surrogate, which the tokenizer cannot take") from None
+    def _framed_once(self, ids: Ids) -> Ids:
+        """Without the added BOS if the text has its own, and likewise at the end."""
+        before, after = self.encoder.frame
+        start, stop = len(before), len(ids) - len(after)  # of the text's own tokens
+        has_start = before and ids[start : min(stop, start + len(before))] == before
+        has_end = after and ids[max(start, stop - len(after)) : stop] == after
+        if not (has_start or has_end):
+            return ids
+        return ids[start if has_start else 0 : stop if has_end else len(ids)]
 
-    def _array(self, ids: Ids) -> Ids:
-        array = np.asarray(ids)
-        if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
-            raise ResumableError(f"{self.encoder.name} must give a list of ids for each text, and gave {ids!r:.60}.")
-        return array.astype(np.int64, copy=False)  # type: ignore[return-value]
-
-    def size_of(self, row: Row) -> int:
+    def characters_in(self, row: Row) -> int:
         text = row.get(self.column) if isinstance(row, Mapping) else None
         return len(text) if isinstance(text, str) else 0
 
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Tokenize(Convert):
-    kind: ClassVar[str] = "tokenize"
-    counts: ClassVar[bool] = True
-
-    transform: Encoding
-
-    def converted(self, blocks: Iterator[Block], lane: Lane, bad: int) -> Iterator[Block]:
-        for block in super().converted(blocks, lane, bad):
-            tokens = [len(row[TOKENS]) for row in block.rows]
-            yield block._replace(origins=list(map(Counted, block.origins, repeat(TOKENIZED), tokens)))
-
-    def batches(self, blocks: Iterator[Block]) -> Iterator[list[Block]]:
-        """They start at one row and grow by a quarter, so that little is tokenized beyond what the first step needs."""
-        cursor, count, given = Cursor(blocks, START), 1, 0
-        while batch := cursor.next_blocks(count):
-            yield batch
-            rows = list(chain.from_iterable(block.rows for block in batch))
-            given, characters = given + len(rows), sum(map(self.transform.size_of, rows))
-            count = max(1, min(given // 4, _MOST_CHARACTERS * len(rows) // max(1, characters), _MOST_ROWS))
-
-    def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
-        return Node.advance(self, lane, position, count)  # the counters need the tokens
-
     def arguments(self) -> Settings:
-        return {"column": self.transform.column, "tokenizer": self.transform.encoder.digest}
+        if self.add_special_tokens and self.rules >= 3:
+            return {"column": self.column, "tokenizer": self.encoder.digest(False), "add_special_tokens": True}
+        # Format 2 shows added tokens only in the hash.
+        return {"column": self.column, "tokenizer": self.encoder.digest(self.add_special_tokens)}
 
-    def explain(self, lanes: int) -> str | None:
-        return "tokenize: a resume tokenizes only the rows that it is about to use"
+    def defaults(self) -> Defaults | None:
+        if not any(self.encoder.frame):
+            return None
+        return Defaults({"add_special_tokens": self.add_special_tokens} if self.is_default else {}, self.rules)
+
+    def defaults_of_format_2(self) -> Defaults:
+        return Defaults({"add_special_tokens": False}, 2)
+
+    def defaults_in(self, saved: Description) -> Defaults | None:
+        if "chat_template" in saved:
+            return None
+        if saved.get("tokenizer") == self.encoder.digest(False):
+            return Defaults({"add_special_tokens": "add_special_tokens" in saved}, RULES)
+        if saved.get("tokenizer") == self.encoder.digest(True):
+            return Defaults({"add_special_tokens": True}, 2)
+        return None
+
+    def with_defaults(self, defaults: Defaults) -> Node:
+        kept = defaults.values if self.is_default else {}
+        adds = bool(kept.get("add_special_tokens", self.add_special_tokens))
+        return replace(self, add_special_tokens=adds, rules=defaults.rules)

@@ -14,7 +14,7 @@ from ...core.position import Position, at
 from ...core.rebuilding import Rebuilding
 from ...errors import BadDataError, DataChangedError, StateMismatchError
 from ...sources.files import Files, FilesAnchor
-from ...stages.pack.concatenate import Pack
+from ...stages.pack.base import Pack
 from ...stages.shard_by_row import ShardByRow
 from ..version1.changed_files import skips_by_span
 from .saved_plan import Unknown

@@ -24,7 +24,7 @@ from ...stages.select import Select
 from ...stages.shard_by_row import ShardByRow
 from ...stages.shuffle import Shuffle
 from ...stages.take_in_order import TakeInOrder
-from ...stages.tokenize.text import Tokenize
+from ...stages.tokenize.base import Tokenize
 from ...storage.settings import Shard, Store
 from ...storage.stream import codec_by_name
 from ..version1.changed_files import ChangedFiles

@@ -10,7 +10,7 @@ from ...stages.convert import Convert
 from ...stages.group import Group
 from ...stages.map import Filter, Map
 from ...stages.mix import Mix
-from ...stages.pack.concatenate import Pack
+from ...stages.pack.base import Pack
 from ..snapshot import Snapshot
 
 

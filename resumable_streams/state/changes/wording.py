@@ -5,13 +5,14 @@ from ...stages.convert import Convert
 from ...stages.interleave import Interleave
 from ...stages.map import Filter, Map
 from ...stages.mix import Mix
-from ...stages.pack.concatenate import Pack
+from ...stages.pack.base import Pack
 from ...stages.shuffle import Shuffle
 
 _NOT_ARGUMENTS = {
     *("kind", "facts", "from", "is_part"),
     # What `Node.metadata` gives:
     *("files", "features", "skips", "glimpse", "weights", "by_size", "function", "names", "schedule", "max_epochs"),
+    "ends_by_tokenizer",
 }
 _NAMES = {
     "interleave": "interleave_datasets",
@@ -48,6 +49,8 @@ def name_of(stage: Description) -> str:
     kind = stage["kind"]
     if kind in (Map.kind, Filter.kind):
         return f"{kind}({stage.get('function')})"
+    if "chat_template" in stage:
+        return "tokenize_chat"
     if kind == Convert.kind:
         verb, _, columns = str(arguments_of(stage)["change"]).partition(" ")
         return f"{verb}_columns({columns})"

@@ -1,0 +1,77 @@
+"""The columns by which a row says which of its tokens get a loss."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from .bad_rows import UnusableRowError
+
+Array = npt.NDArray[Any]
+
+IGNORED_LABEL = -100
+LABELS, ATTENTION_MASK = "labels", "attention_mask"
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+"""A token gets a loss unless one of these is 0 for it, or its label is -100."""
+MARKS = frozenset([LABELS, *LOSS_MASKS])
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, (list, tuple)) or (isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim > 0)
+
+
+def as_array(value: object) -> Array:
+    if isinstance(value, torch.Tensor):
+        return (value.detach().float() if value.is_floating_point() else value).numpy()  # NumPy has no bfloat16
+    try:
+        return np.asarray(value)
+    except ValueError:  # lists of different lengths
+        return np.asarray(None)
+
+
+def numbers_along(row: Mapping[str, object], name: str, size: int) -> Array:
+    """The column, which must have a number for each of the `size` tokens."""
+    values = as_array(row.get(name))
+    if values.shape != (size,) or (size and values.dtype.kind not in "biuf"):
+        found = f"has {len(values):,} of {values.dtype}" if values.ndim == 1 else f"has {row.get(name)!r:.60}"
+        raise UnusableRowError(name, f"this needs a number for each of the {size:,} tokens, and the row {found}")
+    return values
+
+
+def mark_in(row: Mapping[str, object], name: str, size: int, *, strict: bool) -> Array | None:
+    """None if the row has no such mark. Without `strict`, also if the column does not fit the tokens."""
+    value = row.get(name)
+    if value is None or (name == LABELS and _is_a_class(value)):
+        return None
+    try:
+        return numbers_along(row, name, size)
+    except UnusableRowError:
+        if strict:
+            raise
+        return None
+
+
+def _is_a_class(labels: Any) -> bool:
+    """Corpora also keep a document's class or its tags under that name."""
+    return not is_sequence(labels) or (len(labels) > 0 and isinstance(labels[0], str))
+
+
+def labels_of(row: Mapping[str, object], tokens: Array, *, strict: bool) -> Array:
+    """The row's labels, or else its tokens, with -100 wherever a mask is 0. Without marks it is `tokens` itself."""
+    own = mark_in(row, LABELS, len(tokens), strict=strict)
+    labels = tokens if own is None else own.astype(np.int64, copy=False)
+    for name in LOSS_MASKS:
+        if (mask := mark_in(row, name, len(tokens), strict=strict)) is not None:
+            labels = np.where(mask != 0, labels, IGNORED_LABEL)
+    return labels
+
+
+def widened(tokens: Any) -> Any:
+    """Token files hold uint16 or uint32, which no embedding takes. Anything else is given back as it is."""
+    if isinstance(tokens, np.ndarray) and tokens.ndim == 1 and tokens.dtype in (np.uint16, np.uint32):
+        return np.array(tokens, np.int64)
+    if isinstance(tokens, torch.Tensor) and tokens.ndim == 1 and tokens.dtype in (torch.uint16, torch.uint32):
+        return tokens.long()
+    return tokens

@@ -1,0 +1,121 @@
+"""What `tokenize` and `tokenize_chat` share.
+
+They work row by row, so their positions are their parent's, and a resume tokenizes no used row.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import repeat
+from typing import ClassVar
+
+import numpy as np
+import numpy.typing as npt
+
+from ...core.block import Block, Row
+from ...core.counters import TOKENIZED
+from ...core.cursor import Cursor
+from ...core.description import Description
+from ...core.lane import Lane
+from ...core.node import Node
+from ...core.origins import Counted
+from ...core.position import START, Position
+from ...errors import ResumableError
+from ...formats.values import MisfitError, is_about_the_value
+from ..bad_rows import Transform, UnusableRowError
+from ..convert import Convert
+from .encoders import Encoder, Ids
+from .threads import let_tokenizers_see_forks
+
+TOKENS = "input_ids"
+_MOST_CHARACTERS = 1 << 18  # in a batch, unless it is one row
+_MOST_ROWS = 4096
+
+let_tokenizers_see_forks()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tokenize(Convert):
+    kind: ClassVar[str] = "tokenize"
+    counts: ClassVar[bool] = True
+
+    encoder: Encoder
+    transform: Transform = list
+    """Not used: a subclass has a `convert` of its own."""
+
+    def characters_in(self, row: Row) -> int:
+        raise NotImplementedError
+
+    @property
+    def blank_tokens(self) -> frozenset[int]:
+        """Those that may follow the end token of a document, as a line break does in many chat templates."""
+        return frozenset()
+
+    def converted(self, blocks: Iterator[Block], lane: Lane, bad: int) -> Iterator[Block]:
+        for block in super().converted(blocks, lane, bad):
+            tokens = [len(row[TOKENS]) for row in block.rows]
+            yield block._replace(origins=list(map(Counted, block.origins, repeat(TOKENIZED), tokens)))
+
+    def batches(self, blocks: Iterator[Block]) -> Iterator[list[Block]]:
+        """They start at one row and grow by a quarter, so that little is tokenized beyond what the first step needs."""
+        cursor, given = Cursor(blocks, START), 0
+        while batch := self._batch(cursor, max(1, min(given // 4, _MOST_ROWS))):
+            yield batch
+            given += sum(len(block.rows) for block in batch)
+
+    def _batch(self, cursor: Cursor, most_rows: int) -> list[Block]:
+        batch = cursor.next_blocks(1)
+        room = _MOST_CHARACTERS - sum(self.characters_in(row) for block in batch for row in block.rows)
+        missing = most_rows - 1
+        while batch and missing and (rows := cursor.upcoming(missing)):
+            fitting = 0
+            for row in rows:
+                room -= self.characters_in(row)
+                if room < 0:
+                    return batch + (cursor.next_blocks(fitting) if fitting else [])
+                fitting += 1
+            batch += cursor.next_blocks(fitting)
+            missing -= fitting
+        return batch
+
+    @contextmanager
+    def failures_as_bad_rows(self, column: str, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit, MisfitError):
+            raise
+        except BaseException as error:  # a panic in Rust is no Exception
+            if not is_about_the_value(error):
+                raise
+            problem = f"{what} fails on this row ({type(error).__name__}: {str(error)[:200]})"
+            raise UnusableRowError(column, problem) from error
+
+    def as_array(self, ids: Ids) -> npt.NDArray[np.int64]:
+        array = np.asarray(ids)
+        if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
+            raise ResumableError(f"{self.encoder.name} must give a list of ids for each text, and gave {ids!r:.60}.")
+        return array.astype(np.int64, copy=False)
+
+    def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
+        return Node.advance(self, lane, position, count)  # the counters need the tokens
+
+    def explain(self, lanes: int) -> str | None:
+        return "tokenize: a resume tokenizes only the rows that it is about to use"
+
+
+def missing_column(method: str, column: str, row: Row) -> UnusableRowError:
+    found = f"has only {list(row)}" if isinstance(row, Mapping) else f"is a {type(row).__name__}"
+    return UnusableRowError(None, f"{method} needs the column {column!r}, and the row {found}. column= names another")
+
+
+def check_unicode(column: str, texts: list[str]) -> None:
+    try:
+        "".join(texts).encode()
+    except UnicodeError:
+        raise MisfitError(column, "the text has a lone surrogate, which the tokenizer cannot take") from None
+
+
+def tokenizers_in(plan: Description) -> set[object]:
+    """The hashes of the tokenizers at and below a node."""
+    own = {plan.get("tokenizer")} if plan["kind"] == Tokenize.kind else set()
+    return set().union(own, *map(tokenizers_in, plan.get("from", [])))
