@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from multiprocessing.connection import Connection
 from time import perf_counter
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from ..core.randomness import seeded
 from ..errors import ResumableError
 from . import wire
 from .children import Children, portable
-from .default_collation import collate_by_default
+from .model_inputs import ModelInputs
 from .origins import OriginColumn
 from .pinning import pinned
 from .profile import COLLATE, Timings
@@ -29,18 +29,17 @@ class Seed(NamedTuple):
     mersenne: bool
 
 
-CollateFn = Callable[[list[Row]], object]
 _SeededCollate = Callable[[list[Row], Seed], object]
 
 
-def collate(function: CollateFn | None, origins: OriginColumn | None, rows: list[Row], seed: Seed) -> object:
+def collate(inputs: ModelInputs, origins: OriginColumn | None, rows: list[Row], seed: Seed) -> object:
     if origins:
-        return origins.added_to(collate(function, None, origins.removed_from(rows), seed), rows)
-    if function is None:
-        return collate_by_default(rows)
+        return origins.added_to(collate(inputs, None, origins.removed_from(rows), seed), rows)
+    if inputs.function is None:
+        return inputs(rows)
     with seeded(*seed):
         try:
-            return function(rows)
+            return inputs(rows)
         except StopIteration as error:  # the training loop would take it for the end of the epoch
             raise ResumableError("collate_fn raised StopIteration. It must return a batch.") from error
 
@@ -49,9 +48,9 @@ class Collator:
     """Runs `collate` where `workers.collate_in` says. Each batch has its own seed, so the place does not change it."""
 
     def __init__(
-        self, function: CollateFn | None, origins: OriginColumn | None, workers: Workers, pin: bool, timings: Timings
+        self, inputs: ModelInputs, origins: OriginColumn | None, workers: Workers, pin: bool, timings: Timings
     ) -> None:
-        self._collate, self._custom, self._workers = partial(collate, function, origins), bool(function), workers
+        self._collate, self._custom, self._workers = partial(collate, inputs, origins), bool(inputs.function), workers
         self.origins, self._timings = origins, timings
         self._pin = pin and torch.cuda.is_available()
         self._owner, self._submitted = os.getpid(), 0
@@ -61,11 +60,14 @@ class Collator:
     def submit(self, rows: list[Row], seed: Seed) -> Callable[[], object]:
         """Returns a function that gives the batch, or raises the error that collating it raised."""
         if self._workers.collate_in == "main":
-            return cache(partial(self._make_batch, self._collate, rows, seed))
+            return partial(self.collate_here, rows, seed)
         self._threads = self._threads or self._start()
         thread, function = self._threads[self._submitted % len(self._threads)]
         self._submitted += 1
         return thread.submit(self._make_batch, function, rows, seed).result
+
+    def collate_here(self, rows: list[Row], seed: Seed) -> object:
+        return self._make_batch(self._collate, rows, seed)
 
     def _make_batch(self, function: _SeededCollate, rows: list[Row], seed: Seed) -> object:
         start = perf_counter()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch.utils.data import default_collate
 
-from ..errors import ResumableError, warn
+from ..errors import ResumableError
 
 _REMEDY = (
     "Keep only the columns that you train on with select_columns, give all rows the same columns and types with "
@@ -12,13 +12,17 @@ _REMEDY = (
 )
 
 
+class CollationError(ResumableError):
+    """The rows are to blame, and not the machine or a function."""
+
+
 def collate_by_default(rows: Sequence[object]) -> object:
     try:
         batch = default_collate(list(rows))
     except Exception as error:
-        raise ResumableError(f"These rows cannot be made into a batch: {_problem(rows, error)}. {_REMEDY}") from error
+        raise CollationError(f"These rows cannot be made into a batch: {_problem(rows, error)}. {_REMEDY}") from error
     for column in _dropped_columns(rows):
-        warn(f"Column {column!r} is left out of each batch whose first row lacks it. {_REMEDY}")
+        raise CollationError(f"These rows cannot be made into a batch: only some have column {column!r}. {_REMEDY}")
     return batch
 
 

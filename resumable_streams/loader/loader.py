@@ -11,6 +11,7 @@ from typing import Any, Literal
 from ..core.arguments import whole_number
 from ..core.process_group import in_process_group
 from ..errors import ResumableError, warn
+from ..stages.pack.base import with_labels
 from ..state import checkpoint
 from ..state.counts import Counts, counts_in
 from ..state.lane_reader import LaneReader
@@ -21,7 +22,8 @@ from ..state.schema import without_windows
 from ..state.snapshot import Snapshot
 from ..state.window_files import WindowFiles
 from ..stream import ResumableStream, resumable, warn_of_idle
-from .collate import CollateFn, Collator, collate
+from .collate import Collator, collate
+from .model_inputs import CollateFn, ModelInputs
 from .origins import OriginColumn, RowOrigin
 from .peers import NoPeers, Peers, Tag
 from .profile import Profile, Timings
@@ -250,14 +252,23 @@ class ResumableLoader:
                 "its batches have the last size. Count the epochs from 0."
             )
         self._has_started = True
-        collator = Collator(self.collate_fn, self._origin_column, self._workers, self._pin_memory, self._timings)
+        snapshot, inputs = self._for_collation(snapshot)
+        collator = Collator(inputs, self._origin_column, self._workers, self._pin_memory, self._timings)
+        skips_bad = self.dataset.row_type.skips_bad is True
         running = Running(
-            snapshot, rank, self._ramp, self._keeps_last_rows, peers, self._workers, collator, self._timings
+            snapshot, rank, self._ramp, self._keeps_last_rows, peers, self._workers, collator, self._timings, skips_bad
         )
         self._release = weakref.finalize(self, running.close)
         self._run.begin()
         self._run.read_by(running)
         return running
+
+    def _for_collation(self, snapshot: Snapshot) -> tuple[Snapshot, ModelInputs]:
+        plan = snapshot.plan
+        inputs = ModelInputs.of(self.collate_fn, plan.root)
+        if inputs.makes_labels:
+            snapshot = replace(snapshot, plan=replace(plan, root=with_labels(plan.root)))
+        return snapshot, inputs
 
     def _stop(self) -> None:
         """End the workers. The position stays with the run."""
@@ -380,10 +391,11 @@ class ResumableLoader:
         snapshot = self._next_pass()
         if self._running and self._running.ramp == self._ramp and (upcoming := self._running.upcoming_batch()):
             return upcoming()
+        snapshot, inputs = self._for_collation(snapshot)
         with closing(LaneReader(snapshot)) as reader:
             rows = list(islice(reader, self._ramp.in_epoch(snapshot.epoch).size_at(snapshot.rows)))
         seed = batch_seed(snapshot, snapshot.rows, self._place[0])
-        return collate(self.collate_fn, self._origin_column, rows, seed) if rows else None
+        return collate(inputs, self._origin_column, rows, seed) if rows else None
 
     def progress(self) -> Progress:
         """The whole job's. The other ranks' counts are those of the last agreement, at most some 20 steps ago."""

@@ -2,13 +2,18 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
-from ..core.block import Block
+from ..core.block import Block, Row
+from ..core.counters import UNCOLLATED, total
+from ..core.origins import Origin
 from ..core.randomness import key_of
 from ..state.counts import Counts, counts_in
 from ..state.snapshot import Snapshot
+from .bad_rows import BadRowsInBatches
 from .collate import Collator, Seed
 from .origins import RowOrigin
 from .peers import NoPeers, Tag
@@ -31,6 +36,12 @@ class Reached(NamedTuple):
     """For each own lane that has given rows: how many, and the last one's block and its count in it."""
     origins: list[RowOrigin] | None = None
     """Of this rank's last batch."""
+    skipped: int = 0
+    """The bad rows that its batches went without."""
+
+
+_Collated = tuple[object, int]
+"""A batch, and how many bad rows it goes without."""
 
 
 class _Depth(NamedTuple):
@@ -51,12 +62,14 @@ class Running:
         workers: Workers,
         collator: Collator,
         timings: Timings,
+        skips_bad: bool,
     ) -> None:
+        self._bad_rows = BadRowsInBatches(skips_bad)
         self._start, self._rank, self._peers, self._collator = snapshot, rank, peers, collator
         collating = workers.count if workers.collate_in == "workers" else 1
         self._depth = _Depth(collating, max(2, workers.count)) if workers.count else _Depth(0, 0)
         self.reached = Reached(None, 0, {})
-        self._ahead: deque[tuple[Step, Callable[[], object]]] = deque()
+        self._ahead: deque[tuple[Step, Callable[[], _Collated]]] = deque()
         self._ending: Exception | None = None
         self.ramp, self._missed_resize = ramp, MissedResize(peers)
         self._shown: Step | None = None
@@ -76,8 +89,7 @@ class Running:
             except (StopIteration, LaneFailed) as ending:
                 self._ending = ending
             else:
-                seed = batch_seed(self._start, step.rows_before, self._rank)
-                self._ahead.append((step, self._collator.submit(step.rows, seed) if step.rows else lambda: NO_BATCH))
+                self._ahead.append((step, self._submit(step)))
             if not reached.batches:  # ranks must make their collective calls at the same steps
                 depths = [self._depth, *(depth for depth, _ in self._steps.heard)]
                 self._depth = _Depth(max(each.least for each in depths), max(each.most for each in depths))
@@ -93,7 +105,24 @@ class Running:
         self._missed_resize.had_step(step.rows_before)
         column = self._collator.origins
         origins = column.of(step.rows) if column and step.rows else reached.origins
-        return make_batch(), Reached(step, reached.batches + 1, used, origins)
+        batch, skipped = make_batch()
+        return batch, Reached(step, reached.batches + 1, used, origins, reached.skipped + skipped)
+
+    def _submit(self, step: Step) -> Callable[[], _Collated]:
+        if not step.rows:
+            return lambda: (NO_BATCH, 0)
+        seed = batch_seed(self._start, step.rows_before, self._rank)
+        make_batch, bad_rows = self._collator.submit(step.rows, seed), self._bad_rows
+        collate, origin_of = partial(self._collator.collate_here, seed=seed), partial(_origin_of, self._start, step)
+        bad_rows.rows_seen += len(step.rows)
+
+        def collated() -> _Collated:
+            try:
+                return make_batch(), 0
+            except Exception as error:
+                return bad_rows.batch_without(error, step.rows, collate, origin_of)
+
+        return cache(collated)
 
     def resize(self, ramp: Ramp) -> bool:
         """Make the next batches by `ramp`, on all ranks. False if their rows must be read again for that."""
@@ -124,15 +153,18 @@ class Running:
         if not (self._ahead and self._ahead[0][0].rows):
             return None
         self._shown, make_batch = self._ahead[0]
-        return make_batch
+        return lambda: make_batch()[0]
 
     def snapshot(self) -> Snapshot:
-        start, (last, batches, used, _) = self._start, self.reached
+        start, (last, batches, used, _, skipped) = self._start, self.reached
         if last is None:
             return start
         lanes = dict(start.lanes)
         for lane, (count, block, place) in used.items():
             lanes[lane] = lanes[lane].after(count, block, place)
+        if skipped and lanes:
+            first = min(lanes)
+            lanes[first] = lanes[first]._replace(counters=total([lanes[first].counters, {UNCOLLATED: (skipped, 0)}]))
         batches += start.batches or 0
         return replace(start, lanes=lanes, turn=last.turn_after, rows=last.rows_after, batches=batches, finished=False)
 
@@ -153,6 +185,16 @@ class Running:
         self._missed_resize.close()
         self._steps.close()
         self._collator.close()
+
+
+def _origin_of(start: Snapshot, step: Step, row: Row) -> Origin | None:
+    """Origins stay in their lane, so the row is read again. None if it came from another rank."""
+    for number, held in step.used.items():
+        for own, block, used in held:
+            if own is row:
+                with closing(start.lane(number)) as lane:
+                    return start.plan.root.cursor(lane, block.position(used - 1)).take(1).origins[0]
+    return None
 
 
 def batch_seed(snapshot: Snapshot, rows_before: int, rank: int) -> Seed:

@@ -1,12 +1,14 @@
 """Batches of packed rows in which no document can attend to another."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
 from ..errors import ResumableError
+from .default_collation import collate_by_default
 
 
 def collate_packed(
@@ -22,7 +24,7 @@ def collate_packed(
     """
     if "position_ids" not in rows[0]:
         raise ResumableError(f"collate_packed needs pack(position_ids=True), and the rows have {list(rows[0])}.")
-    batch = {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
+    batch = cast(dict[str, torch.Tensor], collate_by_default([_as_arrays(row) for row in rows]))
     if not flatten:
         return {**batch, "use_cache": False}
     batch = {name: values.reshape(1, -1) for name, values in batch.items()}
@@ -31,3 +33,8 @@ def collate_packed(
     longest = int(offsets.diff().max())
     lengths = {"max_length_q": longest, "max_length_k": longest}
     return {**batch, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, **lengths, "use_cache": False}
+
+
+def _as_arrays(row: Mapping[str, npt.ArrayLike]) -> dict[str, npt.ArrayLike]:
+    """torch would take a list apart, and batch its first items, its second items and so on."""
+    return {name: np.asarray(values) for name, values in row.items()}

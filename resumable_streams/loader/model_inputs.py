@@ -1,0 +1,199 @@
+"""Collating rows of tokens so that the model gets what the rows say: their loss, and documents that stay apart.
+
+The collators of transformers know nothing of either. One overwrites the rows' labels with their tokens, and most add an
+attention mask, which makes a model ignore the restarts of `position_ids`. Nothing here imports transformers.
+"""
+
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core.block import Row
+from ..core.node import Node, walk
+from ..errors import ResumableError
+from ..stages.marks import (
+    ATTENTION_MASK,
+    IGNORED_LABEL,
+    LABELS,
+    LOSS_MASKS,
+    MARKS,
+    Array,
+    as_array,
+    labels_of,
+    mark_in,
+    widened,
+)
+from ..stages.pack.base import packings_in
+from ..stages.pack.rows import POSITION_IDS
+from ..stages.tokenize.base import TOKENS
+from ..stages.tokenize.chat import TokenizeChat
+from .default_collation import CollationError, collate_by_default
+
+CollateFn = Callable[[list[Row]], object]
+Batch = MutableMapping[str, Any]
+
+_LANGUAGE_MODELLING = "DataCollatorForLanguageModeling"  # TRL's has the same name
+_PADDING = "DataCollatorWithPadding"
+_TRL = "TRL"
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    """A `collate_fn` around the user's, or around the default collation if `function` is None."""
+
+    function: CollateFn | None
+    has_own_labels: bool
+    """Whether `pack` or `tokenize_chat` made the rows' labels."""
+    keeps_apart: bool
+    """Whether the rows' `position_ids` are to keep their documents apart."""
+    for_transformers: bool = False
+    """Whether the batches are known to go to a model of transformers, whatever `function` is."""
+    ignored_marks: frozenset[str] = frozenset()
+    """Those that a trainer's settings switch off."""
+
+    @classmethod
+    def of(cls, function: CollateFn | None, root: Node) -> "ModelInputs":
+        if isinstance(function, ModelInputs):  # a trainer's, which knows the model
+            return function
+        packings = packings_in(root)
+        has_own_labels = bool(packings) or any(isinstance(node, TokenizeChat) for node in walk(root))
+        return cls(function, has_own_labels, keeps_apart=any(each.position_ids for each in packings))
+
+    @cached_property
+    def _innermost(self) -> object:
+        """Trainer wraps its collator in one that removes columns."""
+        function = self.function
+        while hasattr(function, "data_collator"):
+            function = function.data_collator  # type: ignore[union-attr]
+        return function
+
+    @cached_property
+    def _stock_name(self) -> str | None:
+        """None for a function of the user's, and for a subclass, which may mask tokens by rules of its own."""
+        collator = self._innermost
+        module = getattr(collator, "__module__", None) or ""
+        if module.startswith("trl."):
+            return _TRL
+        if module.startswith("transformers.") and getattr(collator, "return_tensors", "pt") == "pt":
+            return getattr(collator, "__name__", type(collator).__name__)
+        return None
+
+    @property
+    def makes_labels(self) -> bool:
+        """Whether the collator makes labels of all tokens, padding included, if the rows have none."""
+        return any(base.__name__ == _LANGUAGE_MODELLING for base in type(self._innermost).__mro__)
+
+    def __call__(self, rows: list[Row]) -> object:
+        if not all(isinstance(row, Mapping) and (self.has_own_labels or TOKENS in row) for row in rows):
+            return self.function(rows) if self.function else collate_by_default(list(map(widened, rows)))
+        if self.function is None:
+            batch: Any = collate_by_default(list(map(_with_wide_tokens, rows)))
+        elif self._stock_name:
+            batch = self._by_stock_collator(self.function, list(map(_with_wide_tokens, rows)))
+        else:
+            batch = self.function(rows)
+            if self.has_own_labels and isinstance(batch, MutableMapping):
+                _mask_copied_tokens(batch, rows)
+        if self.keeps_apart and isinstance(batch, MutableMapping) and POSITION_IDS in batch:
+            self._keep_apart(batch, rows)
+        return batch
+
+    def _by_stock_collator(self, function: CollateFn, rows: list[Row]) -> Batch:
+        if self.ignored_marks:
+            rows = [{name: row[name] for name in row if name not in self.ignored_marks} for row in rows]
+        labels = _labels_of_all(rows) if self.makes_labels or any(LABELS in row for row in rows) else None
+        pads_tokens = self._stock_name == _LANGUAGE_MODELLING or (self._stock_name == _PADDING and self.has_own_labels)
+        if labels and pads_tokens:  # neither collator can pad labels
+            kept = [name for name in LOSS_MASKS if _can_be_stacked(rows, name)]
+            rows = [{name: row[name] for name in row if name in kept or name not in MARKS} for row in rows]
+            batch: Any = function(rows)
+            self._put_labels(batch, labels)
+        else:
+            if labels and any(row.get(LABELS) is None or not row.keys().isdisjoint(LOSS_MASKS) for row in rows):
+                rows = [{**row, LABELS: own.tolist()} for row, own in zip(rows, labels)]
+            batch = function(rows)
+        if self._stock_name != _TRL:
+            self._refuse_dropped_columns(batch, rows)
+        return batch  # type: ignore[no-any-return]
+
+    def _put_labels(self, batch: Batch, labels: list[Array]) -> None:
+        collator: Any = self._innermost
+        padded = torch.full(batch[TOKENS].shape, IGNORED_LABEL)
+        for row, own in zip(padded, labels):
+            start = len(row) - len(own) if collator.tokenizer.padding_side == "left" else 0
+            row[start : start + len(own)] = torch.tensor(own)
+        # The collator also masks every token that equals its padding token, which is often the end token.
+        if LABELS not in batch or (self.has_own_labels and not collator.mlm):
+            batch[LABELS] = padded
+        else:
+            batch[LABELS] = batch[LABELS].masked_fill(padded == IGNORED_LABEL, IGNORED_LABEL)
+
+    def _refuse_dropped_columns(self, batch: Batch, rows: list[Row]) -> None:
+        """The collators of transformers take the columns of a batch's first row, and ignore all others."""
+        wanted = getattr(self.function, "signature_columns", None)
+        for name in dict.fromkeys(name for row in rows for name in row if not isinstance(row[name], str | None)):
+            if rows[0].get(name) is None and name not in batch and (wanted is None or name in wanted):
+                raise CollationError(
+                    f"These rows cannot be made into a batch: column {name!r} is missing from the first, so the "
+                    "collator would leave it out. Give every source that column, or remove it."
+                )
+
+    def _keep_apart(self, batch: Batch, rows: list[Row]) -> None:
+        """A model of transformers reads documents from "position_ids" only if it has no mask and no cache."""
+        is_from_transformers = self._stock_name or type(batch).__module__.startswith("transformers.")
+        if self.function and not (is_from_transformers or self.for_transformers):
+            return
+        documents = sum(int((as_array(row[POSITION_IDS]) == 0).sum()) for row in rows if POSITION_IDS in row)
+        if self._stock_name and (batch[POSITION_IDS] == 0).sum() < documents:
+            raise ResumableError(
+                f"{self._stock_name} numbers the positions anew, so the documents of a packed row would see each "
+                "other. Use functools.partial(rs.collate_packed, flatten=True) in its place."
+            )
+        if getattr(batch.get(ATTENTION_MASK), "ndim", 0) == 2:
+            del batch[ATTENTION_MASK]
+        # In a loop of one's own, each value of a batch must have a `to` method.
+        batch.setdefault("use_cache", False if self.for_transformers else torch.tensor(False))
+
+
+def _with_wide_tokens(row: Row) -> Row:
+    narrow = {name: wide for name in (TOKENS, LABELS) if (wide := widened(row.get(name))) is not row.get(name)}
+    return {**row, **narrow} if narrow else row
+
+
+def _can_be_stacked(rows: Sequence[Row], name: str) -> bool:
+    return all(row.get(name) is not None for row in rows) and len({len(row[TOKENS]) for row in rows}) == 1
+
+
+def _labels_of_all(rows: Sequence[Row]) -> list[Array] | None:
+    """None if no row has a mark, or if labels are something else here: classes, or the targets of a translation."""
+    if not any(row.get(name) is not None for row in rows for name in MARKS):
+        return None
+    found = []
+    for row in rows:
+        tokens = as_array(row.get(TOKENS))
+        has_labels = row.get(LABELS) is not None
+        if tokens.ndim != 1 or (has_labels and mark_in(row, LABELS, len(tokens), strict=False) is None):
+            return None
+        labels = labels_of(row, tokens.astype(np.int64, copy=False), strict=False)
+        if not has_labels and (is_real := mark_in(row, ATTENTION_MASK, len(tokens), strict=False)) is not None:
+            labels = np.where(is_real != 0, labels, IGNORED_LABEL)
+        found.append(labels)
+    return found
+
+
+def _mask_copied_tokens(batch: Batch, rows: Sequence[Row]) -> None:
+    """If a function has made labels by copying the tokens, mask what the rows mask. Other labels are its own affair."""
+    tokens, made = batch.get(TOKENS), batch.get(LABELS)
+    if not (isinstance(tokens, torch.Tensor) and isinstance(made, torch.Tensor) and tokens.shape == made.shape):
+        return
+    labels = _labels_of_all(rows)
+    if labels is None or [each.shape for each in labels] != [each.shape for each in tokens]:
+        return
+    has_same_tokens = np.array_equal(tokens.cpu(), [as_array(row[TOKENS]) for row in rows])
+    if has_same_tokens and ((made == tokens) | (made == IGNORED_LABEL)).all():
+        is_masked = torch.from_numpy(np.stack(labels) == IGNORED_LABEL)
+        batch[LABELS] = made.masked_fill(is_masked.to(made.device), IGNORED_LABEL)
