@@ -1,6 +1,6 @@
 """A Lightning data module over streams. Needs the `lightning` extra."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 try:
@@ -13,6 +13,7 @@ from .integrations.lightning import DATA_MODULE, LightningFeed
 from .integrations.loader import ResumableLoader
 from .integrations.resuming import OnMissingState, Resuming
 from .state.checkpoint import Folder
+from .state.defaults import Beginning
 from .stream import ResumableStream, resumable
 
 __all__ = ["ResumableDataModule"]
@@ -53,12 +54,14 @@ class ResumableDataModule(LightningDataModule):  # type: ignore[misc]
         if train is not None:
             self.loader = ResumableLoader(train, batch_size, **loader_options)
             self.loader.under_lightning = LightningFeed(self.loader, resuming, windows)
-        size = eval_batch_size or (self.loader.batch_size if self.loader else batch_size)
-        self._others = {
-            name: _evaluation_loader(data, size, loader_options)
+        self._eval_batch_size = eval_batch_size or (self.loader.batch_size if self.loader else batch_size)
+        self._eval_options = {**loader_options, "drop_last": False, "even_batches": False}
+        self._streams = {
+            name: data if isinstance(data, ResumableStream) else resumable(data)
             for name, data in {"val": val, "test": test, "predict": predict}.items()
             if data is not None
         }
+        self._others: dict[str, tuple[Beginning | None, ResumableLoader]] = {}
 
     def train_dataloader(self) -> ResumableLoader:
         if self.loader is None:
@@ -66,7 +69,8 @@ class ResumableDataModule(LightningDataModule):  # type: ignore[misc]
         return self.loader
 
     def val_dataloader(self) -> ResumableLoader | list[ResumableLoader]:
-        return self._others.get("val", [])  # Lightning asks in `fit`, and takes an empty list for no validation
+        # Lightning asks in `fit`, and takes an empty list for no validation.
+        return self._loader_for("val") if "val" in self._streams else []
 
     def test_dataloader(self) -> ResumableLoader:
         return self._loader_for("test")
@@ -75,16 +79,18 @@ class ResumableDataModule(LightningDataModule):  # type: ignore[misc]
         return self._loader_for("predict")
 
     def _loader_for(self, name: str) -> ResumableLoader:
-        if name not in self._others:
+        """Made when Lightning asks, which is after it has loaded the checkpoint whose defaults a hold-out follows."""
+        if name not in self._streams:
             raise ValueError(f"This ResumableDataModule has no data to {name} on. Pass {name}=.")
-        return self._others[name]
+        training = self.loader.dataset.run.present_plan if self.loader else None
+        beginning = Beginning.of(training) if training else None
+        if name not in self._others or self._others[name][0] != beginning:
+            stream = for_evaluation(self._streams[name], self._streams[name].place, training)
+            self._others[name] = beginning, ResumableLoader(stream, self._eval_batch_size, **self._eval_options)
+        return self._others[name][1]
 
     def teardown(self, stage: str) -> None:
-        for loader in [*([self.loader] if self.loader else []), *self._others.values()]:
+        if self.loader:
+            self.loader.close()
+        for _, loader in self._others.values():
             loader.close()
-
-
-def _evaluation_loader(data: Any, batch_size: int, options: Mapping[str, Any]) -> ResumableLoader:
-    stream = data if isinstance(data, ResumableStream) else resumable(data)
-    every_row: Mapping[str, Any] = {"drop_last": False, "even_batches": False}
-    return ResumableLoader(for_evaluation(stream, stream.place), batch_size, **{**options, **every_row})

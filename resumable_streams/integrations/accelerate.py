@@ -7,8 +7,10 @@ from weakref import WeakKeyDictionary
 
 from ..errors import StateMismatchError, logger
 from ..loader.loader import ResumableLoader
+from ..stages.pack.base import packings_in
 from ..state import checkpoint
 from ..state.snapshot import Snapshot
+from .packing import CONTEXT_PARALLELISM, WITHOUT_POSITION_IDS, refuse_leak
 from .resuming import Resuming, leave_a_finished_epoch, refuse_other_ranks, refuse_separate_models
 
 REGISTER = "resumable_streams.accelerate.register(accelerator, loader, ...)"
@@ -55,6 +57,9 @@ class AccelerateFeed:
         if split := accelerator.parallelism_config:
             processes = accelerator.num_processes
             refuse_other_ranks(loader, processes // split.non_data_parallel_size, processes)
+            plan = loader.dataset.run.present_plan
+            if split.cp_size > 1 and any(each.position_ids for each in packings_in(plan.root)):
+                refuse_leak(CONTEXT_PARALLELISM, WITHOUT_POSITION_IDS, plan.began)
         leave_a_finished_epoch(loader)
         while True:
             self._finish_resume()

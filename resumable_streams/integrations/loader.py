@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import ResumableError
 from ..loader import loader as plain
 from ..state.checkpoint import Folder
-from ..stream.hosts import is_lightning, lightning_loop, module_of
+from ..stream.hosts import ENDLESS_EVALUATION, has_no_limit, is_lightning, lightning_loop, module_of, refusing
 from .accelerate import REGISTER, AccelerateFeed
 from .lightning import DATA_MODULE, LightningFeed, every_row, unwrapped
 from .resuming import Resuming
@@ -40,6 +40,8 @@ class ResumableLoader(plain.ResumableLoader):
                 "This loader holds the position of the training, which an evaluation would move. Give the evaluation "
                 "a loader of its own: rs.ResumableLoader(stream, batch_size=...)."
             )
+        if kind == "evaluation_loop" and has_no_limit(loop) and self.dataset.run.plan.root.is_endless:
+            return refusing(ENDLESS_EVALUATION)
         if kind:
             return every_row(self, super().__iter__, goes_on=kind == "prediction_loop" and self.loads > 0)
         if feed and not feed.is_training:

@@ -276,3 +276,19 @@ def test_ranks_that_lightning_has_not_joined_are_refused(files, tmp_path):
         trainer.fit(model, rs.ResumableLoader(shuffled(files), 2))
 
     assert "a model of its own" in str(job(tmp_path, 2, run)[1])
+
+
+@pytest.mark.parametrize("loader", [rs.ResumableLoader, DataLoader])
+def test_a_validation_without_an_end_needs_a_limit(files, tmp_path, loader):
+    def validate(**limit):
+        def record(step, ids):
+            record.batches += 2
+
+        record.batches = 0
+        model, trainer = lightning_parts(tmp_path, record, **limit)
+        trainer.validate(model, loader(shuffled(files).repeat(None), 4), verbose=False)
+        return record.batches
+
+    assert validate(limit_val_batches=20) == 20
+    with pytest.raises(rs.ResumableError, match="has no end"):
+        validate()

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from ...core.arguments import optional_number, whole_number
 from ...core.node import is_random
+from ...core.plan import Plan
 from ...errors import ResumableError, StateMismatchError, logger, warn
 from ...loader.loader import ResumableLoader
 from ...state import checkpoint
@@ -107,6 +108,8 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             if self._has_loaded_dataset:  # the user has kept the data state apart from the checkpoint
                 return self._use(self._new_feed(self._lanes))
             return self._after_stock_trainer(self._resume_from)
+        if self._resume_from and self._as_in_format_2 and checkpoint.read(self._resume_from)[0].get("began", 2) < 3:
+            self.train_dataset = self._as_in_format_2()
         feed = self._new_feed(self._lanes)
         if self._resume_from:
             self._load(feed, self._resume_from)
@@ -121,7 +124,17 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
     def _use(self, feed: Feed) -> Feed:
         if self.is_in_train:  # a loader that is only asked for to look at must not be saved
             self._feed = feed
+        collator, began = feed.loader.collate_fn, feed.dataset.run.present_plan.began
+        assert collator is not None
+        self._check_documents_stay_apart(feed.dataset, collator, began=began)
+        if self.is_in_train:
+            self._check_hold_outs()
         return feed
+
+    @property
+    def _training_plan(self) -> Plan | None:
+        stream = self.train_dataset if self._feed is None else self._feed.dataset
+        return stream.run.present_plan if isinstance(stream, ResumableStream) else None
 
     @property
     def _data_parallel_ranks(self) -> range:
@@ -148,7 +161,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             ResumableStream(run, stream.place, stream.row_type),
             self._train_batch_size,
             args.dataloader_num_workers,
-            collator,
+            self._collator_for(stream, collator),
             group=ranks if args.world_size > 1 else None,
             timeout=args.ddp_timeout,
             pin_memory=args.dataloader_pin_memory,

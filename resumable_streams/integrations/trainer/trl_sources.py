@@ -1,0 +1,81 @@
+"""The sources of a mix under TRL, which decides how to prepare all rows by looking at the first."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Literal
+
+from ...core.block import Row
+from ...core.lane import Lane
+from ...core.node import Node, walk
+from ...errors import ResumableError
+from ...stages.mix import Mix
+from ...stages.pack.base import Pack
+from ...stages.repeat import Repeat
+from ...stages.select import Select
+from ...stages.shuffle import Shuffle
+from ...stages.tokenize.base import TOKENS
+
+Format = Literal["packed", "tokens", "text", "messages", "ShareGPT", "prompts as text", "prompts as messages"]
+_MOST_ROWS_READ = 1000  # of a source, to find one that the stages above the mix keep
+
+
+def is_packed(node: Node) -> bool:
+    """Whether all its rows have been through `pack`."""
+    return isinstance(node, Pack) or (bool(node.parents) and all(map(is_packed, node.parents)))
+
+
+def formats_in(root: Node) -> dict[str, Format]:
+    """By source of a mix, the format in which its first row reaches the top. Empty without a mix."""
+    formats: dict[str, Format] = {}
+    for name, source in _sources(root).items():
+        if is_packed(source):
+            formats[name] = "packed"
+        elif (row := _first_row(source)) is not None:
+            formats[name] = _format_of(row)
+    return formats
+
+
+def each_prepared(node: Node, prepare: Callable[[Node], Node], formats: Mapping[str, Format]) -> Node:
+    """`node`, with `prepare` applied to each source of its mix."""
+    if not any(isinstance(each, Mix) for each in walk(node)):
+        return prepare(node)
+    if isinstance(node, (Mix, Shuffle, Repeat)):
+        return replace(node, parents=tuple(each_prepared(parent, prepare, formats) for parent in node.parents))
+    if len(set(formats_in(node).values())) == 1:
+        return prepare(node)
+    raise ResumableError(
+        f"The sources of this mix have different formats, {dict(formats)}, so TRL must prepare each by itself. It "
+        f"cannot, since a {node.kind} stage comes after the mix. Apply that stage to each source."
+    )
+
+
+def _sources(node: Node) -> dict[str, Node]:
+    """Each source of a mix, under the stages that come after the mix."""
+    if isinstance(node, Mix):
+        found: dict[str, Node] = {}
+        for name, parent in zip(node.names, node.parents):
+            found |= _sources(parent) or {name: Select(parents=(parent,), start=0, stop=_MOST_ROWS_READ)}
+        return found
+    if len(node.parents) != 1:
+        return {}
+    below = _sources(node.parents[0])
+    if isinstance(node, (Shuffle, Repeat, Select)):  # they change no row
+        return below
+    return {name: replace(node, parents=(source,)) for name, source in below.items()}
+
+
+def _first_row(node: Node) -> Row | None:
+    with closing(Lane()) as lane:
+        return next(iter(node.resolve(1).cursor(lane).take(1).rows), None)
+
+
+def _format_of(row: Row) -> Format:
+    """In the order in which TRL looks."""
+    if TOKENS in row:
+        return "tokens"
+    if isinstance(row.get("conversations"), list):
+        return "ShareGPT"
+    if "prompt" in row:
+        return "prompts as messages" if isinstance(row["prompt"], list) else "prompts as text"
+    return "messages" if isinstance(row.get("messages"), list) else "text"
