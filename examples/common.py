@@ -26,7 +26,7 @@ def make_stream(files):
     dataset = load_dataset("json", data_files=files, split="train", streaming=True)
     dataset = dataset.shuffle(seed=0, buffer_size=1000).map(lambda row: {"input_ids": list(row["text"].encode())})
     # Enough lanes for the most ranks times workers that this run will ever have.
-    return rs.resumable(dataset, lanes=12).pack(32, labels=True)
+    return rs.resumable(dataset, lanes=12).pack(32)
 
 
 class Bigrams(torch.nn.Module):

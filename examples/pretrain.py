@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/pretrain.py data out --phase main
 
-`data` has the folders web, code, math and books, with JSONL files that have a "text" column. Run a phase again after a
-kill, on any number of ranks, and it goes on from its last checkpoint.
+`data` has folders of JSONL files: web, code and math with a "text" column, and chat with "messages". Run a phase again
+after a kill, on any number of ranks, and it goes on from its last checkpoint.
 """
 
 import argparse
@@ -20,38 +20,27 @@ from resumable_streams.trainer import ResumableTrainer
 TOKENS_A_STEP = 3072
 HELD_OUT = 20  # the first documents of web
 MAIN = {"web": 0.7, "code": 0.2, "math": 0.1}
-ANNEALED = {"web": 0.3, "code": 0.2, "math": 0.2, "books": 0.3}
+ANNEALED = {"web": 0.3, "code": 0.2, "math": 0.2, "chat": 0.3}
 ENDS_AT = {"main": 0.6, "anneal": 0.8, "long": 1.0}  # of the planned steps
 CONTEXT = {"main": 128, "anneal": 128, "long": 256}
 ALLOW = {"main": {"lanes"}, "anneal": {"lanes", "files"}, "long": {"lanes", "pipeline"}}
 
 
 def read(folder):
-    return load_dataset("json", data_files=f"{folder}/*.jsonl", split="train", streaming=True)
+    return rs.resumable(load_dataset("json", data_files=f"{folder}/*.jsonl", split="train", streaming=True))
 
 
-def packed(stream, tokenizer, length):
-    return stream.pack(length, strategy="best_fit", eos_token_id=tokenizer.eos_token_id, labels=True, position_ids=True)
-
-
-def training_data(options, tokenizer):
-    tokens = options.steps * TOKENS_A_STEP
-    points = {0: MAIN}
+def mixture(options, tokenizer):
+    tokens, points = options.steps * TOKENS_A_STEP, {0: MAIN}
     if options.phase != "main":  # the past stays as it was
         points |= {ENDS_AT["main"] * tokens: MAIN, ENDS_AT["anneal"] * tokens: ANNEALED}
     schedule = rs.Schedule(points, ramp=True)
 
     def source(name):
-        stream = rs.resumable(read(options.data / name)).skip(HELD_OUT if name == "web" else 0)
-        return stream.select_columns("text").shuffle(seed=0, buffer_size=10_000).tokenize(tokenizer)
+        stream = read(options.data / name).skip(HELD_OUT if name == "web" else 0).shuffle(seed=0, buffer_size=10_000)
+        return stream.tokenize_chat(tokenizer) if name == "chat" else stream.tokenize(tokenizer)
 
-    stream = rs.mix({name: source(name) for name in schedule.names}, schedule, by="tokens", max_epochs={"math": 4})
-    return packed(stream, tokenizer, CONTEXT[options.phase])
-
-
-def held_out(options, tokenizer):
-    stream = rs.resumable(read(options.data / "web")).take(HELD_OUT)
-    return packed(stream.tokenize(tokenizer), tokenizer, CONTEXT[options.phase])
+    return rs.mix({name: source(name) for name in schedule.names}, schedule, by="tokens", max_epochs={"math": 4})
 
 
 def main():
@@ -61,14 +50,15 @@ def main():
     parser.add_argument("--phase", choices=ENDS_AT, default="main")
     parser.add_argument("--steps", type=int, default=100, help="of all three phases together")
     parser.add_argument("--save-every", type=int, default=10)
-    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
 
     set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
-    rows_a_step, ranks = TOKENS_A_STEP // CONTEXT[options.phase], int(os.environ.get("WORLD_SIZE", 1))
+    packing = {"length": CONTEXT[options.phase], "strategy": "best_fit", "position_ids": True}
+    rows_a_step, ranks = TOKENS_A_STEP // packing["length"], int(os.environ.get("WORLD_SIZE", 1))
     arguments = TrainingArguments(
         options.out,
         max_steps=round(ENDS_AT[options.phase] * options.steps),
@@ -86,9 +76,8 @@ def main():
     trainer = ResumableTrainer(
         model,
         arguments,
-        data_collator=rs.collate_packed,
-        train_dataset=training_data(options, tokenizer),
-        eval_dataset=held_out(options, tokenizer),
+        train_dataset=mixture(options, tokenizer).pack(**packing),
+        eval_dataset=read(options.data / "web").take(HELD_OUT).tokenize(tokenizer).pack(**packing),
         allow=ALLOW[options.phase],
         change_global_batch=options.phase == "long",  # half the rows, of twice the length
     )

@@ -73,15 +73,18 @@ def test_a_recipe_resumes_on_another_rank_count_and_shards_once(tmp_path, exampl
 
 
 def test_the_pretraining_recipe(tmp_path):
-    from transformers import ByT5Tokenizer
+    from tests.support.chats import answer, question
+    from tests.support.models import byte_tokenizer
 
     def rows(count, start):  # each fits a row, so none is partly used at a change
-        return [{"text": f"<{row}>" + "x" * (row * 7919 % (60 + start // 800))} for row in range(start, start + count)]
+        texts = [f"<{row}>" + "x" * (row * 7919 % (60 + start // 800)) for row in range(start, start + count)]
+        return [{"text": text} if start < 30_000 else {"messages": [question("?"), answer(text)]} for text in texts]
 
-    sizes = {"web": 9000, "code": 4000, "math": 40, "books": 4000}  # only math ends within a packing window
+    sizes = {"web": 9000, "code": 4000, "math": 40, "chat": 4000}  # only math ends within a packing window
     for number, (name, size) in enumerate(sizes.items()):
         write_shards(tmp_path / "data" / name, "jsonl", [size // 2] * 2, 10_000 * number, rows=rows)
-    ByT5Tokenizer().save_pretrained(tmp_path / "tokenizer")
+    tokenizer = byte_tokenizer()
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
     options = [tmp_path / "data", tmp_path / "out", "--steps=20", "--save-every=2", f"--tokenizer={tmp_path}/tokenizer"]
 
     def phase(name, ranks, **environment):
@@ -102,7 +105,7 @@ def test_the_pretraining_recipe(tmp_path):
         phase(name, ranks)
         found += (more := trained())
         assert (len(more), len(more[0])) == shape
-    text = "".join(chr(token - 3) for row in found for token in row if token > 2)
+    text = "".join(tokenizer.batch_decode(found))
     counts = Counter(map(int, re.findall(r"<(\d+)>", text)))
     assert min(counts) >= 20 and {count for row, count in counts.items() if row // 10_000 != 2} == {1}
     assert max(count for row, count in counts.items() if row // 10_000 == 2) <= 4
@@ -111,7 +114,7 @@ def test_the_pretraining_recipe(tmp_path):
     logs = {entry["step"]: entry for entry in history if "loss" in entry}
     assert len([entry for entry in history if "eval_loss" in entry]) == 10
     tokens = {name: logs[12][f"data_tokens/{name}"] for name in ("web", "code", "math")}
-    assert tokens["web"] / sum(tokens.values()) == pytest.approx(0.7, abs=0.05) and logs[20]["data_tokens/books"] > 0
+    assert tokens["web"] / sum(tokens.values()) == pytest.approx(0.7, abs=0.05) and logs[20]["data_tokens/chat"] > 0
     state = json.loads(run("resumable-streams", "inspect", "--json", tmp_path / "out/checkpoint-20"))
     for number, name in enumerate(sizes):
         assert state["mix"][name]["rows"] == sum(count for row, count in counts.items() if row // 10_000 == number)
