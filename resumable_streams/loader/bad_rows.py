@@ -7,6 +7,8 @@ from ..core.block import Row
 from ..core.origins import Origin, error_at
 from ..errors import BadDataError, ResumableError, logger
 from ..formats.values import is_about_the_value
+from ..stages.marks import is_sequence
+from ..stages.tokenize.base import TOKENS
 from .default_collation import CollationError
 
 _MOST_SKIPPED = 0.01
@@ -36,6 +38,11 @@ class BadRowsInBatches:
         """The batch of the good rows, and how many others there were. `error` is what collating all of them raised."""
         is_about_rows = isinstance(error, CollationError) or is_about_the_value(error)
         odd = _odd_rows(rows, collate) if is_about_rows else None
+        if odd is not None and not odd.is_damage and len(lengths := _token_counts(rows)) > 1:
+            raise CollationError(
+                f"These rows cannot be made into a batch: they have from {min(lengths):,} to {max(lengths):,} tokens. "
+                "Call pack(length) on the stream, or use a collator that pads."
+            ) from error
         if odd is None:
             raise error
         first = rows[odd.indices[0]]
@@ -71,6 +78,10 @@ def _odd_rows(rows: list[Row], collate: Callable[[list[Row]], object]) -> _Odd |
         if unlike and 2 * len(unlike) < len(rows):
             return _Odd(unlike, all(_columns(rows[index]) == _columns(usual) for index in unlike))
     return _Odd(unlike, False) if unlike else None
+
+
+def _token_counts(rows: list[Row]) -> set[int]:
+    return {len(row[TOKENS]) for row in rows if isinstance(row, Mapping) and is_sequence(row.get(TOKENS))}
 
 
 def _columns(row: Row) -> set[str]:

@@ -29,7 +29,7 @@ from ..stages.marks import (
 )
 from ..stages.pack.base import packings_in
 from ..stages.pack.rows import POSITION_IDS
-from ..stages.tokenize.base import TOKENS
+from ..stages.tokenize.base import TOKENS, Tokenize
 from ..stages.tokenize.chat import TokenizeChat
 from .default_collation import CollationError, collate_by_default
 
@@ -38,6 +38,7 @@ Batch = MutableMapping[str, Any]
 
 _LANGUAGE_MODELLING = "DataCollatorForLanguageModeling"  # TRL's has the same name
 _PADDING = "DataCollatorWithPadding"
+_FLATTENING = "DataCollatorWithFlattening"
 _TRL = "TRL"
 
 
@@ -52,8 +53,11 @@ class ModelInputs:
     """Whether the rows' `position_ids` are to keep their documents apart."""
     for_transformers: bool = False
     """Whether the batches are known to go to a model of transformers, whatever `function` is."""
+    model_takes_use_cache: bool = True
     ignored_marks: frozenset[str] = frozenset()
     """Those that a trainer's settings switch off."""
+    end_tokens: frozenset[int] = frozenset()
+    """Those that end a document or a turn, and that a collator may take for padding."""
 
     @classmethod
     def of(cls, function: CollateFn | None, root: Node) -> "ModelInputs":
@@ -61,7 +65,14 @@ class ModelInputs:
             return function
         packings = packings_in(root)
         has_own_labels = bool(packings) or any(isinstance(node, TokenizeChat) for node in walk(root))
-        return cls(function, has_own_labels, keeps_apart=any(each.position_ids for each in packings))
+        ends = {node.encoder.eos_token_id for node in walk(root) if isinstance(node, Tokenize)}
+        ends |= {each.eos_token_id for each in packings if isinstance(each.eos_token_id, int)}
+        return cls(
+            function,
+            has_own_labels,
+            keeps_apart=any(each.position_ids for each in packings),
+            end_tokens=frozenset(token for token in ends if token is not None),
+        )
 
     @cached_property
     def _innermost(self) -> object:
@@ -97,10 +108,20 @@ class ModelInputs:
         else:
             batch = self.function(rows)
             if self.has_own_labels and isinstance(batch, MutableMapping):
-                _mask_copied_tokens(batch, rows)
-        if self.keeps_apart and isinstance(batch, MutableMapping) and POSITION_IDS in batch:
+                _correct_copied_tokens(batch, rows, self.end_tokens)
+        if isinstance(batch, MutableMapping) and POSITION_IDS in batch and self._has_documents(batch):
             self._keep_apart(batch, rows)
         return batch
+
+    def _has_documents(self, batch: Batch) -> bool:
+        """Also if the rows were packed elsewhere, or by the collator."""
+        if self.keeps_apart or self._stock_name == _FLATTENING:
+            return self.model_takes_use_cache
+        positions, mask = batch[POSITION_IDS], batch.get(ATTENTION_MASK)
+        if not (self.for_transformers and self.model_takes_use_cache and getattr(positions, "ndim", 0) == 2):
+            return False
+        has_no_padding = not isinstance(mask, torch.Tensor) or bool(mask.all())
+        return has_no_padding and bool(((positions[:, 1:] == 0) & (positions[:, :-1] > 0)).any())
 
     def _by_stock_collator(self, function: CollateFn, rows: list[Row]) -> Batch:
         if self.ignored_marks:
@@ -154,9 +175,18 @@ class ModelInputs:
                 "other. Use functools.partial(rs.collate_packed, flatten=True) in its place."
             )
         if getattr(batch.get(ATTENTION_MASK), "ndim", 0) == 2:
-            del batch[ATTENTION_MASK]
+            batch[POSITION_IDS] = _padded_like(batch.pop(ATTENTION_MASK), batch[POSITION_IDS])
         # In a loop of one's own, each value of a batch must have a `to` method.
         batch.setdefault("use_cache", False if self.for_transformers else torch.tensor(False))
+
+
+def _padded_like(mask: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """With `pad_to_multiple_of` a collator pads all but the positions. The padding becomes a document of its own."""
+    missing = mask.shape[-1] - positions.shape[-1]
+    if missing <= 0:
+        return positions
+    padding = torch.arange(missing, device=positions.device).expand(len(positions), -1)
+    return torch.cat([positions, padding] if mask[0, 0] else [padding, positions], dim=1)
 
 
 def _with_wide_tokens(row: Row) -> Row:
@@ -185,7 +215,7 @@ def _labels_of_all(rows: Sequence[Row]) -> list[Array] | None:
     return found
 
 
-def _mask_copied_tokens(batch: Batch, rows: Sequence[Row]) -> None:
+def _correct_copied_tokens(batch: Batch, rows: Sequence[Row], end_tokens: frozenset[int]) -> None:
     """If a function has made labels by copying the tokens, mask what the rows mask. Other labels are its own affair."""
     tokens, made = batch.get(TOKENS), batch.get(LABELS)
     if not (isinstance(tokens, torch.Tensor) and isinstance(made, torch.Tensor) and tokens.shape == made.shape):
@@ -195,5 +225,9 @@ def _mask_copied_tokens(batch: Batch, rows: Sequence[Row]) -> None:
         return
     has_same_tokens = np.array_equal(tokens.cpu(), [as_array(row[TOKENS]) for row in rows])
     if has_same_tokens and ((made == tokens) | (made == IGNORED_LABEL)).all():
-        is_masked = torch.from_numpy(np.stack(labels) == IGNORED_LABEL)
-        batch[LABELS] = made.masked_fill(is_masked.to(made.device), IGNORED_LABEL)
+        is_masked = torch.from_numpy(np.stack(labels) == IGNORED_LABEL).to(made.device)
+        follows_a_loss = (made != IGNORED_LABEL).roll(1, dims=-1)
+        for end in end_tokens:
+            if not (made == end).any():  # taken for padding, so the model would never learn to stop
+                made = made.masked_fill((tokens == end) & follows_a_loss, end)
+        batch[LABELS] = made.masked_fill(is_masked, IGNORED_LABEL)

@@ -18,6 +18,10 @@ LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 MARKS = frozenset([LABELS, *LOSS_MASKS])
 
 
+class StaleMark(list[int]):
+    """Stands, empty, for a mark that was made for other ids than the row has now."""
+
+
 def is_sequence(value: object) -> bool:
     return isinstance(value, (list, tuple)) or (isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim > 0)
 
@@ -33,6 +37,12 @@ def as_array(value: object) -> Array:
 
 def numbers_along(row: Mapping[str, object], name: str, size: int) -> Array:
     """The column, which must have a number for each of the `size` tokens."""
+    if isinstance(row.get(name), StaleMark):
+        problem = (
+            "this masks some of the input_ids that the row came with, and tokenize has made other ids. Pack those "
+            f"ids without tokenize, or call remove_columns({name!r}) for a loss on every token"
+        )
+        raise UnusableRowError(name, problem)
     values = as_array(row.get(name))
     if values.shape != (size,) or (size and values.dtype.kind not in "biuf"):
         found = f"has {len(values):,} of {values.dtype}" if values.ndim == 1 else f"has {row.get(name)!r:.60}"
@@ -66,6 +76,21 @@ def labels_of(row: Mapping[str, object], tokens: Array, *, strict: bool) -> Arra
         if (mask := mark_in(row, name, len(tokens), strict=strict)) is not None:
             labels = np.where(mask != 0, labels, IGNORED_LABEL)
     return labels
+
+
+def without_stale_marks(row: Mapping[str, object], old_tokens: object) -> dict[str, object]:
+    """For a row whose ids have been replaced. A mark that masks nothing is removed, and any other cannot be used."""
+    kept = {name: value for name, value in row.items() if name != ATTENTION_MASK}
+    old = as_array(old_tokens)
+    for name in MARKS:
+        if old.ndim == 1 and (mark := mark_in(row, name, len(old), strict=False)) is not None:
+            is_real = mark_in(row, ATTENTION_MASK, len(old), strict=False)
+            is_masked = mark == (IGNORED_LABEL if name == LABELS else 0)
+            if is_masked[slice(None) if is_real is None else is_real != 0].any():
+                kept[name] = StaleMark()
+            else:
+                del kept[name]
+    return kept
 
 
 def widened(tokens: Any) -> Any:

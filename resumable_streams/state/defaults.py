@@ -99,7 +99,7 @@ def report_kept_defaults(built: Plan, restored: Plan) -> None:
         kept.append(f"the earlier rules of {' and '.join(dict.fromkeys(old_rules))} until its pipeline is changed")
     if kept:
         logger.warning(
-            "This run keeps what it began with: %s. A new run would not; see CHANGELOG.md.%s",
+            "This run keeps what it began with: %s. That keeps its tokens, not a wrong loss; see CHANGELOG.md.%s",
             "; ".join(kept),
             " Write those arguments for a hold-out that you evaluate in a loop of your own." if calls else "",
         )

@@ -154,3 +154,37 @@ def test_a_resume_on_another_day_has_the_date_of_the_first(monkeypatch):
     next(iter(first := on(datetime.date(2026, 4, 30))))
     (second := on(datetime.date(2026, 5, 1))).load_state_dict(first.state_dict())
     assert tokenizer.decode(next(iter(second))["input_ids"]).startswith("30 April<s>")
+
+
+KNOWN_ROLES = CHATML.replace("in messages %}", "in messages if message.role in ['user', 'assistant'] %}")
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {}}}
+
+
+@pytest.mark.parametrize(
+    ("messages", "problem"),
+    [
+        ([{"role": "human", "content": "Why?"}, answer("So.")], "leaves out message 0, whose role is 'human'"),
+        ([question("Rain?"), answer("", tool_calls=[CALL])], "leaves a tool call of message 1 out"),
+        ([question("Why?"), {"role": "assistant", "text": "So."}], 'message 1 has no "content"'),
+        ([question(None), answer("So.")], 'message 0 has no "content"'),
+    ],
+)
+def test_what_the_template_would_leave_out_makes_a_bad_row(messages, problem):
+    with pytest.raises(rs.BadDataError, match=problem):
+        learned({"messages": messages}, byte_tokenizer(chat_template=KNOWN_ROLES))
+
+
+def test_masks_of_ids_that_are_replaced_are_not_used():
+    tokenizer, old = byte_tokenizer(), {"input_ids": [9, 9, 9], "attention_mask": [1, 1, 0]}
+
+    def packed(row):
+        stream = rs.resumable([row])
+        stream = stream.tokenize(tokenizer) if "text" in row else stream.tokenize_chat(tokenizer)
+        return [{name: values.tolist() for name, values in each.items()} for each in stream.pack(64)]
+
+    assert packed({"text": "ab", "labels": [9, 9, -100], **old}) == packed({"text": "ab"})
+    assert packed({"messages": TALK, "completion_mask": [0, 1, 1], **old}) == packed({"messages": TALK})
+    with pytest.raises(rs.BadDataError, match="tokenize has made other ids"):
+        packed({"text": "ab", "labels": [-100, 9, -100], **old})
+    (own,) = packed({"text": "ab", "input_ids": tokenizer("ab").input_ids, "loss_mask": [0, 0, 1]})
+    assert sum(label != -100 for label in own["labels"]) == 2

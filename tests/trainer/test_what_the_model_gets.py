@@ -110,13 +110,15 @@ def under_trainer(stream, folder, **options):
     )
 
 
-def sft_trainer(stream, folder, model=None, **options):
+def sft_trainer(stream, folder, model=None, collator=None, **options):
     from trl import SFTConfig
 
     from resumable_streams.trl import ResumableSFTTrainer
 
     config = arguments(folder, SFTConfig, **{"max_length": LENGTH} | options)
-    return ResumableSFTTrainer(model or tiny_model(), config, train_dataset=stream, processing_class=TOKENIZER)
+    return ResumableSFTTrainer(
+        model or tiny_model(), config, collator, train_dataset=stream, processing_class=TOKENIZER
+    )
 
 
 def under_trl(stream, folder, **options):
@@ -130,6 +132,7 @@ WAYS = [
     pytest.param(partial(under_trainer, processing_class=TOKENIZER), id="Trainer with processing_class"),
     pytest.param(partial(under_trainer, data_collator=LANGUAGE_MODELLING), id="Trainer with the stock collator"),
     pytest.param(under_trl, id="TRL", marks=pytest.mark.heavy),
+    pytest.param(partial(under_trl, collator=LANGUAGE_MODELLING), id="TRL, stock collator", marks=pytest.mark.heavy),
 ]
 
 
@@ -138,6 +141,44 @@ WAYS = [
 @pytest.mark.parametrize("way", WAYS)
 def test_a_packed_epoch_has_the_loss_of_its_documents(tmp_path, way, kind, lanes):
     assert way(packed(kind, lanes), tmp_path) == pytest.approx(expected_loss(kind), rel=1e-6)
+
+
+class Subclass(transformers.DataCollatorForLanguageModeling):
+    pass
+
+
+@pytest.mark.parametrize(
+    "collator",
+    [
+        Subclass(TOKENIZER, mlm=False),
+        lambda rows: LANGUAGE_MODELLING(rows),
+        transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm=False, pad_to_multiple_of=64),
+    ],
+    ids=["subclass", "wrapper", "wider"],
+)
+def test_variants_of_the_stock_collator_give_the_same_loss(tmp_path, collator):
+    assert in_a_loop(packed("mix", 1), tmp_path, collator) == pytest.approx(expected_loss("mix"), rel=1e-6)
+
+
+def test_documents_that_a_collator_joins_stay_apart(tmp_path):
+    found = in_a_loop(tokenized("chat", 1), tmp_path, transformers.DataCollatorWithFlattening())
+    assert found == pytest.approx(expected_loss("chat"), rel=1e-6)
+
+
+def test_rows_that_were_packed_beforehand_stay_apart(tmp_path):
+    rows = [{name: values.tolist() for name, values in row.items()} for row in packed("chat", 1)]
+    assert under_trainer(rows, tmp_path, processing_class=TOKENIZER) == pytest.approx(expected_loss("chat"), rel=1e-6)
+    options = arguments(tmp_path, use_cache=True, per_device_eval_batch_size=len(rows))
+    loss = ResumableTrainer(tiny_model(), options, processing_class=TOKENIZER).evaluate(rows)["eval_loss"]
+    count = sum(label != -100 for row in rows for label in row["labels"])
+    assert loss * count == pytest.approx(expected_loss("chat"), rel=1e-6)
+
+
+def test_rows_of_several_lengths_and_data_without_a_batch_are_explained(tmp_path):
+    with pytest.raises(rs.ResumableError, match=r"they have from \d+ to \d+ tokens. Call pack"):
+        under_trainer(tokenized("chat", 1), tmp_path)
+    with pytest.raises(rs.ResumableError, match="gives no batch"):
+        under_trainer(packed("chat", 1).filter(lambda row: False), tmp_path)
 
 
 def test_the_oracle_notices_documents_that_see_each_other(tmp_path):
@@ -318,6 +359,15 @@ def test_trl_prepares_each_source_by_its_own_format(tmp_path, first, packing):
     learned = TOKENIZER.decode([label for _, labels in rows for label in labels if label != -100])
     counts = [learned.count(words) for words in ("Q", "aaa</s>", "bb</s>", "c<|im_end|>", "d")]
     assert counts == [0, 4, 4, 4, 4 + learned.count("<|im_end|>")]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("good", ["text", "task", "talk"])
+def test_trl_names_or_passes_a_row_that_is_null(tmp_path, good):
+    rows = [FORMATS[good], dict.fromkeys(FORMATS[good]), FORMATS[good]]
+    with pytest.raises(rs.BadDataError, match=r"index 1, column .* this is None"):
+        first_rows(sft_trainer(rs.resumable(rows), tmp_path))
+    assert len(first_rows(sft_trainer(rs.resumable(rows, on_bad_row="skip"), tmp_path))) == 2
 
 
 @pytest.mark.heavy

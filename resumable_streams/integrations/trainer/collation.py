@@ -25,8 +25,10 @@ class StreamCollation(_Trainer):  # type: ignore[misc]
     """What the probe found. It runs once, before Trainer wraps the model."""
 
     def _collator_for(self, stream: ResumableStream, collator: CollateFn) -> ModelInputs:
-        inputs = ModelInputs.of(collator, stream.run.plan.root)
-        return replace(inputs, keeps_apart=inputs.keeps_apart and self._takes_use_cache, for_transformers=True)
+        return self._for_the_model(ModelInputs.of(collator, stream.run.plan.root))
+
+    def _for_the_model(self, inputs: ModelInputs) -> ModelInputs:
+        return replace(inputs, for_transformers=True, model_takes_use_cache=self._takes_use_cache)
 
     @property
     def _takes_use_cache(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...core.plan import Plan
 from ...errors import ResumableError
+from ...loader.model_inputs import ModelInputs
 from ...stages.pack.base import with_labels
 from ...stream import ResumableStream
 from ...stream.hosts import ENDLESS_EVALUATION
@@ -22,8 +23,12 @@ class StreamEvaluation(StreamCollation):
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
         """Every rank reads all rows and keeps its part. Accelerate's other way needs batches of one shape."""
-        if is_training or not isinstance(dataset, ResumableStream):
-            return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
+        if is_training:
+            return super()._get_dataloader(dataset, *args, is_training=True, **kwargs)
+        if not isinstance(dataset, ResumableStream):  # such as a list of a stream's rows
+            inputs = self._for_the_model(ModelInputs(self.data_collator, has_own_labels=False, keeps_apart=False))
+            with _set(self, "data_collator", inputs):
+                return super()._get_dataloader(dataset, *args, **kwargs)
         self._check_hold_out(dataset)
         collator = self._collator_for(dataset, self._get_collator_with_removed_columns(self.data_collator))
         stream = for_evaluation(dataset, (0, 1), self._training_plan)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ...errors import logger
+from ...errors import ResumableError, logger
 from ...loader.loader import ResumableLoader
 
 
@@ -43,9 +43,12 @@ class Feed:
                 logger.debug("Origins: %s", batch.pop(column))
             empty = False
             yield batch
-        if (
-            empty and self.loader.snapshot().rows
-        ):  # saved on the epoch's last batch; Trainer would stop at an empty pass
+        if empty and not self.loader.snapshot().rows:
+            raise ResumableError(
+                "The training data gives no batch, so nothing would be trained. Check its filters, and under TRL "
+                "that max_length leaves room for an answer."
+            )
+        if empty:  # saved on the epoch's last batch; Trainer would stop at an empty pass
             self.next_epoch()
             yield from self._batches()
         self.exhausted = True

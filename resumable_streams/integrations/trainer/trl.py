@@ -11,6 +11,7 @@ import numpy as np
 
 from ...core.block import Row
 from ...core.node import Node
+from ...loader.model_inputs import ModelInputs
 from ...stages.bad_rows import Transform
 from ...stages.convert import Convert
 from ...stages.marks import ATTENTION_MASK, IGNORED_LABEL, LABELS, MARKS, as_array, labels_of, mark_in
@@ -20,7 +21,7 @@ from ...stages.tokenize.base import TOKENS
 from ...stream import ResumableStream
 from .collation import StreamCollation
 from .probe import probe_row
-from .trl_sources import each_prepared, formats_in, is_packed
+from .trl_sources import checked_rows, each_prepared, formats_in, is_packed
 
 _TRAIN_DATASET = 3  # its place among SFTTrainer's arguments
 _COMPLETION_MASK, _ASSISTANT_MASKS, _LENGTHS = "completion_mask", "assistant_masks", "seq_lengths"
@@ -91,7 +92,7 @@ class TrlStreams(StreamCollation):
             # TRL decides this by the first row of the training data. A row without a prompt is not affected.
             before, self.completion_only_loss = self.completion_only_loss, args.completion_only_loss is not False
             try:
-                marked = _with_marks_for_trl(source, _marks_that_hold(args))
+                marked = _ready_for_trl(source, args)
                 return by_trl(marked, processing_class, config, False, *rest, **options)  # type: ignore[no-any-return]
             finally:
                 self.completion_only_loss = before
@@ -132,8 +133,13 @@ class TrlStreams(StreamCollation):
 
     def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
         collator = super()._get_collator_with_removed_columns(data_collator, description)
-        is_trls = self._has_wrapped_stream and type(data_collator).__module__.startswith("trl.")
-        return _WithLengths(collator) if is_trls else collator
+        if not self._has_wrapped_stream or isinstance(data_collator, ModelInputs):
+            return collator
+        if type(data_collator).__module__.startswith("trl."):
+            return _WithLengths(collator)
+        if hasattr(collator, "signature_columns"):  # TRL keeps only the columns that its own collator reads
+            collator.signature_columns = [*collator.signature_columns, POSITION_IDS]
+        return collator
 
     def _collator_for(self, stream: ResumableStream, collator: Any) -> Any:
         inputs = super()._collator_for(stream, collator)
@@ -182,12 +188,13 @@ def _marks_that_hold(args: Any) -> frozenset[str]:
     return MARKS - {_COMPLETION_MASK} if args.completion_only_loss is False else MARKS
 
 
-def _with_marks_for_trl(stream: ResumableStream, marks: Collection[str]) -> ResumableStream:
-    """TRL uses only the marks that the first row has. So all rows of tokens get theirs in the one column."""
+def _ready_for_trl(stream: ResumableStream, args: Any) -> ResumableStream:
     names = stream.column_names or list(next(iter(stream), ()))
     if TOKENS not in names:
-        return stream
-    return _converted(stream, partial(_with_one_mark, marks, LABELS if LABELS in names else _ASSISTANT_MASKS))
+        return _converted(stream, partial(checked_rows, args.dataset_text_field, args.assistant_only_loss))
+    # TRL uses only the marks that the first row has. So all rows of tokens get theirs in the one column.
+    column = LABELS if LABELS in names else _ASSISTANT_MASKS
+    return _converted(stream, partial(_with_one_mark, _marks_that_hold(args), column))
 
 
 def _with_one_mark(marks: Collection[str], column: str, rows: list[Row]) -> list[Row]:

@@ -9,12 +9,14 @@ from ...core.block import Row
 from ...core.lane import Lane
 from ...core.node import Node, walk
 from ...errors import ResumableError
+from ...formats.values import MisfitError
 from ...stages.mix import Mix
 from ...stages.pack.base import Pack
 from ...stages.repeat import Repeat
 from ...stages.select import Select
 from ...stages.shuffle import Shuffle
 from ...stages.tokenize.base import TOKENS
+from ...stages.tokenize.conversations import MESSAGES, PROMPT_AND_COMPLETION, conversation_in
 
 Format = Literal["packed", "tokens", "text", "messages", "ShareGPT", "prompts as text", "prompts as messages"]
 _MOST_ROWS_READ = 1000  # of a source, to find one that the stages above the mix keep
@@ -48,6 +50,18 @@ def each_prepared(node: Node, prepare: Callable[[Node], Node], formats: Mapping[
         f"The sources of this mix have different formats, {dict(formats)}, so TRL must prepare each by itself. It "
         f"cannot, since a {node.kind} stage comes after the mix. Apply that stage to each source."
     )
+
+
+def checked_rows(text_column: str, needs_an_answer: bool, rows: list[Row]) -> list[Row]:
+    """TRL's own maps would fail on these without saying where, and could not pass them."""
+    for row in rows:
+        columns = next((each for each in (PROMPT_AND_COMPLETION, (MESSAGES,), (text_column,)) if each[0] in row), ())
+        for name in columns:
+            if name in row and row[name] is None:
+                raise MisfitError(name, "TRL needs a text or messages, and this is None")
+        if needs_an_answer and columns == (MESSAGES,):
+            conversation_in(row, MESSAGES).learned("assistant")
+    return rows
 
 
 def _sources(node: Node) -> dict[str, Node]:

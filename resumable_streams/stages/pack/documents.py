@@ -93,6 +93,8 @@ def _tokens(row: Mapping[str, object], column: str) -> Array:
         raise UnusableRowError(None, f"pack needs the column {column!r}, and the row has {list(row)}. Tokenize first")
     tokens = as_array(row[column])
     if tokens.ndim != 1 or (len(tokens) and tokens.dtype.kind not in "iu"):
+        if tokens.ndim == 0 and tokens.dtype.kind in "iu":
+            raise UnusableRowError(column, "this row is a single token. Reshape a flat file of tokens into rows")
         kind = MisfitError if row[column] is None else UnusableRowError
         raise kind(column, f"pack needs a flat list of token ids, and this is {row[column]!r:.60}")
     return tokens.astype(np.int64, copy=False)

@@ -15,7 +15,7 @@ from ...core.node import Node
 from ...core.plan import digest
 from ...formats.values import MisfitError
 from ..bad_rows import UnusableRowError
-from ..marks import IGNORED_LABEL, LABELS
+from ..marks import ATTENTION_MASK, IGNORED_LABEL, LABELS, LOSS_MASKS
 from .base import TOKENS, Tokenize, check_unicode
 from .conversations import (
     ChatColumn,
@@ -88,6 +88,7 @@ class TokenizeChat(Tokenize):
         learned = conversation.learned(self.train_on)
         try:
             turns = Turns(conversation.messages, render, self._habits)
+            turns.check_questions()
             return turns.text, [span for index in learned for span in turns.spans_of(index)]
         except TurnNotFoundError as error:
             problem = f"the assistant's words cannot be found, since {error}"
@@ -102,7 +103,8 @@ class TokenizeChat(Tokenize):
         labels = tokens.copy() if self.train_on == "all" else np.full_like(tokens, IGNORED_LABEL)
         for start, stop in spans:
             labels[start:stop] = tokens[start:stop]
-        others = {name: value for name, value in row.items() if name not in conversation.columns}
+        stale = (ATTENTION_MASK, *LOSS_MASKS) if TOKENS in row else ()  # they were for the ids that are replaced
+        others = {name: value for name, value in row.items() if name not in conversation.columns + stale}
         return {**others, TOKENS: tokens, LABELS: labels}
 
     def _render(self, options: Mapping[str, object], messages: Sequence[Message], prompts: bool) -> str:

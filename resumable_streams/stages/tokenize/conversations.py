@@ -15,6 +15,7 @@ from .turns import ASSISTANT, Message
 MESSAGES = "messages"
 PROMPT_AND_COMPLETION = ("prompt", "completion")
 TOOLS, TEMPLATE_OPTIONS = "tools", "chat_template_kwargs"  # the names that TRL gives these columns
+_WITH_WORDS = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 ChatColumn = str | tuple[str, str]
 TrainOn = Literal["assistant", "last", "all"]
 
@@ -72,7 +73,11 @@ def _messages(row: Row, column: str, role_of_text: str | None) -> list[Message]:
         problem = f'tokenize_chat needs a list of dicts with "role" and "content", and this is {value!r:.100}'
         raise UnusableRowError(column, problem)
     # A table gives each message the keys of all, and templates ask whether a key is there.
-    return [{key: item for key, item in message.items() if item is not None} for message in value]
+    messages = [{key: item for key, item in message.items() if item is not None} for message in value]
+    for index, message in enumerate(messages):
+        if message["role"] in ("user", ASSISTANT) and message.keys().isdisjoint(_WITH_WORDS):
+            raise UnusableRowError(column, f'message {index} has no "content", and only the keys {list(message)}')
+    return list(messages)
 
 
 def _is_message(value: object) -> bool:

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ...core.block import Row
 from ...core.defaults import RULES, Defaults
 from ...core.description import Description, Settings
 from ...core.node import Node
 from ...errors import ResumableError
 from ...formats.values import MisfitError
+from ..marks import as_array, without_stale_marks
 from .base import TOKENS, Tokenize, check_unicode, missing_column
 from .encoders import Encoder, Ids, encoder_for
 
@@ -52,8 +55,14 @@ class TokenizeText(Tokenize):
             raise ResumableError(f"{self.encoder.name} gave {len(results):,} lists of ids for {len(texts):,} texts.")
         if self.add_special_tokens and self.rules >= 3:
             results = list(map(self._framed_once, results))
-        others = [{name: value for name, value in row.items() if name != self.column} for row in rows]
-        return [{**row, TOKENS: self.as_array(ids)} for row, ids in zip(others, results)]
+        return list(map(self._with_tokens, rows, results))
+
+    def _with_tokens(self, row: Row, ids: Ids) -> Row:
+        tokens, others = self.as_array(ids), {name: value for name, value in row.items() if name != self.column}
+        if (old := others.get(TOKENS)) is not None and not np.array_equal(as_array(old), tokens):
+            others = without_stale_marks(others, old)
+        others[TOKENS] = tokens
+        return others
 
     def _text_of(self, row: Row) -> str:
         if not isinstance(row, Mapping) or self.column not in row:

@@ -17,6 +17,7 @@ Render = Callable[[Sequence[Message], bool], str]
 """Gives the text of some messages, with or without the prompt for the assistant's next turn."""
 
 ASSISTANT = "assistant"
+_SYSTEM = ("system", "developer")
 _MARKER = re.compile(r"zqJx(\d+)xJqz")  # letters, which no template escapes
 _TAG = r"<[^<>\s]*>|\[/?[A-Z_]+\]"
 _PIECE = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
@@ -68,12 +69,22 @@ class Turns:
         if bare != self.text:
             raise TurnNotFoundError("the template does not copy the words of the messages as they are")
 
+    def check_questions(self) -> None:
+        """A template passes over a role that it does not know, and the model would learn to answer nothing."""
+        for index, message in enumerate(self._messages):
+            is_question = message["role"] not in (ASSISTANT, *_SYSTEM)
+            has_marker = self._marked[index].get("content") != message.get("content")
+            if is_question and has_marker and 2 * index not in self._places:
+                raise TurnNotFoundError(f"the template leaves out message {index}, whose role is {message['role']!r}")
+
     def spans_of(self, index: int) -> list[Span]:
         """From after the header through the end-of-turn token. That is one span, unless a tool's answer lies inside."""
         message, before = self._marked[index], self._before(index)
         start, words = self._start(index, before), self._places.get(2 * index)
         if words is None and not message.get("tool_calls") and _has_answer(self._messages[index]):
             raise TurnNotFoundError(f"the template leaves the words of message {index} out")
+        if message.get("tool_calls") != self._messages[index].get("tool_calls") and 2 * index + 1 not in self._places:
+            raise TurnNotFoundError(f"the template leaves a tool call of message {index} out")
         if words is not None and message.get("tool_calls") and self._others_within(index, start, words):
             # Gemma 4 writes the calls, the tools' answers, and only then the words that came with the calls.
             spans = [(start, self._stop([*before, {**message, "content": ""}])), self._span_of_words(index, words)]
@@ -107,7 +118,7 @@ class Turns:
 
     def _with_markers(self, index: int) -> Message:
         message = dict(self._messages[index])
-        if message["role"] in ("system", "developer") and not self._is_assistant(index + 1):
+        if message["role"] in _SYSTEM and not self._is_assistant(index + 1):
             return message  # templates edit these, and no turn starts there
         message["content"] = _marked_content(message.get("content"), _marker(2 * index))
         if message["content"] is None:
