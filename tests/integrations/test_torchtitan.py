@@ -157,8 +157,9 @@ def test_a_packed_mix_ends_at_its_max_epochs(titan, files, tmp_path):
         return [list(map(int, text.split())) for text in texts]
 
     found = list(islice(titan.build(titan.ResumableDataLoader.Config(dataset=mixed), tmp_path), 1000))
-    tokens = Counter(flat(each.input[~each.padding_mask].tolist() for each in found))
-    assert tokens == {n: 2 * (1 + n * 7 % 20) for n in range(1, 85)}
+    learned = Counter(flat(each.labels[each.labels != -100].tolist() for each in found))
+    # All tokens but the first of each part of a document.
+    assert learned == Counter({n: 2 * (n * 7 % 20 - n * 7 % 20 // titan.CONTEXT) for n in range(1, 85)})
 
 
 def test_bad_settings_are_refused(titan, files, tmp_path):
