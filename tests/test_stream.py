@@ -186,7 +186,7 @@ def edited(state, **changes):
     [
         (lambda state: None, "not a state of resumable_streams, but a NoneType"),
         (lambda state: {"examples_iterable": {}, "epoch": 0}, "keys .'examples_iterable'"),
-        (lambda state: edited(state, version=3), "version 3.*Upgrade"),
+        (lambda state: edited(state, version=4), "version 4.*Upgrade"),
         (lambda state: {key: value for key, value in state.items() if key != "lanes"}, r"lacks \['lanes'\]"),
         (lambda state: json.loads(json.dumps(state).replace('"skip": 3', '"skip": 4')), "checksum"),
         (lambda state: edited(state, turn=object()), "malformed"),

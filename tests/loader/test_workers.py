@@ -115,10 +115,10 @@ def test_default_collation_names_the_column_that_fails(dataset, first, second, p
     ("first", "second", "column"),
     [({}, {"b": 1}, "b"), ({"a": [{"x": 1}]}, {"a": [{"x": 1, "y": 2}]}, "a.y")],
 )
-def test_default_collation_warns_of_a_column_that_it_drops(dataset, place, first, second, column):
+def test_default_collation_refuses_to_drop_a_column(dataset, place, first, second, column):
     rows = dataset.map(lambda row: [first, second][row["id"] % 2])
-    with pytest.warns(rs.ResumableWarning, match=f"Column '{column}' is left out"):
-        assert len(list(rs.ResumableLoader(rows, 2, 1, collate_in=place))) == 40
+    with pytest.raises(rs.BadDataError, match=f"only some have column '{column}'"):
+        list(rs.ResumableLoader(rows, 2, 1, collate_in=place))
 
 
 def test_pinning_reaches_every_value_and_keeps_the_containers():
