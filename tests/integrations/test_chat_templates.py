@@ -78,7 +78,10 @@ def outcome(tokenizer, path, messages):
         return "the template refuses the conversation"
     try:
         (row,) = rs.resumable([{"messages": messages, "tools": tools}]).tokenize_chat(tokenizer)
-    except rs.BadDataError:
+    except rs.BadDataError as error:
+        if tools and "tool_calls" not in tokenizer.chat_template:
+            assert re.search("leaves (a tool call|out message|the words)", str(error)), path.name
+            return "the template has no tool calls"
         assert not re.match(MUST_WORK, path.stem), path.name
         return "a bad row"
     ours = squeezed(learned_texts(tokenizer, row["input_ids"], row["labels"] != -100))
