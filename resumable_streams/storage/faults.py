@@ -23,6 +23,11 @@ _PASSING_ERRNOS = {
     *("ENETDOWN", "ENETUNREACH", "ENETRESET", "EHOSTDOWN", "EHOSTUNREACH", "EADDRNOTAVAIL"),
 }
 _CREDENTIAL_CLASSES = {"PermissionError", "NoCredentialsError", "PartialCredentialsError", "LocalTokenNotFoundError"}
+_RATE_LIMIT = "That is a rate limit: open fewer files at once, use an account with a higher limit"
+_ANONYMOUS = (
+    "Without a login, the Hub allows 3,000 resolves and 500 API calls in 5 minutes for each IP address, which a "
+    "cluster shares, so make sure that every node has HF_TOKEN. "
+)
 _CHECK_ACCESS = "Check the file's permissions, the token or storage_options"
 
 
@@ -47,7 +52,7 @@ def fault_of_status(status: int, headers: Mapping[str, str]) -> Fault:
     if status == 404:
         return Fault("missing", name)
     if status == 429:
-        remedy = "That is a rate limit: open fewer files at once, use an account with a higher limit"
+        remedy = _ANONYMOUS * ("ratelimit" in headers) + _RATE_LIMIT
         return Fault("passing", name, remedy, max(_retry_after(headers), _rate_limit_reset(headers)))
     if status in (408, 425) or status >= 500:
         return Fault("passing", name, wait=_retry_after(headers))
@@ -61,6 +66,9 @@ def fault_of(error: BaseException) -> Fault:
     classes = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
     if "HttpProcessingError" in classes:  # aiohttp gives a garbled response the status 400
         return Fault("passing", name)
+    # gcsfs reports each failed refresh of a token as HTTP 401. Only a revoked grant is final.
+    if "RefreshError" in classes and "NonRetryableError" not in classes and "invalid_grant" not in str(causes[-1]):
+        return Fault("passing", "Google's token could not be refreshed")
     if reply := next(filter(None, map(_reply_in, causes)), None):
         return fault_of_status(*reply)
     if "FileNotFoundError" in classes:

@@ -20,8 +20,8 @@ class MissingError(StorageError):
     """The storage says that there is no such file."""
 
 
-class ForbiddenError(StorageError):
-    """The storage does not accept the credentials for this request."""
+class RefusedError(StorageError):
+    """The storage does not accept this request, or the credentials for it."""
 
 
 def retrying(
@@ -68,8 +68,7 @@ def _lasting(what: str, fault: Fault, error: Exception) -> tuple[StorageError, E
     if fault.kind == "missing":
         return MissingError(f"{what} does not exist ({fault.name}). Check the path and your access."), None
     if fault.kind != "unknown":
-        kind = ForbiddenError if fault.kind == "forbidden" else StorageError
-        return kind(f"{what} cannot be read ({fault.name}). {fault.remedy}."), None
+        return RefusedError(f"{what} cannot be read ({fault.name}). {fault.remedy}."), None
     # The error is wrapped because a reader could take a bare ValueError or OSError for damage, and skip rows.
     message = f"{what} cannot be read ({fault.name}: {redact_text(str(error))}). This is no known outage."
     trace = "".join(traceback.format_exception(error))

@@ -16,6 +16,7 @@ import huggingface_hub
 import pytest
 import xxhash
 from huggingface_hub import HfFileSystem
+from huggingface_hub.utils import _http
 from huggingface_hub.utils._http import default_client_factory
 
 import resumable_streams as rs
@@ -24,6 +25,7 @@ from resumable_streams.storage.listing import list_shards, measure
 from resumable_streams.storage.settings import Store
 from tests.support.data import batch_ids, encode, ids, load, make_rows, text_rows, write_shards
 from tests.support.hub import BUCKET, COMMIT, REPO, TOKEN, hashes
+from tests.support.server import FileServer
 
 QUICK = rs.Retry(patience=30, first_delay=0.005, max_delay=0.2, stall=0.5)
 LATER = "b" * 40
@@ -395,3 +397,23 @@ def test_a_dataset_that_has_moved_on_names_the_revision(hub):
     resumed = rs.resumable(from_hub(revision=COMMIT))
     resumed.load_state_dict(stream.state_dict())
     assert ids(resumed) == [3, 4, 5, 6, 7]
+
+
+def test_a_mirror_that_redirects_to_the_hub_costs_one_resolve(hub, monkeypatch):
+    put(hub, "a.bin")
+    file = open_file(f"{AT_COMMIT}/a.bin")
+    with FileServer(hub.root) as mirror:
+        mirror.answer = lambda request: (308, {"Location": hub.address + request.path}, b"")
+        # It stands for huggingface.co.
+        monkeypatch.setattr(_http, "_is_same_or_hub_host", lambda _, url: url.startswith(hub.address), raising=False)
+        file = File(file.shard, Store({"hf": {"endpoint": mirror.address}}, QUICK))
+        assert b"".join(file.read(at, at + 1024) for at in range(0, len(BYTES), 1024)) == BYTES
+    assert hub.resolves == {"a.bin": 1} and len(mirror.requests) == 1
+
+
+def test_a_429_names_the_limits_without_a_login(hub):
+    put(hub, "a.bin")
+    file = open_file(f"{AT_COMMIT}/a.bin", rs.Retry(patience=0))
+    hub.limit(api=10, resolvers=10, window=1, used_up=True)
+    with pytest.raises(rs.StorageError, match="Without a login, the Hub allows 3,000 resolves and 500 API calls"):
+        file.read(0, 10)

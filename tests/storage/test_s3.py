@@ -150,3 +150,25 @@ def test_a_credential_refresh_that_fails_once_is_retried(s3, tmp_path, monkeypat
     store = Store({"s3": {"endpoint_url": s3.address, "profile": "job"}}, QUICK)
     assert File(list_shards([f"{s3.folder}/a.txt"], store)[1][0], store).read(0, 7) == b"content"
     assert "CredentialRetrievalError; trying again" in caplog.text
+
+
+@pytest.mark.parametrize(("bucket", "requests"), [("data--use1-az4--x-s3", 1), ("alias", 1 + 12)])
+def test_a_directory_bucket_lists_only_whole_folders(monkeypatch, bucket, requests):
+    pytest.importorskip("s3fs")
+    from botocore.exceptions import ClientError
+
+    keys, calls = [f"data/part-{number:02d}.txt" for number in range(12)], []
+
+    async def call(fs, store, method, arguments):  # moto has no such buckets
+        calls.append(method)
+        if method == "head_object":
+            return {"ContentLength": 5}
+        if not arguments["Prefix"].endswith("/"):
+            raise ClientError(
+                {"Error": {"Code": "InvalidRequest"}, "ResponseMetadata": {"HTTPStatusCode": 400}}, method
+            )
+        return {"Contents": [{"Key": key, "Size": 5} for key in keys]}
+
+    monkeypatch.setattr("resumable_streams.storage.backends.s3._call", call)
+    found = measure([f"s3://{bucket}/{key}" for key in keys], Store({"s3": {"anon": True}}))
+    assert [entry.size for entry in found.values()] == [5] * 12 and len(calls) == requests

@@ -10,7 +10,7 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from ..retry import ForbiddenError, MissingError, retrying
+from ..retry import MissingError, RefusedError, retrying
 from ..settings import Shard, Store, redact
 from .base import Backend, Entry, Reply, grouped, measure_in_parallel
 from .filesystems import filesystem_of, run_on_loop
@@ -54,14 +54,16 @@ def _list_folder(urls: list[str], store: Store) -> dict[str, Entry]:
     fs = filesystem_of(urls[0], store)
     objects = {url: _object(fs, url) for url in urls}
     wanted = {each["Key"]: url for url, each in objects.items() if "VersionId" not in each}
-    prefix = os.path.commonprefix(list(wanted))  # noqa: RUF071
-    arguments = {"Bucket": objects[urls[0]]["Bucket"], "Prefix": prefix, "Delimiter": "/"}
+    bucket, prefix = objects[urls[0]]["Bucket"], os.path.commonprefix(list(wanted))  # noqa: RUF071
+    if bucket.endswith("--x-s3"):  # a directory bucket lists only whole folders
+        prefix = prefix[: prefix.rfind("/") + 1]
+    arguments = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
 
     def next_page() -> Any:
         return run_on_loop(fs, _call(fs, store, "list_objects_v2", arguments))
 
     entries, pages = {}, 0
-    with contextlib.suppress(ForbiddenError, MissingError):  # reading needs no ListBucket permission
+    with contextlib.suppress(RefusedError, MissingError):  # reading needs no ListBucket permission
         while len(wanted) > _HEADS_A_PAGE * (pages + 1):
             page, pages = retrying(next_page, redact(posixpath.dirname(urls[0])), store.retry), pages + 1
             for item in page.get("Contents", []):

@@ -45,7 +45,11 @@ class Account:
     """The last 429, and the time at which its window ends."""
 
     def is_hub(self, url: str) -> bool:
-        return urlsplit(url)[:2] == urlsplit(self.endpoint)[:2]
+        """Whether it is on the endpoint, or on a host of the Hub's own to which huggingface_hub sends the token."""
+        is_same_or_hub = getattr(_http, "_is_same_or_hub_host", None)
+        return urlsplit(url)[:2] == urlsplit(self.endpoint)[:2] or bool(
+            is_same_or_hub and is_same_or_hub(self.endpoint, url)
+        )
 
     @contextmanager
     def send(self, method: str, url: str, headers: dict[str, str], timeout: float) -> Iterator[Response]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from urllib.parse import parse_qs, urljoin, urlsplit
 
-from ...faults import Fault, FaultError, fault_of
+from ...faults import Fault, FaultError, fault_of, fault_of_status
 from ...retry import jitter
 from ...settings import Retry, Shard
 from ..ranged import size_in
@@ -94,10 +94,14 @@ class Resolver:
         for _ in range(_MOST_REDIRECTS):
             # A resolve that carries Range gets a URL that is signed for that range alone.
             with self._account.send("HEAD", url, {"Accept-Encoding": "identity"}, retry.stall) as response:
-                headers = response.headers
+                if response.status_code >= 400:  # from a host that is not the Hub's
+                    raise FaultError(fault_of_status(response.status_code, response.headers))
+                headers, is_moved = response.headers, response.status_code in (301, 307, 308)
                 list(response.iter_raw())  # a response that is left unread costs its connection
             url = urljoin(url, headers.get("Location", ""))
-            if "Location" not in headers or "X-Linked-ETag" in headers or not self._account.is_hub(url):
+            # A mirror may send a request on to the same file on another host. That is no link to the CDN yet.
+            goes_on = self._account.is_hub(url) or (is_moved and "/resolve/" in urlsplit(url).path)
+            if "Location" not in headers or "X-Linked-ETag" in headers or not goes_on:
                 return self._link_to(url, headers)
         raise FaultError(Fault("lasting", "too many redirects", "Check HF_ENDPOINT"))
 
