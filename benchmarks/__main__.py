@@ -18,6 +18,7 @@ NAMES = [
     "stages",
     "zstd",
     "memory",
+    "many_files",
     "resume",
     "field",
     "network",

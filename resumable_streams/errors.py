@@ -30,6 +30,10 @@ class LimitError(BadDataError):
     """A record is past `Limits`. It is never skipped: it may be good data that needs a higher limit."""
 
 
+class WrongOptionError(BadDataError):
+    """The file is sound, and `load_dataset` needs another option for it. It is never skipped."""
+
+
 class StorageError(ResumableError):
     """A file or a listing cannot be had: it is missing or forbidden, or the retries ran out."""
 

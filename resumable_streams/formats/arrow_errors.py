@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -48,6 +49,10 @@ def decoding(what: str, source: ArrowSource | None = None) -> Iterator[None]:
         if _NO_MEMORY.search(str(error)):
             raise MemoryError(str(error)) from error
         raise Damage(f"{what} is corrupt ({summary_of(error)})") from None
+    finally:
+        # The error's traceback holds pyarrow's reader, and that holds the source where the collector cannot see it.
+        if source is not None and sys.exc_info()[1] is not None:
+            source.error = None
 
 
 def summary_of(error: Exception) -> str:

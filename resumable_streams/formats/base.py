@@ -19,11 +19,13 @@ Row = Any
 """Usually a dict of columns, but a user's `map` or generator may give anything."""
 Cast = Callable[[pa.Table, pa.Schema], pa.Table]
 
-RULES = 2
+RULES = 3
 """The version of the rules that decide which records are rows, and which are bad.
 
 A resume reads some rows again and skips those that were already used, so it must count rows as the saving run did. A
 state therefore records each source's rules and keeps them. A state of format version 1 has rules 1.
+Rules 3 count as rules 2 do. They refuse a CSV header that is plainly wrong, and keep the values of JSON arrays and the
+types of text.
 """
 
 
@@ -143,6 +145,8 @@ class Reader:
     wanted: Columns = ALL_COLUMNS
     """Later stages drop all other columns, so a reader need neither check them nor give them."""
     rules: int = RULES
+    hides_sources: str | None = None
+    """For a reader of a whole stream: why the sources in that stream cannot be seen, and the remedy."""
 
     def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
         """The piece's rows after `anchor`.

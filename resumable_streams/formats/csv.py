@@ -16,6 +16,7 @@ from ..storage.settings import Shard
 from ..storage.stream import ByteStream
 from . import csv_types
 from .base import Anchor, Cast, Learned, Piece, Reader, Records, Row, RowOptions, rows_of
+from .csv_header import header_problem
 from .csv_records import record_blocks, record_pattern
 from .csv_seek import RecordFinder, record_ends
 from .lines import ZEROED, TextualReader
@@ -193,7 +194,7 @@ class Csv(TextualReader):
         """Names for the fields that every row has before those of the header, as R's `write.table` gives them.
 
         pandas goes by the first row alone, so one stray separator there shifts all columns. Here more than 90% of the
-        first 100 rows must have the extra fields.
+        first 100 rows must have the extra fields. A title looks the same, so rules 3 ask the user.
         """
         if self.rules == 1 or self.header is None or self.dialect.get("usecols") is not None:
             return []
@@ -208,10 +209,10 @@ class Csv(TextualReader):
         problem = f"the rows have {len(first)} fields and the header has {len(names)}"
         if not any(row[-1] for row in alike):
             remedy = "If they end in a separator, pass index_col=False to load_dataset; for row labels, index_col=0"
-            raise stream.file.bad(stream.offset, f"{problem}, and their last field is empty. {remedy}.")
-        if len(names) == 1:
+            raise self.wrong_option(stream.file, stream.offset, f"{problem}, and their last field is empty. {remedy}.")
+        if len(names) == 1 or self.rules >= 3:
             remedy = "If the header is a title, pass skiprows=1 to load_dataset; for row labels, index_col=0"
-            raise stream.file.bad(stream.offset, f"{problem}. {remedy}; for another separator, sep=.")
+            raise self.wrong_option(stream.file, stream.offset, f"{problem}. {remedy}; for another separator, sep=.")
         warn(f"In {stream.file.label}, {problem}, so the first are taken for row labels. A title needs skiprows=.")
         return [f"__index_level_{level}__" for level in range(len(first) - len(names))]
 
@@ -239,13 +240,22 @@ class Csv(TextualReader):
         except _UNFIT as error:
             raise file.damaged(0, _diagnose(error)) from None
         names = self.names or [str(name) for name in found]
-        other = [sep for sep in ";\t|," if sep != dialect["sep"] and sep in names[0]]
-        if len(names) == 1 and other:
-            warn(f"{file.label} has one column, named {names[0]!r}. Pass sep={other[0]!r} to load_dataset to split it.")
-        elif len(names) > 1 and all(name.startswith("Unnamed: ") for name in names[1:]):
-            warn(f"{file.label} seems to start with a title, {names[0]!r}. Pass skiprows=1 to load_dataset to pass it.")
+        is_chosen = self.names or self.dialect.get("usecols") is not None
+        problem = None if is_chosen else header_problem(names, dialect["sep"], self.skiprows)
+        if len(found) == 1 < len(names):  # pandas would fill the other columns with None
+            problem = header_problem(
+                [str(found[0]) if self.header is not None else record.decode(errors="replace")],
+                dialect["sep"],
+                self.skiprows,
+            )
+        if problem and self.rules >= 3:
+            raise self.wrong_option(file, 0, problem)
+        if problem:
+            warn(f"{file.label}: {problem}")
         if self.declared and (missing := [name for name in self.kinds if name in self.wanted and name not in names]):
-            raise file.bad(0, f"the header has no column {missing[0]!r}. Check sep=, skiprows= and features=.")
+            raise self.wrong_option(
+                file, 0, f"the header has no column {missing[0]!r}. Check sep=, skiprows= and features=."
+            )
         return names
 
     def _head(self, stream: ByteStream, names: list[str]) -> Iterator[pd.DataFrame]:

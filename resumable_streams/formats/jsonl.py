@@ -1,7 +1,6 @@
 """JSON Lines."""
 
 import base64
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.json
 
 from ..errors import BadDataError, LimitError, bad_data, warn
 from ..storage.file import File, ReadAhead
@@ -21,14 +19,13 @@ from ..storage.stream import ByteStream
 from .base import Anchor, Cast, Learned, Piece, Reader, Records, Row
 from .columns import ALL_COLUMNS
 from .json_documents import BoundedDocuments
+from .json_inference import HEAD_BYTES, sample_of, schema_of_samples
 from .json_records import TOO_DEEP, Found, find_records, starts_of_object_lines, starts_record
 from .json_rows import RowDecoder
 from .json_types import JsonObject, depth_exceeds
 from .lines import LineReader, Lines, StartsRecord, each_line, line_starts, record_blocks
 from .values import MisfitError
 
-_HEAD = 10 << 20  # what `datasets` infers types from
-_LONGEST_TEXT = 1000
 _ARRAY = re.compile(rb"\s*\[")
 _ARRAY_OR_INDENTED_OBJECT = re.compile(rb"\s*(\[|\{([^\r\n]*[,{\[])?[ \t]*[\r\n]+[ \t\"])")
 _RULES_1 = (
@@ -53,7 +50,7 @@ class JsonLines(LineReader):
 
     @property
     def _bounded_documents(self) -> Reader:
-        return BoundedDocuments(store=self.store, parser=self.documents)
+        return BoundedDocuments(store=self.store, parser=self.documents.following(max(2, self.rules)))
 
     @property
     def starts_record(self) -> StartsRecord | None:
@@ -84,9 +81,7 @@ class JsonLines(LineReader):
             lines = list(self._head(stream))
             if not lines:
                 return {}
-            options = pyarrow.json.ReadOptions(block_size=max(_HEAD, sum(map(len, lines)) + len(lines)))
-            schema = pyarrow.json.read_json(io.BytesIO(b"\n".join(lines)), read_options=options).schema
-            return {"schema": base64.b64encode(schema.serialize()).decode()}
+            return {"schema": base64.b64encode(schema_of_samples(lines).serialize()).decode()}
         except pa.ArrowInvalid as error:
             warn(f"No one schema fits the head of {file.label} ({error}). Values stay as the files have them.")
             return {}
@@ -96,16 +91,13 @@ class JsonLines(LineReader):
             file.close()
 
     def _head(self, stream: ByteStream) -> Iterator[bytes]:
-        """The wanted part of the first records, with a plain float for each number that Arrow's parser refuses."""
         with suppress(BadDataError):  # reading will reach the damage and report it there
             for lines in record_blocks(stream, None, None, starts_record):
                 for found in find_records(lines.data):
                     with suppress(ValueError, RecursionError):
-                        record = json.loads(found.data, parse_constant=lambda _: 0.5, parse_int=_int_or_float)
                         if not found.problem:
-                            wanted = {name: _shortened(value) for name, value in record.items() if name in self.wanted}
-                            yield json.dumps(wanted, ensure_ascii=False).encode(errors="replace")
-                if lines.offset + len(lines.data) >= _HEAD:
+                            yield sample_of(found.data, self.wanted)
+                if lines.offset + len(lines.data) >= HEAD_BYTES:
                     return
 
     def knowing(self, learned: Learned) -> Reader:
@@ -182,12 +174,3 @@ def _one_a_line(lines: Lines) -> Iterator[Found]:
         if found := list(find_records(line)):
             several = len(found) > 1 or line.lstrip().startswith(b"\xef\xbb\xbf")
             yield Found(offset, line, f"the line is not one JSON value{_RULES_1}" if several else found[0].problem)
-
-
-def _int_or_float(digits: str) -> float:
-    return 0 if abs(int(digits)) < 2**63 else 0.5
-
-
-def _shortened(value: object) -> object:
-    """Arrow's parser refuses records of some megabytes, and the start of a text has the same type as all of it."""
-    return value[:_LONGEST_TEXT] if isinstance(value, str) else value

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from ..errors import BadDataError
+from ..errors import BadDataError, WrongOptionError, bad_data
 from ..storage.file import File
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream, codec_by_name, is_utf8, sniff_codec
@@ -45,12 +45,16 @@ class TextualReader(Reader):
         """Whether `data` has a run of zero bytes, as a crash or a failed download leaves. Rules 1 take it for text."""
         return self.rules > 1 and b"\0" in data and _ZEROS in data
 
+    def wrong_option(self, file: File, offset: int, problem: str) -> BadDataError:
+        """Under earlier rules, on_bad_row="skip" passes such a file."""
+        return bad_data(file.label, offset, problem, WrongOptionError if self.rules >= 3 else BadDataError)
+
     def open_start(self, file: File, stop: int) -> tuple[ByteStream, bytes]:
         """The stream past any byte order mark, and a look at its first bytes."""
         stream = ByteStream(file, {"offset": 0, "codec": sniff_codec(file, stop)}, stop, self.encoding, self.errors)
         head = stream.read(256)
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise file.bad(0, 'this is UTF-16 text. Pass encoding="utf-16" to load_dataset.')
+            raise self.wrong_option(file, 0, 'this is UTF-16 text. Pass encoding="utf-16" to load_dataset.')
         stream.unread(head := head.removeprefix(codecs.BOM_UTF8))
         return stream, head
 

@@ -92,7 +92,9 @@ class WebDataset(Reader):
         def reaches_row(column: str) -> bool:
             return column in self.wanted and (column in known or not self.declared)
 
-        members = [member for member in sample if reaches_row(member.name[len(key) + 1 :])]
+        # The column of "1.JPG" is "jpg" in `datasets` 4.0.
+        columns = [member.name[len(key) + 1 :] for member in sample]
+        members = [member for member, name in zip(sample, columns) if reaches_row(name) or reaches_row(name.lower())]
         row = self._decoded(url, key, members) if members else dict.fromkeys(known) | {"__key__": key, "__url__": url}
         return {column: self._fitted(column, value) for column, value in row.items() if reaches_row(column)}
 

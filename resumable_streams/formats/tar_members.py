@@ -11,7 +11,7 @@ from ..storage.stream import ByteStream
 _BLOCK = tarfile.BLOCKSIZE
 _END_BLOCKS = 2 * _BLOCK
 # Writers pad an archive with zeros to a whole record: 10,240 bytes unless they were told otherwise.
-_RECORD_SIZES = [1 << power for power in range(14, 21)]
+_RECORD_SIZES = [blocks * _BLOCK for blocks in (32, 40, 64, 100, 126, 128, 200, 256, 512, 1024, 2048, 4096)]
 
 
 class Member(NamedTuple):
@@ -57,9 +57,20 @@ class Archive:
         while self._stream.peek(_BLOCK).strip(b"\0"):
             member, following = self._next_header(source)
             if member.isreg():
-                yield Member(member.offset, member.name, source.read(member.size))
+                yield Member(member.offset, member.name, self._content(member, source))
             source.seek(following)
         self._check_end()
+
+    def _content(self, member: tarfile.TarInfo, source: _Forward) -> bytes:
+        """Of a sparse file the archive has only the parts between the holes."""
+        parts = cast(list[tuple[int, int]] | None, member.sparse)
+        if parts is None:
+            return source.read(member.size)
+        self._stream.file.check_record(member.offset, member.size)
+        content = bytearray(member.size)
+        for start, size in parts:
+            content[start : start + size] = source.read(size)
+        return bytes(content)
 
     def _next_header(self, source: _Forward) -> tuple[tarfile.TarInfo, int]:
         """The next member, and the offset of the one after it."""

@@ -4,8 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from datasets import iterable_dataset as hf
-
 from ..core.node import Node
 from ..formats.base import Row
 from ..formats.columns import ALL_COLUMNS, Columns
@@ -16,6 +14,7 @@ from ..stages.convert import Convert
 from ..stages.interleave import Interleave
 from ..stages.repeat import Repeat
 from ..stages.shuffle import Shuffle
+from . import private
 from .formatting import Formatting
 
 
@@ -61,9 +60,9 @@ def renaming_of(node: Any) -> Renaming | None:
     if node.batched or node.with_indices or (node.formatting and node.formatting.is_table):
         return None
     removed = list(node.remove_columns or ())
-    if node.function is hf.identity_func:
+    if node.function is private.identity_func:
         return Renaming({}, removed)
-    if getattr(node.function, "func", None) is hf._rename_columns_fn:
+    if getattr(node.function, "func", None) is private._rename_columns_fn:
         return Renaming(dict(node.function.keywords["column_mapping"]), removed)
     return None
 

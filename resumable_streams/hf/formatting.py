@@ -11,16 +11,13 @@ from typing import Any
 
 import pyarrow as pa
 from datasets import Features
-from datasets.features.features import cast_to_python_objects, require_decoding
-from datasets.formatting import get_format_type_from_alias, get_formatter
-from datasets.iterable_dataset import _apply_feature_types_on_example
-from datasets.table import cast_table_to_features
 
 from ..core.node import Node
 from ..formats.base import Row, rows_of
 from ..formats.columns import ALL_COLUMNS, Columns
 from ..formats.values import Check, MisfitError, Shaper, holds, is_about_the_value, leaves_of, shaper, survives_cast
 from ..stages.convert import Convert
+from . import private
 from .known_columns import Feature, KnownColumns
 from .tables import array_of, tables_of
 from .value_errors import misfit_of
@@ -64,7 +61,7 @@ class Formatting:
 
     def _guess(self, name: str, feature: Feature, kind: pa.DataType) -> _Guess | None:
         has_json = any(isinstance(leaf, pa.JsonType) for leaf in leaves_of(kind))
-        if require_decoding(feature) and not has_json:
+        if private.require_decoding(feature) and not has_json:
             return None  # media must decode
         if not self.below.is_native(name, feature):
             is_guess = self.below.guessed and name not in self.below.of_sources
@@ -75,7 +72,7 @@ class Formatting:
             return _Guess(holds(kind), shaper(kind))
         # The decoder of `datasets` rounds floats in Json, and torch has no tensor for a time.
         has_times = self.format_type != "numpy" and any(map(pa.types.is_temporal, leaves_of(kind)))
-        decodes = has_json and self.decode and not self.below.decoded and require_decoding(feature)
+        decodes = has_json and self.decode and not self.below.decoded and private.require_decoding(feature)
         fits = holds(kind) if self.format_type and not (has_json or has_times) else None
         return _Guess(fits, shaper(kind, _json_decoder if decodes else None))
 
@@ -92,7 +89,7 @@ class Formatting:
     @cached_property
     def _formatter(self) -> Any:
         features = self._features if self.decode and self._features else None
-        return get_formatter(self.format_type, features=features, token_per_repo_id=self.tokens)
+        return private.get_formatter(self.format_type, features=features, token_per_repo_id=self.tokens)
 
     @cached_property
     def _casts(self) -> bool:
@@ -101,11 +98,11 @@ class Formatting:
 
     @cached_property
     def decodes(self) -> bool:
-        return bool(self.decode and self.features and require_decoding(self.features))
+        return bool(self.decode and self.features and private.require_decoding(self.features))
 
     @cached_property
     def decodes_media(self) -> bool:
-        return self.decodes and require_decoding(self._features)
+        return self.decodes and private.require_decoding(self._features)
 
     @property
     def does_nothing(self) -> bool:
@@ -146,7 +143,7 @@ class Formatting:
         for name in self._features:
             value, guess = row.get(name), self._guesses.get(name)
             if guess and not self.in_arrow:
-                value = cast_to_python_objects(value)
+                value = private.cast_to_python_objects(value)
             if not (guess and guess.fits and not guess.fits([value])):
                 given[name] = value
         return given
@@ -173,7 +170,7 @@ class Formatting:
 
     def _converted(self, rows: list[Row]) -> list[Row]:
         if not self.in_arrow:
-            typed = [_apply_feature_types_on_example(row, self._features, self.tokens) for row in rows]
+            typed = [private._apply_feature_types_on_example(row, self._features, self.tokens) for row in rows]
             return list(map(self._tensorized, typed))
         complete = [{name: row.get(name) for name in self._features} for row in rows]
         if self.format_type is None and not self._casts:
@@ -186,7 +183,7 @@ class Formatting:
         return [self._features.decode_example(row, self.tokens) for row in rows] if self.decodes else rows
 
     def _cast(self, table: pa.Table) -> pa.Table:
-        return table if table.schema == self._schema else cast_table_to_features(table, self._features)
+        return table if table.schema == self._schema else private.cast_table_to_features(table, self._features)
 
     @cached_property
     def _source_schema(self) -> pa.Schema:
@@ -228,10 +225,10 @@ class Formatting:
 
 def tensor_format(name: str | None) -> str | None:
     """The name under which `datasets` knows this format, such as "torch" for "pt"."""
-    format_type: str | None = get_format_type_from_alias(name)
+    format_type: str | None = private.get_format_type_from_alias(name)
     if format_type in _TABLE_FORMATS:
         raise ValueError(f"Call with_format({name!r}) on the dataset before wrapping. Later stages need rows as dicts.")
-    get_formatter(format_type)  # raises for a name that it does not know
+    private.get_formatter(format_type)  # raises for a name that it does not know
     return format_type
 
 

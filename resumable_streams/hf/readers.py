@@ -3,12 +3,10 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets.features.features import require_storage_cast
-from datasets.table import table_cast
 
 from ..formats import csv_types
 from ..formats.arrow import Arrow
@@ -18,6 +16,7 @@ from ..formats.jsonl import JsonLines
 from ..formats.parquet import Parquet
 from ..formats.tar import Members, WebDataset
 from ..formats.text import Text
+from . import private
 
 Common = dict[str, Any]  # the arguments that every reader takes
 Fallback = Callable[[str], Reader]
@@ -55,9 +54,9 @@ def _json(builder: Any, common: Common, fallback: Fallback) -> Reader:
         schema=schema_of(features),
         encoding=config.encoding,
         errors=config.encoding_errors,
-        cast=table_cast,
+        cast=private.table_cast,
         documents=fallback("a JSON document rather than JSON Lines"),
-        special=frozenset(name for name, feature in (features or {}).items() if require_storage_cast(feature)),
+        special=_special(features),
     )
 
 
@@ -65,10 +64,11 @@ def _text(builder: Any, common: Common, fallback: Fallback) -> Reader:
     config = builder.config
     if config.sample_by != "line":
         return fallback(f"text with sample_by={config.sample_by!r}")
-    column = next(iter(config.features or ["text"]))
+    column, schema = next(iter(config.features or ["text"])), schema_of(config.features)
     return Text(
         **common,
-        schema=pa.schema({column: pa.string()}),
+        schema=pa.schema({column: pa.string()}) if schema is None else pa.schema([schema.field(0)], schema.metadata),
+        cast=private.table_cast,
         encoding=config.encoding,
         errors=config.encoding_errors,
         column=column,
@@ -88,7 +88,7 @@ def _csv(builder: Any, common: Common, fallback: Fallback) -> Reader:
         return fallback(f"CSV with {unusual[0]}={getattr(config, unusual[0])!r}")
     schema = schema_of(config.features)
     kinds = {
-        name: "str" if require_storage_cast(feature) else csv_types.kind_of(schema.field(name).type)  # type: ignore[union-attr]
+        name: "str" if private.require_storage_cast(feature) else csv_types.kind_of(schema.field(name).type)  # type: ignore[union-attr]
         for name, feature in (config.features or {}).items()
     }
     return Csv(
@@ -96,7 +96,7 @@ def _csv(builder: Any, common: Common, fallback: Fallback) -> Reader:
         schema=schema,
         encoding=config.encoding,
         errors=config.encoding_errors,
-        cast=table_cast,
+        cast=private.table_cast,
         dialect={name: getattr(config, name) for name in (*_CSV_DIALECT, "encoding_errors")},
         names=config.names and list(config.names),
         header=header,
@@ -112,7 +112,7 @@ def _parquet(builder: Any, common: Common, fallback: Fallback) -> Reader:
     return Parquet(
         **{**common, "skip_bad": common["skip_bad"] or getattr(config, "on_bad_files", "error") != "error"},
         schema=schema_of(builder.info.features),
-        cast=table_cast,
+        cast=private.table_cast,
         special=_special(builder.info.features),
         columns=config.columns and list(config.columns),
         filter=pq.filters_to_expression(config.filters) if isinstance(config.filters, list) else config.filters,
@@ -121,7 +121,7 @@ def _parquet(builder: Any, common: Common, fallback: Fallback) -> Reader:
 
 def _arrow(builder: Any, common: Common, fallback: Fallback) -> Reader:
     features = builder.info.features
-    return Arrow(**common, schema=schema_of(features), cast=table_cast, special=_special(features))
+    return Arrow(**common, schema=schema_of(features), cast=private.table_cast, special=_special(features))
 
 
 def _webdataset(builder: Any, common: Common, fallback: Fallback) -> Reader:
@@ -137,11 +137,40 @@ def _webdataset(builder: Any, common: Common, fallback: Fallback) -> Reader:
 
 
 def _special(features: Any) -> frozenset[str]:
-    return frozenset(name for name, feature in (features or {}).items() if require_storage_cast(feature))
+    return frozenset(name for name, feature in (features or {}).items() if private.require_storage_cast(feature))
 
 
 def _decode_sample(builder: Any, url: str, members: Members) -> Row:
     return next(builder._generate_examples(tar_paths=[url], tar_iterators=[members]))[1]
 
 
-READERS = {"Json": _json, "Text": _text, "Csv": _csv, "Parquet": _parquet, "Arrow": _arrow, "WebDataset": _webdataset}
+class _Format(NamedTuple):
+    reader: Callable[[Any, Common, Fallback], Reader]
+    options: str
+    """Those of the builder that the reader follows, or that change no row."""
+
+
+FORMATS = {
+    "Json": _Format(
+        _json,
+        "encoding encoding_errors field use_threads block_size chunksize newlines_in_values on_mixed_types "
+        "parse_agent_traces",
+    ),
+    "Text": _Format(_text, "encoding encoding_errors chunksize keep_linebreaks sample_by"),
+    "Csv": _Format(
+        _csv,
+        " ".join([*_CSV_DIALECT, *_CSV_FIXED])
+        + " delimiter header names column_names skiprows encoding encoding_errors chunksize memory_map verbose "
+        "warn_bad_lines",
+    ),
+    "Parquet": _Format(_parquet, "batch_size columns filters fragment_scan_options on_bad_files"),
+    "Arrow": _Format(_arrow, ""),
+    "WebDataset": _Format(_webdataset, ""),
+}
+_OF_EVERY_BUILDER = ("name", "version", "data_dir", "data_files", "description", "features")
+
+
+def reader_for(name: str, builder: Any, common: Common, fallback: Fallback) -> Reader:
+    if setting := private.new_setting(builder.config, {*_OF_EVERY_BUILDER, *FORMATS[name].options.split()}):
+        return fallback(f"the unknown option {setting}")
+    return FORMATS[name].reader(builder, common, fallback)

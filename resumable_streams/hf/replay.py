@@ -1,6 +1,7 @@
 """The exact fallback: rows from the code of `datasets`, resumed by shard and row count."""
 
 import copy
+import traceback
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -10,16 +11,18 @@ from itertools import islice
 from typing import Any, ClassVar, cast
 
 import pyarrow as pa
-from datasets.streaming import extend_dataset_builder_for_streaming
 
 from ..core.randomness import Generators, key_of
-from ..errors import DataChangedError, bad_data, warn
+from ..errors import DataChangedError, ResumableError, StorageError, bad_data, warn
 from ..formats.base import Anchor, Learned, Piece, Reader, Records, Row, rows_of
+from ..formats.csv_header import check_header
 from ..formats.values import holds
 from ..sources.glance import glance
 from ..storage.backends.filesystems import own_event_loop
 from ..storage.file import ReadAhead
-from ..storage.settings import Shard, redact
+from ..storage.settings import Shard, redact, redact_text
+from . import private
+from .json_documents import json_parts
 
 _ROWS = 16
 _TABLE_ROWS = 256
@@ -51,21 +54,24 @@ class Replay(Reader):
     def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
         shard, target, row = piece.shard, anchor["row"] if anchor else 0, 0
         last = cast(ReplayAnchor, anchor)["last"] if anchor else None
-        for part in self._parts(shard, piece.random_key):
+        # A change of the pipeline gives a run the present rules, under which the same JSON record has other values.
+        tag = {"rules": self.rules} if self._keeps_json_values else {}
+        can_compare = not tag or "rules" in (anchor or {})
+        for part in _without_credentials(self._parts(shard, piece.random_key), shard):
             first, row = row, row + len(part)
-            if first < target <= row and last != glance(_rows(part[target - first - 1 :][:1])[0]):
+            if can_compare and first < target <= row and last != glance(_rows(part[target - first - 1 :][:1])[0]):
                 raise self._differs(shard, f"gives another row {target:,}")
             for start in range(max(first, target), row, _TABLE_ROWS):
                 rows = _rows(part[start - first : start - first + _TABLE_ROWS])
                 offsets = range(start, start + len(rows))
-                after: ReplayAnchor = {"row": offsets.stop, "last": glance(rows[-1])}
+                after = cast(ReplayAnchor, {"row": offsets.stop, "last": glance(rows[-1]), **tag})
                 yield Records(rows, after, 0, lambda offsets=offsets: offsets)  # type: ignore[misc]
         if row < target:
             raise self._differs(shard, f"gives {row:,} rows, fewer")
 
     def _parts(self, shard: Shard, random_key: int | None) -> Iterator[Any]:
         own_event_loop()
-        builder = getattr(self.generate, "__self__", None)
+        builder: Any = getattr(self.generate, "__self__", None)
         # A user's generator that draws random numbers must draw the same ones when it is replayed.
         if shard.url:
             generators = None
@@ -76,7 +82,9 @@ class Replay(Reader):
         pairs, row = self._generate(builder)(**shard.recipe), 0
         while True:
             if hasattr(builder, "storage_options"):
-                extend_dataset_builder_for_streaming(builder)  # its `open` holds the credentials of the last load
+                private.extend_dataset_builder_for_streaming(
+                    builder
+                )  # its `open` holds the credentials of the last load
             try:
                 with generators.in_use() if generators else nullcontext():
                     # A generator may go on to change the dict that it gave.
@@ -86,14 +94,25 @@ class Replay(Reader):
                 if not shard.url:
                     raise
                 problem = (
-                    f"`datasets` cannot read on from here ({str(error)[:300]}). Repair or remove the file and resume "
-                    'with allow={"files"}, or pass on_bad_row="skip" to go on without the rest of it.'
+                    f"`datasets` cannot read on from here ({redact_text(str(error))[:300]}). Repair or remove the file "
+                    'and resume with allow={"files"}, or pass on_bad_row="skip" to go on without the rest of it.'
                 )
                 raise bad_data(redact(shard.url), row, problem, place=self.place(row)) from error
             if not items:
                 return
-            yield (part := items[0] if self.tables else items)
+            part: Any = items[0] if self.tables else items
+            if not row and self.rules >= 3 and self._has_csv_header(builder):
+                check_header(redact(shard.url), part.column_names, builder.config.sep, builder.config.skiprows)
+            yield part
             row += len(part)
+
+    @property
+    def _keeps_json_values(self) -> bool:
+        return self.rules >= 3 and getattr(self.generate, "__qualname__", "").startswith("Json.")
+
+    def _has_csv_header(self, builder: Any) -> bool:
+        is_csv = getattr(self.generate, "__qualname__", "").startswith("Csv.")
+        return is_csv and not builder.config.names and builder.config.usecols is None
 
     def _generate(self, builder: Any) -> Callable[..., Iterator[tuple[Any, Any]]]:
         """The JSON builder's generator fails on a key or a type that drifts, so it gets a cast that does not."""
@@ -101,7 +120,8 @@ class Replay(Reader):
             return self.generate
         lenient = copy.copy(builder)
         lenient._cast_table = partial(self._cast_json, builder._cast_table)
-        return partial(type(builder)._generate_tables, lenient)
+        generate = partial(type(builder)._generate_tables, lenient)
+        return partial(json_parts, self, builder, generate) if self._keeps_json_values else generate
 
     def _cast_json(self, cast: Callable[..., pa.Table], table: pa.Table, **options: Any) -> pa.Table:
         if self.schema is None:
@@ -124,6 +144,22 @@ class Replay(Reader):
             f"Replaying {shard.name} {how} than when this state was saved. A source must give the same rows in the "
             "same order each time: seed it, and restore its data."
         )
+
+
+def _without_credentials(parts: Iterator[Any], shard: Shard) -> Iterator[Any]:
+    """The errors of `datasets` and of fsspec show whole URLs, with their signatures and passwords."""
+    try:
+        yield from parts
+    except Exception as error:
+        trace = "".join(traceback.format_exception(error))
+        if "://" not in trace or redact_text(trace) == trace:
+            raise
+        if isinstance(error, ResumableError):
+            raise error from None
+        raise StorageError(
+            f"{redact(shard.url or shard.name)} cannot be read ({type(error).__name__}). The cause, without its "
+            f"credentials:\n{redact_text(trace)}"
+        ) from None
 
 
 def _fits(column: pa.ChunkedArray, field: pa.Field) -> bool:

@@ -1,11 +1,11 @@
 """The leaves of a `datasets` stream, as sources."""
 
 import os
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import datasets
-from datasets.utils.file_utils import _prepare_path_and_storage_options
 
 from ..core.randomness import key_of
 from ..errors import ResumableError
@@ -18,8 +18,9 @@ from ..sources.files import Files
 from ..stages.map import name_of
 from ..storage.listing import list_shards
 from ..storage.settings import Limits, Retry, Shard, Store
+from . import private
 from .known_columns import KnownColumns, features_summary
-from .readers import READERS, Common, schema_of
+from .readers import FORMATS, Common, reader_for, schema_of
 from .replay import Replay, iterate_copy
 
 _COMPRESSIONS = ("gzip://", "zstd://", "bz2://", "xz://", "lz4://")
@@ -55,7 +56,7 @@ def _format_of(leaf: Any) -> str:
 
 
 def reads_files(leaf: Any) -> bool:
-    return _format_of(leaf) in READERS
+    return _format_of(leaf) in FORMATS
 
 
 def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) -> Files:
@@ -74,7 +75,10 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) 
         return Replay(**common(), schema=schema, generate=generator_of(leaf), tables=tables, why=why)
 
     if not reads_files(leaf):
-        shards = [Shard(f"shard-{key_of(_outline(recipe)):016x}", NOMINAL_SIZE, recipe=recipe) for recipe in recipes]
+        shards = [
+            Shard(f"shard-{key_of(_outline(recipe)):016x}", NOMINAL_SIZE, recipe=_in_order(recipe))
+            for recipe in recipes
+        ]
         if shuffle == "unseeded" and len({shard.name for shard in shards}) < len(shards):
             raise ResumableError("These shards cannot be told apart after an unseeded shuffle. Pass seed= to shuffle.")
         name = type(builder).__name__ if builder else name_of(generator_of(leaf))
@@ -92,7 +96,7 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) 
     if any("::" in url for url in urls):
         reader = fallback("files inside an archive")
     else:
-        reader = READERS[_format_of(leaf)](builder, common(), fallback)
+        reader = reader_for(_format_of(leaf), builder, common(), fallback)
     if isinstance(reader, Parquet):
         shards = _with_row_groups(shards)
         if any(shard.recipe for shard in shards):
@@ -114,7 +118,12 @@ def opaque(node: Any, reading: Reading) -> Files:
     name = type(node).__name__
     store = Store(retry=reading.retry, limits=reading.limits)
     reader = Replay(
-        store=store, generate=iterate_copy, tables=False, why=f"{name} is unknown, so the stream is one shard"
+        store=store,
+        generate=iterate_copy,
+        tables=False,
+        why=f"{name} is unknown, so the stream is one shard",
+        hides_sources=f"datasets {datasets.__version__} puts {name} over them, which this release does not know. "
+        f"Upgrade resumable_streams, or install the release of datasets that saved the state: {private.TESTED}",
     )
     shard = Shard(f"{name}-{key_of(_outline_of_tree(node)):016x}", NOMINAL_SIZE, recipe={"node": node})
     return Files(files=FileList("", [shard]), reader=reader)
@@ -135,6 +144,19 @@ def _per_shard(leaf: Any) -> list[dict[str, Any]]:
     return [{**kwargs, **{name: [kwargs[name][index]] for name in lists}} for index in range(count)]
 
 
+class _SortedSet(frozenset[object]):
+    def __iter__(self) -> Iterator[object]:
+        return iter(sorted(super().__iter__(), key=repr))
+
+
+def _in_order(recipe: dict[str, Any]) -> dict[str, Any]:
+    """The order of a set of strings differs from process to process. Folder builders keep metadata files in one."""
+    return {
+        name: _SortedSet(value) if isinstance(value, Set) and not all(type(each) is int for each in value) else value
+        for name, value in recipe.items()
+    }
+
+
 def _url_in(recipe: dict[str, Any]) -> str:
     entry = (recipe.get("files_iterables") or recipe.get("files") or recipe["tar_paths"])[0]
     url = str(entry if isinstance(entry, str) else entry.args[0])
@@ -147,7 +169,9 @@ def _groups_in(recipe: dict[str, Any]) -> tuple[int, ...]:
 
 def _prepared(urls: list[str], builder: Any) -> tuple[list[str], dict[str, Any]]:
     config = datasets.DownloadConfig(token=builder.token, storage_options=dict(builder.storage_options or {}))
-    pairs: list[Any] = [_prepare_path_and_storage_options(url, config) if "://" in url else (url, {}) for url in urls]
+    pairs: list[Any] = [
+        private._prepare_path_and_storage_options(url, config) if "://" in url else (url, {}) for url in urls
+    ]
     return [url for url, _ in pairs], {protocol: each for _, options in pairs for protocol, each in options.items()}
 
 

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets.formatting import get_formatter
-from datasets.iterable_dataset import _table_output_to_arrow
 
 from ..errors import ResumableError
 from ..formats.base import Row
 from ..stages.map import Filter, Map, batch_of
+from . import private
 from .formatting import tensorized
 from .tables import TableRow, table_of
 
@@ -20,7 +19,7 @@ class TensorBatch:
     format_type: str
 
     def __call__(self, rows: list[Row]) -> Any:
-        return tensorized(get_formatter(self.format_type), batch_of(rows))
+        return tensorized(private.get_formatter(self.format_type), batch_of(rows))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,14 +33,14 @@ class TableMap(Map):
         return [row for result in self._results(rows, first_row) for row in self._rows(result)]
 
     def _results(self, rows: list[Row], first_row: int) -> list[Any]:
-        table, formatter = table_of(rows, self.schema), get_formatter(self.format_type)
+        table, formatter = table_of(rows, self.schema), private.get_formatter(self.format_type)
         tables = [table] if self.batched else [table.slice(index, 1) for index in range(len(table))]
         return self.call(
             tables if self.input_columns else list(map(formatter.format_batch, tables)), first_row, len(rows)
         )
 
     def _rows(self, result: Any) -> list[Row]:
-        table = _table_output_to_arrow(result)
+        table = private._table_output_to_arrow(result)
         if not isinstance(table, pa.Table):
             raise ResumableError(f"A map under the {self.format_type} format must return a table, not {type(result)}.")
         table = table.drop_columns([name for name in self.remove_columns if name in table.column_names])

@@ -3,11 +3,11 @@
 from typing import Any
 
 import pyarrow as pa
-from datasets.features.features import cast_to_python_objects
 
 from ..formats.base import Row
 from ..formats.values import MisfitError, holds
 from ..stages.map import batch_of
+from . import private
 
 _REFUSED_BY_ARROW = (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError)
 
@@ -56,7 +56,7 @@ def array_of(column: str, values: list[object], kind: pa.DataType | None) -> pa.
         except _REFUSED_BY_ARROW:
             pass  # a number beyond the type's range may still fit another
     try:
-        return pa.array(cast_to_python_objects(values, only_1d_for_numpy=True))
+        return pa.array(private.cast_to_python_objects(values, only_1d_for_numpy=True))
     except _REFUSED_BY_ARROW as error:
         raise MisfitError(column, f"no Arrow column can hold the value ({str(error)[:200]})") from error
 

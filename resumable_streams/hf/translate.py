@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import datasets
 import numpy as np
 import torch
-from datasets import iterable_dataset as hf
 
 from ..core.node import Node
 from ..errors import ResumableError, warn
@@ -27,7 +26,7 @@ from ..stages.shard_by_row import ShardByRow
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
 from ..stages.take_in_order import take
 from ..stages.zip import Zip
-from . import column_changes, versions
+from . import column_changes, private, versions
 from .formatting import Formatting
 from .known_columns import KnownColumns, combined
 from .map_style import indexed, is_map_style
@@ -36,6 +35,8 @@ from .sources import Reading, Shuffling, children_of, features_of, known_columns
 from .table_maps import TableFilter, TableMap, TensorBatch
 from .tables import refuse_other_types
 from .value_errors import keeping_misfits, raise_misfits
+
+_TAKE, _SKIP = "TakeExamplesIterable", "SkipExamplesIterable"
 
 
 class Translation(NamedTuple):
@@ -68,10 +69,10 @@ def translate(dataset: Any, reading: Reading) -> Translation:
     if isinstance(dataset, datasets.IterableDataset):
         versions.check_version()
         try:
-            split, epoch = dataset._distributed, torch.as_tensor(dataset._epoch)
+            split, epoch = dataset._distributed, torch.as_tensor(dataset._epoch, device="cpu")
             root = _Translator(reading, dataset._token_per_repo_id).whole(dataset)
         except (AttributeError, KeyError) as error:
-            raise versions.unexpected(f"a part is missing ({error})") from error
+            raise private.unexpected(f"a part is missing ({error})") from error
         place = (split.rank, split.world_size) if split else (None, None)
         return Translation(root, dataset.features, bool(dataset._formatting), epoch, *place)
     if isinstance(dataset, (datasets.DatasetDict, datasets.IterableDatasetDict)):
@@ -107,7 +108,7 @@ class _Translator:
 
     def part(self, node: Any, above: _Above) -> _Part:
         name = type(node).__name__
-        if type(node) is getattr(hf, name, None) and name in _HANDLERS:
+        if type(node) is private.node_class(name) and name in _HANDLERS:
             versions.check_node(node)
             return _HANDLERS[name](self, node, above)
         generators = [
@@ -177,7 +178,7 @@ class _Translator:
                 for key in ("batched", "with_indices", "drop_last_batch", "input_columns", "fn_kwargs")
             },
         }
-        if getattr(function, "func", None) is hf._apply_async:
+        if getattr(function, "func", None) is private._apply_async:
             decoding = Map(**{**arguments, "function": keeping_misfits(node.function)})
             return _Part(self._convert(decoding, raise_misfits))
         if formatting and formatting.is_table:
@@ -189,7 +190,7 @@ class _Translator:
         else:
             to_batch = TensorBatch(formatting.format_type) if formatting and formatting.is_tensor else batch_of
             stage = (Filter if filters else Map)(**arguments, to_batch=to_batch)
-        adds_column = getattr(function, "func", None) is hf.add_column_fn  # it pairs rows with values by index
+        adds_column = getattr(function, "func", None) is private.add_column_fn  # it pairs rows with values by index
         return _Part(stage.over_all_lanes(indices_choose_rows=adds_column), columns if filters else KnownColumns())
 
     def _shuffle(self, node: Any, above: _Above) -> _Part:
@@ -197,8 +198,8 @@ class _Translator:
         shuffling: Shuffling = "unseeded" if seed is None or above.shuffling == "unseeded" else "seeded"
         parent, columns = self._pass(node, above._replace(shuffling=shuffling))
         # `datasets` leaves the interleaving out when asked for one shard, but also over take and skip, and before 5.
-        counted = any(isinstance(each, (hf.TakeExamplesIterable, hf.SkipExamplesIterable)) for each in _walk(node))
-        default = DEFAULT_STREAMS if counted or not hasattr(hf, "InterleavedShardsExamplesIterable") else 1
+        counted = any(type(each).__name__ in (_TAKE, _SKIP) for each in _walk(node))
+        default = DEFAULT_STREAMS if counted or not private.node_class("InterleavedShardsExamplesIterable") else 1
         streams = getattr(node.ex_iterable, "max_input_shards", default)
         return _Part(shuffle(parent, seed, node.buffer_size, streams), columns)
 
@@ -206,7 +207,7 @@ class _Translator:
         parent, columns = self._pass(node, above)
         if not node.split_when_sharding:
             warn("take and skip count the rows of the whole job here, not of each rank as after split_dataset_by_node.")
-        return _Part((take if isinstance(node, hf.TakeExamplesIterable) else select.skip)(parent, node.n), columns)
+        return _Part((take if type(node).__name__ == _TAKE else select.skip)(parent, node.n), columns)
 
     def _repeat(self, node: Any, above: _Above) -> _Part:
         parent, columns = self._pass(node, above)
@@ -251,8 +252,8 @@ _HANDLERS: dict[str, Callable[[_Translator, Any, _Above], _Part]] = {
     "MappedExamplesIterable": _Translator._map,
     "FilteredExamplesIterable": _Translator._map,
     "BufferShuffledExamplesIterable": _Translator._shuffle,
-    "TakeExamplesIterable": _Translator._count,
-    "SkipExamplesIterable": _Translator._count,
+    _TAKE: _Translator._count,
+    _SKIP: _Translator._count,
     "RepeatExamplesIterable": _Translator._repeat,
     "CyclingMultiSourcesExamplesIterable": _Translator._mix,
     "RandomlyCyclingMultiSourcesExamplesIterable": _Translator._mix,

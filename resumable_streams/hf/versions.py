@@ -4,10 +4,10 @@ from typing import Any
 
 import datasets
 
-from ..errors import ResumableError, warn
+from ..errors import ResumableError
+from .private import new_setting, unexpected
 from .sources import builder_of, children_of
 
-_TESTED = "4.0 to 4.8, 5.1 or 5.2"
 _SETTINGS = {
     "ExamplesIterable": "generate_examples_fn generate_more_kwargs_fn kwargs",
     "ArrowExamplesIterable": "generate_tables_fn generate_more_kwargs_fn kwargs",
@@ -44,23 +44,11 @@ def check_version() -> None:
         )
 
 
-def unexpected(finding: str) -> ResumableError:
-    return ResumableError(
-        f"This stream of datasets {datasets.__version__} has a shape that this release does not know: {finding}. Rows "
-        f"could be lost if it were guessed at. Upgrade resumable_streams, or install datasets {_TESTED}."
-    )
-
-
 def check_node(node: Any) -> None:
-    """For a node of a known class: refuse a known one in a new role, and warn of a setting that would be ignored."""
+    """For a node of a known class: refuse a known one in a new role, and a setting that would be ignored."""
     name = type(node).__name__
-    known = {*_SETTINGS[name].split(), "ex_iterable", "ex_iterables"}
-    for setting, value in vars(node).items():
-        if setting not in known and not setting.startswith("_") and value is not None and value is not False:
-            warn(
-                f"datasets {datasets.__version__} gives {name} the setting {setting}={value!r:.60}, which this release "
-                f"ignores, so the rows may differ from those of datasets. Upgrade, or install datasets {_TESTED}."
-            )
+    if setting := new_setting(node, {*_SETTINGS[name].split(), "ex_iterable", "ex_iterables"}):
+        raise unexpected(f"{name} has the setting {setting}")
     for child in children_of(node):
         if type(child).__name__ == "InterleavedShardsExamplesIterable" and name != "BufferShuffledExamplesIterable":
             raise unexpected(f"{name} interleaves shards, which only a shuffle is known to do")

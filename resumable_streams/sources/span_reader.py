@@ -11,7 +11,7 @@ from ..core.origins import OriginsInPlace, Place, Stretch
 from ..core.portion import Portion, Unread
 from ..core.position import Position, at
 from ..core.skips import SkipCounter
-from ..errors import BadDataError, LimitError, logger
+from ..errors import BadDataError, LimitError, WrongOptionError, logger
 from ..formats.base import Anchor, Piece, Reader, Records
 from ..storage.activity import this_thread
 from ..storage.anchors import marked_range
@@ -142,7 +142,7 @@ class SpanReader:
                     if rows and left <= max(self._read_ahead.ahead, self._read_ahead.window_left):
                         self._open_early(number + 1, None)
             except BadDataError as error:
-                if isinstance(error, LimitError) or not reader.skip_bad:
+                if isinstance(error, (LimitError, WrongOptionError)) or not reader.skip_bad:
                     raise
                 logger.warning("Skipping the rest of a damaged file: %s", error)
                 damaged = counts_damage

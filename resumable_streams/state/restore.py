@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..core.description import sources_of
+from ..core.description import Description, sources_of
 from ..core.node import Node, walk
 from ..core.plan import Plan
 from ..errors import StateMismatchError, logger, warn
@@ -75,6 +75,17 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _refuse_hidden_sources(root: Node, saved: Description) -> None:
+    """They would count as removed, so an `allow=` would start their rows again."""
+    sources = [node for node in walk(root) if isinstance(node, Files)]
+    before = {each["files"]["digest"] for each in sources_of(saved) if "files" in each}
+    if before <= {node.files.summary["digest"] for node in sources}:
+        return
+    for node in sources:
+        if node.reader.hides_sources and node.files.summary["digest"] not in before:
+            raise StateMismatchError(f"This state is good, but its files cannot be found: {node.reader.hides_sources}.")
+
+
 class _Restoring:
     def __init__(
         self,
@@ -93,6 +104,7 @@ class _Restoring:
         self._built, plan = plan, with_saved_defaults(plan, state)
         plan = as_released(plan) if state.get("rules", 1) == 1 else plan
         self._plan = replace(plan, seed=state["seed"], seed_is_shared=True, lanes=state["lane_count"])
+        _refuse_hidden_sources(plan.root, state["plan"])
         self._matching = match_sources(plan.root, state["plan"], self._lanes, manifest)
         self._has_hints, self._window_files = bool(window_names(state)), windows
         self._attacher = Attacher(state.get("windows", {}), windows.read if windows else None)

@@ -16,11 +16,12 @@ from .zstd import read_zstd
 
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "zstd": rb"\x28\xb5\x2f\xfd",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ\x00",
     "lz4": rb"\x04\x22\x4d\x18",
 }
+_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18(....)", re.DOTALL)  # in both zstd and lz4
 _EXTENSIONS = {"gz": "gzip", "gzip": "gzip", "tgz": "gzip", "zst": "zstd", "zstd": "zstd", "lzma": "xz"}
 _LONGEST_CATCH_UP = 2 << 20
 _LONGEST_SECOND_REQUEST = 8 << 20
@@ -34,7 +35,10 @@ def codec_by_name(name: str) -> str | None:
 def sniff_codec(file: File, read_to: int = 0) -> str | None:
     """The compression that the first bytes show. Bytes up to `read_to` may be fetched with them."""
     head = file.kept(0, 256) or file.keep(0, max(256, min(read_to, FIRST_READ)))
-    return next((codec for codec, magic in _MAGIC.items() if re.match(magic, head)), codec_by_name(file.shard.name))
+    by_name = codec_by_name(file.shard.name)
+    while frame := _SKIPPABLE_FRAME.match(head):
+        head, by_name = head[frame.end() + int.from_bytes(frame[1], "little") :], "lz4" if by_name == "lz4" else "zstd"
+    return next((codec for codec, magic in _MAGIC.items() if re.match(magic, head)), by_name)
 
 
 def is_utf8(encoding: str | None) -> bool:

@@ -103,4 +103,4 @@ def test_a_change_of_the_pipeline_moves_on_to_the_present_reading_rules():
     stream = rs.resumable(cases.shuffled(cases.files("dirty/*.csv")).map(dict), on_bad_row="skip")
     stream.load_state_dict(SAVED["skipped csv rows"]["state"], allow={"pipeline"})
     (source,) = stream.state_dict()["plan"]["from"][0]["from"]
-    assert source["facts"]["rules"] == 2
+    assert source["facts"]["rules"] == 3

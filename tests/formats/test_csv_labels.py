@@ -21,14 +21,15 @@ def csv_of(tmp_path):
     [
         ("word,size\nr1,ant,3\nr2,bee,4\n", {}),
         ('"word"\t"size"\n"7"\t"a\nt"\t3\n\n"3"\t"bee"\t4\n"9"\t"cow"\t5', {"sep": "\t"}),
-        ("word,size\nx,r1,ant,3\nx,r2,bee,4\n", {}),
     ],
 )
-def test_row_labels_give_the_rows_of_datasets(csv_of, small_reads, content, options):
+def test_row_labels_cannot_be_told_from_a_title_and_need_index_col(csv_of, small_reads, content, options):
     small_reads()
-    dataset = csv_of(content, **options)
-    with pytest.warns(rs.ResumableWarning, match="taken for row labels"):
-        assert assert_resumes(lambda: rs.resumable(dataset)) == list(dataset)
+    with pytest.raises(rs.BadDataError, match=r"skiprows=1.*index_col=0"):
+        list(rs.resumable(csv_of(content, **options), on_bad_row="skip"))
+    with pytest.warns(rs.ResumableWarning, match="REPLAYS"):
+        rows = assert_resumes(lambda: rs.resumable(csv_of(content, index_col=0, **options)))
+    assert rows == list(csv_of(content, index_col=0, **options)) and rows[1]["word"] == "bee"
 
 
 def test_a_separator_at_each_rows_end_names_the_option_that_works(csv_of):

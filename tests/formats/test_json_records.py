@@ -71,7 +71,7 @@ def random_file(rng, damaged):
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_any_cuts_and_any_anchor_give_each_record_once(tmp_path, small_reads, damaged):
-    reader = JsonLines(store=Store(), cast=None, documents=Text(store=Store()), skip_bad=damaged)
+    reader = JsonLines(store=Store(), cast=None, documents=Text(store=Store(), cast=None), skip_bad=damaged)
     for seed in range(300):
         rng = random.Random(seed)
         records, data = random_file(rng, damaged)

@@ -144,10 +144,6 @@ def test_an_ambiguous_file_gets_a_message_that_names_the_cause(tmp_path):
     (path := tmp_path / "a.csv").write_text("Monthly report\nid,text\n1,a\n")
     with pytest.raises(rs.BadDataError, match="skiprows="):
         list(rs.resumable(load(path)))
-    for content, message in (("id;text\n1;a\n", "sep=';'"), ("Monthly report,\nid,text\n1,a\n", "skiprows=1")):
-        path.write_text(content)
-        with pytest.warns(rs.ResumableWarning, match=message):
-            list(rs.resumable(load(path)))
     (path := tmp_path / "a.txt").write_text("one\ntwo\n" * 9, encoding="utf-16")
     for lanes in (1, 3):
         with pytest.raises(rs.BadDataError, match='encoding="utf-16"'):

@@ -36,7 +36,7 @@ def test_lines(shard_of, small_reads):
         small_reads(rng.randint(1, 9))
         data = "".join(rng.choices(["a", "é", "\n", "\r", "\r\n", "\u2028", " "], k=rng.randint(1, 30))).encode()
         expected = [{"text": line.removesuffix("\n")} for line in io.TextIOWrapper(io.BytesIO(data), "utf-8")]
-        shard, reader = shard_of(data), Text(store=Store())
+        shard, reader = shard_of(data), Text(store=Store(), cast=None)
         cuts = sorted({0, len(data), *rng.choices(range(len(data)), k=rng.randint(0, 9))})
         rows = []
         for piece in (Piece(shard, lo, hi) for lo, hi in pairwise(cuts)):

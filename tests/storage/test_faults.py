@@ -3,12 +3,14 @@
 import errno
 import ssl
 import traceback
+import zipfile
 
+import datasets
 import pytest
 
 import resumable_streams as rs
 from resumable_streams.storage.backends.local import Local
-from resumable_streams.storage.faults import fault_of_status
+from resumable_streams.storage.faults import fault_of, fault_of_status
 from resumable_streams.storage.file import File
 from resumable_streams.storage.settings import Shard, Store
 from tests.support.data import ids, load, write_shards
@@ -97,3 +99,36 @@ def test_a_cause_that_holds_a_credential_is_shown_without_it(tmp_path, fail_read
 )
 def test_the_wait_that_a_server_asks_for(status, headers, wait):
     assert fault_of_status(status, headers).wait == wait
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind"), [("the metadata server is away", "passing"), ("invalid_grant", "forbidden")]
+)
+def test_a_failed_refresh_of_googles_token_is_waited_out(cause, kind):
+    gcsfs = pytest.importorskip("gcsfs.credentials")
+
+    class Expired:
+        token, valid, expired, expiry = None, False, True, None
+
+        def refresh(self, request):
+            raise gcsfs.gauth.exceptions.RefreshError(cause)
+
+    credentials = gcsfs.GoogleCredentials("project", "read_only", "anon")
+    credentials.credentials = Expired()
+    with pytest.raises(Exception, match="401") as raised:
+        credentials.maybe_refresh()
+    assert fault_of(raised.value).kind == kind
+
+
+@pytest.mark.filterwarnings("ignore:Exact, but not immediate")
+@pytest.mark.parametrize("fault", ["expired", "damaged"])
+def test_an_error_of_a_replayed_source_has_no_signature(tmp_path, server, fault):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.jsonl", '{"id": 0}\n' * 10)
+        archive.writestr("b.jsonl", "{[}")
+    url = f"{server.address}/a.zip?X-Amz-Signature={'secret'.upper()}"
+    stream = rs.resumable(datasets.load_dataset("json", data_files=url, split="train", streaming=True))
+    server.forced_status = 403 if fault == "expired" else None
+    with pytest.raises(rs.StorageError if fault == "expired" else rs.BadDataError, match=r"a\.zip") as raised:
+        list(stream)
+    assert "SECRET" not in "".join(traceback.format_exception(raised.value))

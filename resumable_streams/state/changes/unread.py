@@ -9,7 +9,6 @@ from ...core.description import Description
 from ...core.inheritance import Absent, Pass, packed, unpacked
 from ...core.portion import Portion
 from ...errors import warn
-from ...formats.base import RULES
 from ...sources.file_list import FileList
 from ...sources.files import Files
 from .laps import pass_number, times_of
@@ -70,7 +69,7 @@ def _renumbered(node: Files, claim: Claim, rest: Rest) -> list[Portion]:
 def _numbers_by_rules_1(saved: SavedSource, node: Files) -> bool:
     """The two rules number the rows alike unless some were skipped."""
     had_rules_1 = "files" in saved.description and saved.description["facts"].get("rules", 1) == 1
-    has_moved_on = had_rules_1 and node.found.get("rules", 1) == RULES
+    has_moved_on = had_rules_1 and node.found.get("rules", 1) > 1
     return has_moved_on and (node.reader.skip_bad or saved.description.get("skips", False))
 
 

@@ -1,0 +1,79 @@
+"""The records of a JSON array, with the values that the file has.
+
+The JSON builder of `datasets` writes each record as text again before it parses it. That rounds floats to ten decimal
+places, and leaves quotes on the strings of a column that also has numbers.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from ..formats.base import Reader, Row
+from ..formats.json_inference import HEAD_BYTES, sample_of, schema_of_samples
+from ..formats.json_rows import RowDecoder
+from ..formats.json_types import JsonObject
+from . import private
+
+Parts = Iterator[tuple[object, pa.Table | list[Row]]]
+_ROWS = 256
+
+
+def json_parts(reader: Reader, builder: Any, generate: Callable[..., Parts], **recipe: Any) -> Parts:
+    """Like the builder's `generate`, which still reads JSON Lines and documents that are no list of records."""
+    key = "files_iterables" if "files_iterables" in recipe else "files"
+    for file in recipe[key][0]:
+        records = _records_in(builder, file)
+        if records is None:
+            yield from generate(**{**recipe, key: [[file]]})
+            continue
+        decoder = _decoder(reader, builder, records)
+        for start in range(0, len(records), _ROWS):
+            yield None, _rows(decoder, records[start : start + _ROWS])
+
+
+def _records_in(builder: Any, file: str) -> list[JsonObject] | None:
+    config = builder.config
+    open_remote = type(builder)._generate_tables.__globals__.get("open", open)  # it has the load's credentials
+    with open_remote(file, encoding=config.encoding, errors=config.encoding_errors) as opened:
+        head = opened.read(256).lstrip("\ufeff")
+        if config.field is None and not head.lstrip().startswith("["):
+            return None
+        document = json.loads(head + opened.read(), strict=False)
+    if config.field is not None:
+        document = document.get(config.field) if isinstance(document, dict) else None
+    if not isinstance(document, list):
+        return None
+    if all(isinstance(each, dict) for each in document):
+        return document
+    if any(isinstance(each, (dict, list)) for each in document):
+        return None
+    return [{next(iter(config.features or ["text"])): value} for value in document]
+
+
+def _decoder(reader: Reader, builder: Any, records: list[JsonObject]) -> RowDecoder:
+    """Without features, the types are a guess from the head of this file, as for JSON Lines."""
+    features = builder.info.features or {}
+    if reader.schema is None:
+        with suppress(pa.ArrowInvalid):  # no one schema fits, so all values stay as they are
+            reader = replace(reader, schema=schema_of_samples(list(_head(reader, records))))
+    special = frozenset(name for name, feature in features.items() if private.require_storage_cast(feature))
+    return RowDecoder(reader, special, private.table_cast)
+
+
+def _head(reader: Reader, records: list[JsonObject]) -> Iterator[bytes]:
+    size = 0
+    for record in records:
+        with suppress(ValueError, RecursionError):
+            yield (sample := sample_of(json.dumps(record), reader.wanted))
+            size += len(sample)
+        if size >= HEAD_BYTES:
+            return
+
+
+def _rows(decoder: RowDecoder, records: list[JsonObject]) -> list[Row]:
+    rows = decoder.decode("\n".join(map(json.dumps, records)).encode())
+    return [decoder.from_record(decoder.wanted_part(each)) for each in records] if rows is None else rows
