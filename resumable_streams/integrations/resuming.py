@@ -12,6 +12,7 @@ from ..loader.batch_size import accumulation_steps
 from ..loader.loader import ResumableLoader
 
 OnMissingState = Literal["error", "restart"]
+ULYSSES = "Ulysses sequence parallelism buffers batches, so no position could be saved. Turn it off."
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,6 @@ class Resuming:
     allow: Collection[str] = ()
     change_global_batch: bool = False
     on_missing_state: OnMissingState = "error"
-    is_chosen: bool = True
-    """False for a loader that a framework was simply given. What costs no rows, or may be meant, then only warns."""
 
     def __post_init__(self) -> None:
         if self.on_missing_state not in ("error", "restart"):
@@ -49,14 +48,10 @@ class Resuming:
                 f"The checkpoint's global batch is {saved} rows, and this run's is {step_rows * present}. To keep it, "
                 f"accumulate {steps} batches or change the batch size."
             )
-        problem += f" To change it on purpose, pass change_global_batch=True to {self.call}."
-        if self.is_chosen:
-            raise StateMismatchError(problem)
-        warn(f"Each row still comes once, but the global batch changes. {problem}")
-        return present
+        raise StateMismatchError(f"{problem} To change it on purpose, pass change_global_batch=True to {self.call}.")
 
     def without_state(self, checkpoint: str) -> None:
-        if self.is_chosen and self.on_missing_state == "error":
+        if self.on_missing_state == "error":
             raise StateMismatchError(
                 f'{checkpoint} has no data state. Load one into the loader, or pass on_missing_state="restart" to '
                 f"{self.call} to begin the data afresh."
@@ -68,11 +63,13 @@ class Resuming:
         return type(error)(f"{error} Here allow= goes to {self.call}.") if "allow=" in str(error) else error
 
 
-def refuse_other_ranks(loader: ResumableLoader, data_parallel: int, processes: int) -> None:
-    if data_parallel < processes == loader.world_size:
+def refuse_other_ranks(loader: ResumableLoader, rank: int, data_parallel: int, processes: int) -> None:
+    """For a framework that tells this process's data-parallel rank, and not which others are in its group."""
+    if data_parallel < processes and (loader.rank, loader.world_size) != (rank, data_parallel):
         raise ResumableError(
-            f"The model is split over several ranks, which need the same rows, but the loader divides the data among "
-            f"all {processes}. Pass it the {data_parallel} data-parallel ranks as group=."
+            f"The model is split over several ranks, which need the same rows. This is data-parallel rank {rank} of "
+            f"{data_parallel}, and the loader's rank is {loader.rank} of {loader.world_size}. Pass it the "
+            "data-parallel ranks as group=."
         )
 
 

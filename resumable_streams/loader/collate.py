@@ -13,7 +13,7 @@ import cloudpickle
 import torch
 
 from ..core.block import Row
-from ..core.randomness import seeded
+from ..core.randomness import key_of, seeded
 from ..errors import ResumableError
 from . import wire
 from .children import Children, portable
@@ -37,7 +37,7 @@ def collate(inputs: ModelInputs, origins: OriginColumn | None, rows: list[Row], 
         return origins.added_to(collate(inputs, None, origins.removed_from(rows), seed), rows)
     if inputs.function is None:
         return inputs(rows)
-    with seeded(*seed):
+    with inputs.without_own_seed() as own, seeded(seed.key if own is None else key_of(seed.key, own), seed.mersenne):
         try:
             return inputs(rows)
         except StopIteration as error:  # the training loop would take it for the end of the epoch

@@ -4,7 +4,8 @@ The collators of transformers know nothing of either. One overwrites the rows' l
 attention mask, which makes a model ignore the restarts of `position_ids`. Nothing here imports transformers.
 """
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -98,6 +99,22 @@ class ModelInputs:
         """Whether the collator makes labels of all tokens, padding included, if the rows have none."""
         return any(base.__name__ == _LANGUAGE_MODELLING for base in type(self._innermost).__mro__)
 
+    @contextmanager
+    def without_own_seed(self) -> Iterator[int | None]:
+        """Gives the `seed=` of a collator of transformers, which meanwhile draws from the global generators.
+
+        Its own generator would start again at each resume, and fails in a process that is no worker of torch's.
+        """
+        collator: Any = self._innermost
+        if not hasattr(collator, "create_rng") or collator.seed is None:
+            yield None
+            return
+        before, collator.seed, collator.generator = (collator.seed, collator.generator), None, None
+        try:
+            yield before[0]
+        finally:
+            collator.seed, collator.generator = before
+
     def __call__(self, rows: list[Row]) -> object:
         if not all(isinstance(row, Mapping) and (self.has_own_labels or TOKENS in row) for row in rows):
             return self.function(rows) if self.function else collate_by_default(list(map(widened, rows)))
@@ -143,7 +160,7 @@ class ModelInputs:
 
     def _put_labels(self, batch: Batch, labels: list[Array]) -> None:
         collator: Any = self._innermost
-        padded = torch.full(batch[TOKENS].shape, IGNORED_LABEL)
+        padded = torch.full(batch[TOKENS].shape, IGNORED_LABEL, device=batch[TOKENS].device)
         for row, own in zip(padded, labels):
             start = len(row) - len(own) if collator.tokenizer.padding_side == "left" else 0
             row[start : start + len(own)] = torch.tensor(own)

@@ -16,7 +16,7 @@ class Feed:
     def __init__(self, loader: ResumableLoader, rows_per_step: int) -> None:
         self.loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
         self.rows_per_step = rows_per_step
-        self.exhausted = False
+        self.exhausted, self.batches_given = False, 0
         self._passes = 0
 
     def leave_a_finished_epoch(self) -> None:
@@ -41,7 +41,7 @@ class Feed:
         for batch in self.loader:
             if column:  # the model's forward would refuse it
                 logger.debug("Origins: %s", batch.pop(column))
-            empty = False
+            empty, self.batches_given = False, self.batches_given + 1
             yield batch
         if empty and not self.loader.snapshot().rows:
             raise ResumableError(

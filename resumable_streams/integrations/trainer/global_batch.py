@@ -8,8 +8,8 @@ from ...loader.batch_size import accumulation_steps
 _DEEPSPEED_KEYS = ("gradient_accumulation_steps", "train_batch_size")
 
 
-def keep_global_batch(trainer: Any, saved: int, world_size: int) -> None:
-    args, micro_batch = trainer.args, trainer._train_batch_size
+def keep_global_batch(trainer: Any, saved: int, micro_batch: int, world_size: int) -> None:
+    args = trainer.args
     try:
         steps = accumulation_steps(saved, micro_batch, world_size)
     except StateMismatchError as error:
@@ -28,6 +28,6 @@ def keep_global_batch(trainer: Any, saved: int, world_size: int) -> None:
         plugin = trainer.accelerator.state.deepspeed_plugin
         plugin.gradient_accumulation_steps = steps
         for config in (plugin.hf_ds_config, getattr(args, "hf_deepspeed_config", plugin.hf_ds_config)):
-            config.config.update(zip(_DEEPSPEED_KEYS, (steps, saved)))
+            config.config.update(zip(_DEEPSPEED_KEYS, (steps, steps * trainer._train_batch_size * world_size)))
             stale = tuple(f"- ds {key}=" for key in _DEEPSPEED_KEYS)
             config.mismatches = [line for line in config.mismatches if not line.startswith(stale)]

@@ -18,12 +18,14 @@ from ...loader.loader import ResumableLoader
 from ...state import checkpoint
 from ...state.schema import State
 from ...stream import ResumableStream, resumable
-from ..resuming import refuse_separate_models
-from . import checkpoints
+from ..resuming import ULYSSES, refuse_separate_models
+from . import checkpoints, settings
 from .evaluation import StreamEvaluation
 from .feed import Feed, SizedFeed
 from .global_batch import keep_global_batch
 from .trl import TrlStreams
+
+_MOST_STEPS_AGAIN = 10  # the optimizer's own memory comes with the first step, so a batch may fail only in the second
 
 
 def takes_short_steps() -> bool:
@@ -67,7 +69,9 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
         self._change_global_batch, self._collate_in = change_global_batch, collate_in
         self._resume_from: Path | None = None
         self._feed: Feed | None = None
-        self._steps_skipped = 0
+        self._steps_skipped, self._replays = 0, False
+        self._is_starting = False
+        """Whether it is the training that asks for a loader, and not a callback or the user."""
         self._before_fetch: tuple[int, State] | None = None
         super().__init__(*args, **kwargs)
 
@@ -75,6 +79,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
         own = self.args
         if resume_from_checkpoint:
             self._resume_from = checkpoints.choose(resume_from_checkpoint, own.output_dir, not own.save_on_each_node)
+        self._feed, self._replays = None, False
         ignore_data_skip, own.ignore_data_skip = own.ignore_data_skip, True  # the generators are still restored
         try:
             output = super().train(self._resume_from and str(self._resume_from), *args, **kwargs)
@@ -83,10 +88,16 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
                 self._feed.loader.__exit__(None, error, None)
             raise
         finally:
-            own.ignore_data_skip, self._resume_from = ignore_data_skip, None
+            own.ignore_data_skip, self._resume_from, self._is_starting = ignore_data_skip, None, False
         if self._feed is not None:
             self._feed.loader.close()
         return output
+
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        if self._feed is not None:
+            self._begin_again(self._feed)
+        self._feed, self._steps_skipped, self._before_fetch, self._is_starting = None, 0, None, True
+        return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     @property
     def resumable_loader(self) -> ResumableLoader | None:
@@ -97,13 +108,10 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
         if self.train_dataset is None:
             raise ValueError("Trainer: training requires a train_dataset.")
         if self.get_sp_size() > 1:
-            raise ResumableError(
-                "Ulysses sequence parallelism buffers batches, so no position could be saved. Turn it off."
-            )
-        if self.is_in_train:
-            if self._feed is not None:
-                self._feed.loader.close()
-            self._feed, self._steps_skipped, self._before_fetch = None, 0, None
+            raise ResumableError(ULYSSES)
+        settings.refuse_own_order(self, ResumableTrainerMixin, is_map_style=self._is_map_style)
+        if self._is_starting and self.args.auto_find_batch_size:
+            settings.fit_found_batch_size(self, len(self._data_parallel_ranks), self._saved_global_batch)
         if self._resume_from and not checkpoint.files_in(self._resume_from):
             if self._has_loaded_dataset:  # the user has kept the data state apart from the checkpoint
                 return self._use(self._new_feed(self._lanes))
@@ -117,17 +125,39 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             feed.leave_a_finished_epoch()
         return self._use(feed)
 
+    def _begin_again(self, feed: Feed) -> None:
+        """`auto_find_batch_size` has run out of memory. Trainer goes back to its first step, but keeps the weights."""
+        feed.loader.close()
+        if self._resume_from and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):  # those load them again
+            self._load_from_checkpoint(str(self._resume_from))
+        elif not self._resume_from and self.state.global_step > _MOST_STEPS_AGAIN:
+            raise ResumableError(
+                f"The memory ran out after {self.state.global_step:,} steps, and auto_find_batch_size would train on "
+                "their rows again. Resume from the last checkpoint with a smaller per_device_train_batch_size."
+            )
+
+    @property
+    def _saved_global_batch(self) -> int | None:
+        """None unless it is to be kept."""
+        if self._change_global_batch or not (self._resume_from and checkpoint.files_in(self._resume_from)):
+            return None
+        return int(checkpoint.read(self._resume_from)[2]["global_batch"])
+
+    @property
+    def _is_map_style(self) -> bool:
+        return not isinstance(self.train_dataset, (IterableDataset, datasets.IterableDataset))
+
     @property
     def _has_loaded_dataset(self) -> bool:
         return isinstance(self.train_dataset, ResumableStream) and self.train_dataset.run.loaded is not None
 
     def _use(self, feed: Feed) -> Feed:
-        if self.is_in_train:  # a loader that is only asked for to look at must not be saved
+        if self._is_starting:  # a loader that is only asked for to look at must not be saved
             self._feed = feed
         collator, began = feed.loader.collate_fn, feed.dataset.run.present_plan.began
         assert collator is not None
         self._check_documents_stay_apart(feed.dataset, collator, began=began)
-        if self.is_in_train:
+        if self._is_starting:
             self._check_hold_outs()
         return feed
 
@@ -149,7 +179,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             collator = self._get_collator_with_removed_columns(collator, description="Training")
         seed = args.seed if args.data_seed is None else args.data_seed
         stream = dataset if isinstance(dataset, ResumableStream) else resumable(dataset)
-        if not isinstance(dataset, (IterableDataset, datasets.IterableDataset)):
+        if self._is_map_style:
             if args.train_sampling_strategy not in ("random", "sequential"):
                 raise ResumableError(
                     f'train_sampling_strategy={args.train_sampling_strategy!r} cannot be resumed. Use "random".'
@@ -159,7 +189,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
         ranks = self._data_parallel_ranks
         loader = ResumableLoader(
             ResumableStream(run, stream.place, stream.row_type),
-            self._train_batch_size,
+            settings.micro_batch(self, len(ranks)),
             args.dataloader_num_workers,
             self._collator_for(stream, collator),
             group=ranks if args.world_size > 1 else None,
@@ -171,13 +201,13 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             collate_in=self._collate_in,
         )
         refuse_separate_models(loader, args.world_size, "Without a GPU, pass use_cpu=True to TrainingArguments.")
-        rows_per_step, rows = self._train_batch_size * len(ranks), run.plan.root.length
+        rows_per_step, rows = loader.batch_size * len(ranks), run.plan.root.length
         return Feed(loader, rows_per_step) if rows is None else SizedFeed(loader, rows_per_step, rows)
 
     def _load(self, feed: Feed, folder: Path) -> None:
         extra = feed.loader.load(folder, self._allow)
         if not self._change_global_batch:
-            keep_global_batch(self, extra["global_batch"], len(self._data_parallel_ranks))
+            keep_global_batch(self, extra["global_batch"], feed.batch_size, len(self._data_parallel_ranks))
         self._skip_steps |= set(extra["skip_steps"])
         self._steps_skipped = extra["steps_skipped"]
         feed.leave_a_finished_epoch()
@@ -199,7 +229,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
                 "The old order came from a shuffle, a split or several workers, and only Trainer's own loader has it. "
                 "This run replays with that loader, and its checkpoints have no data state either."
             )
-            self.args.ignore_data_skip = False
+            self.args.ignore_data_skip, self._replays = False, True
             return super().get_train_dataloader()
         warn(f"Replaying {step:,} steps once, on one lane. The checkpoints from here on resume at once.")
         batches = step * self.args.gradient_accumulation_steps
@@ -210,17 +240,28 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
         return self._use(feed)
 
     def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        self._is_starting = False
+        if self._feed is None and not self._replays:
+            raise settings.unknown_position()
         epochs, steps = super()._init_training_state(max_steps, *args, **kwargs)
-        has_epoch = self._feed is not None and self._resume_from and checkpoint.files_in(self._resume_from)
-        if self._feed is not None and has_epoch and self.state.global_step < max_steps:
+        if self.state.global_step >= max_steps:  # Trainer would take one more step before it looks at the count
+            return self.state.num_train_epochs, steps
+        if self._feed is not None and self._resume_from and checkpoint.files_in(self._resume_from):
             return self._feed.dataset.epoch, steps
         return epochs, steps
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        if self._feed is not None and not self._feed.exhausted:
-            self._skip_due_steps(self._feed.loader)
-            self._before_fetch = (self.state.global_step, self._feed.loader.snapshot().state())
-        return super().get_batch_samples(epoch_iterator, num_batches, device)
+        feed = self._feed
+        if feed is None:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        if not feed.exhausted:
+            self._skip_due_steps(feed.loader)
+            self._before_fetch = (self.state.global_step, feed.loader.snapshot().state())
+        given = feed.batches_given
+        batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if len(batches) != feed.batches_given - given:
+            raise settings.unknown_position()
+        return batches, items
 
     def _skip_due_steps(self, loader: ResumableLoader) -> None:
         first, count = self.state.global_step + self._steps_skipped + 1, 0
