@@ -1,6 +1,6 @@
 """torchrun --nproc-per-node 2 examples/with_accelerate.py 'data/*.jsonl' out
 
-Accelerate's usual loop. One line differs, and is marked.
+Accelerate's usual loop. Two lines differ, and are marked.
 """
 
 import torch
@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from common import Bigrams, make_stream, parse_arguments
 
 import resumable_streams as rs
+from resumable_streams.accelerate import register
 
 if __name__ == "__main__":
     options = parse_arguments(__doc__)
@@ -15,6 +16,7 @@ if __name__ == "__main__":
     model = Bigrams()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     loader = rs.ResumableLoader(make_stream(options.files), batch_size=2, num_workers=1)  # was torch's DataLoader
+    register(accelerator, loader)  # new
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
     step = 0

@@ -20,6 +20,8 @@ def register(
 ) -> ResumableLoader:
     """Make `save_state` and `load_state` save and load `loader`, on any number of ranks. Returns it.
 
+    Call it before `accelerator.prepare`, and for the training's loader first.
+
     Args:
         allow: As in `load_state_dict`.
         change_global_batch: Take the present global batch instead of the checkpoint's.

@@ -2,10 +2,13 @@
 
 import argparse
 import json
+import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from .core.description import FileSummary, sources_of
 from .errors import DataChangedError, ResumableError
@@ -53,9 +56,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _read(path: Path) -> tuple[State, dict[str, str], dict[str, Any]]:
     if path.suffix not in (".pt", ".pth"):
         return checkpoint.read(path)
-    import torch
-
-    return merge_states([torch.load(path, weights_only=True)]), {}, {}
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
+        raise ResumableError(
+            f"{path} cannot be loaded safely: it is damaged, or holds objects that could run code. If you trust it, "
+            "load it yourself and write the data state alone with json.dump."
+        ) from None
+    return merge_states([saved]), {}, {}
 
 
 def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:

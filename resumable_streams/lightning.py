@@ -9,7 +9,7 @@ except ImportError as error:
     raise ImportError('ResumableDataModule needs Lightning: pip install "resumable-streams[lightning]"') from error
 
 from .integrations.evaluation import for_evaluation
-from .integrations.lightning import DATA_MODULE, LightningFeed
+from .integrations.lightning.feed import DATA_MODULE, LightningFeed
 from .integrations.loader import ResumableLoader
 from .integrations.resuming import OnMissingState, Resuming
 from .state.checkpoint import Folder

@@ -56,3 +56,11 @@ def test_verify(files, tmp_path, capsys):
 def test_a_progress_bar(files, capsys):
     assert sum(1 for _ in rs.with_progress(rs.resumable(load(files)))) == 27_000
     assert "100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("content", [Path("object"), b"", b"not a pickle", b"PK\3\4 cut off"])
+def test_a_pt_file_that_cannot_be_loaded_safely(tmp_path, capsys, content):
+    path = tmp_path / "state.pt"
+    path.write_bytes(content) if isinstance(content, bytes) else torch.save({"state": content}, path)
+    assert main(["inspect", str(path)]) == 2
+    assert "cannot be loaded safely" in (message := capsys.readouterr().err) and message.count("\n") == 1

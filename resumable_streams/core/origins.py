@@ -6,7 +6,6 @@ from itertools import repeat
 from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ..errors import BadDataError, ResumableError, bad_data
 from ..formats.base import Reader, Row
@@ -182,14 +181,6 @@ def error_at(origin: Origin, problem: str, column: str | None) -> BadDataError:
     return bad_data(place.file or "Map-style data", offset, problem, column=column, place=where)
 
 
-class Origins(list[dict[str, Any]]):
-    """What `origin_column` holds for a row that was made from several."""
-
-
-# Their number differs from row to row, which default_collate refuses in a plain list.
-default_collate_fn_map[Origins] = lambda batch, **_: list(batch)
-
-
 def with_origin_column(rows: list[Row], origins: Sequence[Origin], column: str) -> list[Row]:
     for row in rows:
         if not isinstance(row, dict):
@@ -199,10 +190,10 @@ def with_origin_column(rows: list[Row], origins: Sequence[Origin], column: str) 
     return [{**row, column: _shown(origin)} for row, origin in zip(rows, origins)]
 
 
-def _shown(origin: Origin) -> dict[str, Any] | Origins:
+def _shown(origin: Origin) -> dict[str, Any] | list[dict[str, Any]]:
     if isinstance(origin, (Numbered, Counted)):
         return _shown(origin.inner)
-    return Origins(map(_described, source_rows(origin))) if isinstance(origin, (list, Part)) else _described(origin)
+    return list(map(_described, source_rows(origin))) if isinstance(origin, (list, Part)) else _described(origin)
 
 
 def _described(origin: SourceRow) -> dict[str, Any]:

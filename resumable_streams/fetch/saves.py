@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from resumable_streams_lightning import states_in
+
 from ..errors import ResumableError
 from ..state import checkpoint
 from ..state.merging import merge_states
@@ -52,7 +54,7 @@ def _loaded(path: Path) -> Any:
 
 
 def _of_lightning(saved: Any) -> Save:
-    loaders = saved.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+    loaders: list[Any] = states_in(saved)
     if len(loaders) != 1 or "data_state" not in loaders[0]:
         raise _other_order()
     own = loaders[0]

@@ -1,31 +1,52 @@
-"""A loader under Accelerate. Users call `resumable_streams.accelerate.register`, or just `accelerator.prepare`."""
+"""A loader under Accelerate. Users call `resumable_streams.accelerate.register`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..errors import StateMismatchError, logger
+from ..errors import ResumableError, StateMismatchError, logger
 from ..loader.loader import ResumableLoader
 from ..stages.pack.base import packings_in
 from ..state import checkpoint
 from ..state.snapshot import Snapshot
 from .packing import CONTEXT_PARALLELISM, WITHOUT_POSITION_IDS, refuse_leak
-from .resuming import Resuming, leave_a_finished_epoch, refuse_other_ranks, refuse_separate_models
+from .resuming import ULYSSES, Resuming, leave_a_finished_epoch, refuse_separate_models
 
 REGISTER = "resumable_streams.accelerate.register(accelerator, loader, ...)"
+WRITE_REGISTER = (
+    "write loader = register(accelerator, loader), with the import: from resumable_streams.accelerate import register."
+)
 _FOLDER = "data_loader"
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
 _registered: "WeakKeyDictionary[object, int]" = WeakKeyDictionary()
 
 
 class _Unresumed(NamedTuple):
-    """A `load_state` that did not move the loader."""
+    """A `load_state` from a folder that has no data state."""
 
     loads: int
     """The loader's count of loads then."""
     folder: str
-    refusal: StateMismatchError | None
-    """None if the folder has no data state."""
+
+
+@dataclass
+class _Pass:
+    """Compares the batches that a pass has given with the calls of `accelerator.accumulate`."""
+
+    first_step: int
+    given: int = 0
+    given_before_training: int = 0
+
+    def note_batch(self, step: int) -> None:
+        self.given += 1
+        self.given_before_training += step == self.first_step
+
+    def holds_batches(self, step: int) -> bool:
+        """A wrapper that reads ahead keeps its first lead. A loop that fetches a whole step at once uses it up."""
+        trained = step - self.first_step
+        return trained > 0 and self.given - trained == self.given_before_training - 1 > 0
 
 
 class AccelerateFeed:
@@ -36,7 +57,9 @@ class AccelerateFeed:
 
     def __init__(self, loader: ResumableLoader, accelerator: Any, resuming: Resuming) -> None:
         self.accelerator, self.resuming, self._loader = accelerator, resuming, loader
-        number = _registered[accelerator] = _registered.get(accelerator, -1) + 1
+        number = _registered.get(accelerator, -1) + 1
+        _follow_accelerator(accelerator, loader, trains=not number)
+        _registered[accelerator] = number
         self._folder = f"{_FOLDER}_{number}" if number else _FOLDER
         self._accumulates = False
         """Whether this loader's batches go through `accelerator.accumulate`."""
@@ -45,6 +68,7 @@ class AccelerateFeed:
         self._step_start: tuple[int, Snapshot] | None = None
         """Where the optimizer step under way began, with the loader's count of loads then."""
         self._unresumed: _Unresumed | None = None
+        self._pass: _Pass | None = None
         self._own_loads, self._must_align = 0, False
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
@@ -54,13 +78,12 @@ class AccelerateFeed:
 
         accelerator, loader = self.accelerator, self._loader
         refuse_separate_models(loader, accelerator.num_processes, "Without a GPU, write Accelerator(cpu=True).")
-        if split := accelerator.parallelism_config:
-            processes = accelerator.num_processes
-            refuse_other_ranks(loader, processes // split.non_data_parallel_size, processes)
+        if (split := accelerator.parallelism_config) and split.cp_size > 1:
             plan = loader.dataset.run.present_plan
-            if split.cp_size > 1 and any(each.position_ids for each in packings_in(plan.root)):
+            if any(each.position_ids for each in packings_in(plan.root)):
                 refuse_leak(CONTEXT_PARALLELISM, WITHOUT_POSITION_IDS, plan.began)
         leave_a_finished_epoch(loader)
+        self._pass = None
         while True:
             self._finish_resume()
             if not self._batches_accumulated():
@@ -74,6 +97,8 @@ class AccelerateFeed:
             if accelerator.device_placement and accelerator.device.type != "cpu":
                 batch = send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
             self._fetched_at = accelerator.step
+            self._pass = self._pass or _Pass(accelerator.step)
+            self._pass.note_batch(accelerator.step)
             yield batch
 
     def _batches_accumulated(self) -> int:
@@ -85,6 +110,11 @@ class AccelerateFeed:
     def _save(self, models: object, weights: object, folder: str) -> None:
         accelerator, loader = self.accelerator, self._loader
         self._finish_resume()
+        if self._pass and self._pass.holds_batches(accelerator.step):
+            raise ResumableError(
+                "The code between the loader and the training holds back batches, which a resume would lose. Hand on "
+                "each batch as it comes: num_workers= and pin_memory= read ahead, and keep the position."
+            )
         snapshot = loader.snapshot()
         if waiting := self._batches_accumulated():  # a checkpoint holds no gradients, so these rows must come again
             if self._step_start and self._step_start[0] == loader.loads:
@@ -106,19 +136,17 @@ class AccelerateFeed:
 
     def _load(self, models: object, name: str) -> None:
         loader, folder = self._loader, Path(name)
-        is_loaded_by_hand, refusal = loader.loads > self._own_loads, None
-        self._fetched_at = self._step_start = self._unresumed = None
+        is_loaded_by_hand = loader.loads > self._own_loads
+        self._fetched_at = self._step_start = self._unresumed = self._pass = None
         # A state beside Accelerate's own files is from `loader.save`.
         places = [folder / self._folder, *([folder] if self._folder == _FOLDER else [])]
         if found := next((place for place in places if checkpoint.files_in(place)), None):
             try:
                 return self._load_from(found)
             except StateMismatchError as error:
-                refusal = self.resuming.with_remedy(error)
-            if self.resuming.is_chosen:
-                raise refusal
+                raise self.resuming.with_remedy(error) from None
         if not is_loaded_by_hand:
-            self._unresumed = _Unresumed(loader.loads, name, refusal)
+            self._unresumed = _Unresumed(loader.loads, name)
 
     def _load_from(self, folder: Path) -> None:
         accelerator, loader = self.accelerator, self._loader
@@ -126,7 +154,7 @@ class AccelerateFeed:
         self._own_loads += 1
         self._accumulates = self._must_align = extra.get("accumulates", False)
         snapshot = loader.snapshot()
-        is_training = self._accumulates or self.resuming.is_chosen or (snapshot.rows and not snapshot.finished)
+        is_training = self._accumulates or self._folder == _FOLDER or (snapshot.rows and not snapshot.finished)
         if is_training and "accumulates" in extra:
             # DeepSpeed's engine has taken its accumulation by now.
             is_adjustable = self._accumulates and not accelerator.deepspeed_plugin
@@ -139,7 +167,32 @@ class AccelerateFeed:
         if self._must_align:  # `load_state` has put back a count of batches that was for the old accumulation
             self.accelerator.step, self._must_align = 0, False
         if self._unresumed and self._unresumed.loads == self._loader.loads:
-            if self._unresumed.refusal:
-                raise self._unresumed.refusal
             self.resuming.without_state(self._unresumed.folder)
         self._unresumed = None
+
+
+def _follow_accelerator(accelerator: Any, loader: ResumableLoader, *, trains: bool) -> None:
+    """Take the data-parallel group, and settle the batch size with those that have their own idea of it."""
+    rank, processes, split = accelerator.process_index, accelerator.num_processes, accelerator.parallelism_config
+    deepspeed = accelerator.deepspeed_plugin
+    if split and split.sp_size > 1:
+        raise ResumableError(ULYSSES)
+    if split and (mesh := accelerator.torch_device_mesh) is not None:
+        names = tuple(name for name in ("dp_replicate", "dp_shard") if name in mesh.mesh_dim_names)
+        loader.use_group(mesh[names].mesh.flatten().tolist() if names else [rank])
+    elif deepspeed and (parts := deepspeed.get_value("tensor_parallel.autotp_size", 1)) > 1:
+        loader.use_group(range(rank % parts, processes, parts))
+    if accelerator.split_batches and loader.world_size > 1:
+        raise ResumableError(
+            f"With split_batches=True a batch size is that of all ranks, and this loader gives {loader.batch_size} "
+            "rows to each. Turn split_batches off, and give the loader the batch size of one rank."
+        )
+    if deepspeed and trains:
+        micro_batch = deepspeed.get_value(_MICRO_BATCH, "auto")
+        if micro_batch == "auto":  # `prepare` reads it from torch's loaders only
+            deepspeed.deepspeed_config[_MICRO_BATCH] = loader.batch_size
+        elif micro_batch != loader.batch_size and not loader.has_ramp:
+            raise ResumableError(
+                f"DeepSpeed's {_MICRO_BATCH} is {micro_batch}, and the loader's batch size is {loader.batch_size}. "
+                'Set it to "auto", and register the loader before accelerator.prepare.'
+            )

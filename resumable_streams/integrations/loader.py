@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from types import FrameType
-from typing import Any
+from itertools import chain
+from typing import Any, NoReturn
 
-from ..errors import ResumableError
+from resumable_streams_lightning import DataStateCallback, Fit, Taken, is_moved, running
+
+from ..errors import ResumableError, logger
 from ..loader import loader as plain
 from ..state.checkpoint import Folder
-from ..stream.hosts import ENDLESS_EVALUATION, has_no_limit, is_lightning, lightning_loop, module_of, refusing
-from .accelerate import REGISTER, AccelerateFeed
-from .lightning import DATA_MODULE, LightningFeed, every_row, unwrapped
+from ..stream.hosts import lightning_loop, module_of
+from .accelerate import WRITE_REGISTER, AccelerateFeed
+from .lightning.feed import DATA_MODULE, LightningFeed, unknown_position, unwrapped
+from .lightning.loops import MISSING_CALLBACK, every_row, is_read_by, members_of
 from .resuming import Resuming
 
 
@@ -20,38 +23,54 @@ class ResumableLoader(plain.ResumableLoader):
     under_accelerate: AccelerateFeed | None = None
     under_lightning: LightningFeed | None = None
 
-    def _loop_that_calls(self, caller: FrameType) -> tuple[str, Any]:
-        """Code of the user's between Lightning and the loader looks after the state itself."""
-        return lightning_loop() if is_lightning(caller) else ("", None)
-
-    @property
-    def _lightning_feed(self) -> LightningFeed:
-        if self.under_lightning is None:
-            self.under_lightning = LightningFeed(self, Resuming(DATA_MODULE, is_chosen=False))
-        return self.under_lightning
-
     def __iter__(self) -> Iterator[Any]:
         """Goes on where the last iteration stopped. After the end, it starts a new pass."""
-        (kind, loop), feed = self._loop_that_calls(sys._getframe(1)), self.under_lightning
-        if kind == "fit_loop":
-            return self._lightning_feed.batches(loop, super().__iter__())
-        if kind and feed:
+        # What the loader is read for shows only at the first batch: Lightning calls `iter` to check it, and so does a
+        # generator expression as it is made. `chain` puts that off, and gives an interrupt no place to lose a batch.
+        return chain.from_iterable(map(ResumableLoader._batches, [self]))
+
+    def _batches(self) -> Iterator[Any]:
+        if running:
+            return self._in_lightning(running[-1])
+        if lightning_loop()[0]:
+            raise ResumableError(MISSING_CALLBACK)
+        return self._outside_lightning()
+
+    def _in_lightning(self, callback: DataStateCallback) -> Iterator[Any]:
+        trainer, fit, feed = callback.trainer, callback.fit, self.under_lightning
+        if not is_read_by(trainer, self):
+            return self._outside_lightning()
+        if fit and trainer.training:
+            _join_own_loaders(fit)
+            if self._lightning_feed not in fit.feeds:
+                if fit.has_begun:
+                    raise unknown_position()
+                self._lightning_feed.join(fit, is_wrapped=True)
+            return self._lightning_feed.batches(super().__iter__())
+        if feed:
             raise ResumableError(
                 "This loader holds the position of the training, which an evaluation would move. Give the evaluation "
                 "a loader of its own: rs.ResumableLoader(stream, batch_size=...)."
             )
-        if kind == "evaluation_loop" and has_no_limit(loop) and self.dataset.run.plan.root.is_endless:
-            return refusing(ENDLESS_EVALUATION)
-        if kind:
-            return every_row(self, super().__iter__, goes_on=kind == "prediction_loop" and self.loads > 0)
-        if feed and not feed.is_training:
-            feed.put_back()
-        return self.under_accelerate.batches(super().__iter__()) if self.under_accelerate else super().__iter__()
+        return every_row(trainer, self, super().__iter__())
 
-    def state_dict(self) -> dict[str, Any]:
-        """This rank's lanes, after the last batch that was yielded. It loads on the same rank of the same world."""
-        kind, loop = self._loop_that_calls(sys._getframe(1))
-        return dict(self._lightning_feed.state(loop)) if kind == "fit_loop" else super().state_dict()
+    def _outside_lightning(self) -> Iterator[Any]:
+        if self.under_lightning and not self.under_lightning.is_training:
+            self.under_lightning.put_back()
+        if self.under_accelerate:
+            return self.under_accelerate.batches(super().__iter__())
+        accelerate = sys.modules.get("accelerate.state")
+        if accelerate and accelerate.is_initialized() and self.even_batches and not (self._has_started or self.loads):
+            logger.warning(
+                "accelerator.save_state() does not keep this loader's position. If it should, %s", WRITE_REGISTER
+            )
+        return super().__iter__()
+
+    @property
+    def _lightning_feed(self) -> LightningFeed:
+        if self.under_lightning is None:
+            self.under_lightning = LightningFeed(self, Resuming(DATA_MODULE))
+        return self.under_lightning
 
     def load_state_dict(
         self,
@@ -66,9 +85,10 @@ class ResumableLoader(plain.ResumableLoader):
         Args:
             windows: The folder that `gather_state` was given.
         """
-        kind, loop = self._loop_that_calls(sys._getframe(1))
-        if kind == "fit_loop":
-            return self._lightning_feed.load(loop, state)
+        if isinstance(state, Taken) and running and running[-1].fit:
+            return _join_own_loaders(running[-1].fit)
+        if is_moved(state):
+            raise ResumableError(MISSING_CALLBACK)
         if self.under_lightning:
             self.under_lightning.refuse_late_load()
         saved = unwrapped(state)
@@ -76,16 +96,28 @@ class ResumableLoader(plain.ResumableLoader):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Accelerate asks only `isinstance` of an object that is not torch's loader, and `isinstance` reads this."""
-        caller = sys._getframe(1)
-        function = f"{module_of(caller)}.{caller.f_code.co_name}"
-        if function == "accelerate.accelerator.prepare":
-            accelerator = caller.f_locals["self"]
-            if not (self.under_accelerate and self.under_accelerate.accelerator is accelerator):
-                self.under_accelerate = AccelerateFeed(self, accelerator, Resuming(REGISTER, is_chosen=False))
-        if function == "accelerate.data_loader.skip_first_batches":
-            raise ResumableError(
-                "skip_first_batches would read the stream in another order and lose its position. Remove the call: "
-                "accelerator.load_state puts a prepared ResumableLoader at the next batch."
-            )
+        """Always the true class. It is where a loader that is not registered can refuse `accelerator.prepare`, which
+        asks nothing but `isinstance` of it. A subclass of torch's DataLoader would break Lightning's `predict`."""
+        caller = module_of(sys._getframe(1))
+        if caller == "accelerate.data_loader":
+            _refuse_rebuilding()
+        if caller == "accelerate.accelerator" and not self.under_accelerate:
+            raise ResumableError(f"accelerator.prepare cannot save this loader's position. Before it, {WRITE_REGISTER}")
         return type(self)
+
+
+def _refuse_rebuilding() -> NoReturn:
+    raise ResumableError(
+        "skip_first_batches would read the stream in another order and lose its position. Remove the call: "
+        f"accelerator.load_state puts a registered loader at the next batch. To register it, {WRITE_REGISTER}"
+    )
+
+
+def _join_own_loaders(fit: Fit) -> None:
+    """Those that Lightning holds itself join in its order, which is that of their states. Wrapped ones come after."""
+    data = fit.trainer.train_dataloader
+    if data is not fit.data:
+        fit.data, fit.feeds, fit.has_begun = data, [], False
+        for loader in members_of(data):
+            if isinstance(loader, ResumableLoader):
+                loader._lightning_feed.join(fit, is_wrapped=False)

@@ -1,7 +1,7 @@
 """The loader's public face."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -25,7 +25,7 @@ from ..stream import ResumableStream, resumable, warn_of_idle
 from .collate import Collator, collate
 from .model_inputs import CollateFn, ModelInputs
 from .origins import OriginColumn, RowOrigin
-from .peers import NoPeers, Peers, Tag
+from .peers import NoPeers, Peers, Tag, members_of
 from .profile import Profile, Timings
 from .ramp import BatchSize, Ramp
 from .running import NO_BATCH, Reached, Running, batch_seed
@@ -46,7 +46,8 @@ class ResumableLoader:
     Args:
         batch_size: Rows for each rank in a step. Or a ramp for epoch 0, from the job's count of rows to the size from
             there on: `{0: 2, 100_000: 4}`.
-        group: With tensor or pipeline parallelism, the data-parallel process group or a list of its ranks.
+        group: With tensor or pipeline parallelism, the data-parallel process group or a list of its ranks. Under
+            Accelerate and Lightning it is by default the framework's.
         timeout: Seconds to wait for another rank or a worker.
         drop_last: For one process. Several ranks end on the same full step, unless `even_batches` is False.
         even_batches: False is for evaluation. The last step then has all the rows that are left, so some ranks get a
@@ -112,6 +113,22 @@ class ResumableLoader:
             together = world_size > 1 and (rank, world_size) == ambient
             self._joined = (rank, world_size, peers if peers and together else NoPeers())
         return self._joined
+
+    def use_group(self, ranks: Sequence[int]) -> None:
+        """For integrations: the framework's data-parallel ranks, of which this process is one."""
+        is_chosen = self._group is not None or self._joined is not None
+        if is_chosen and (own := members_of(self._group)) != list(ranks):
+            raise ResumableError(
+                f"The model is split over several ranks, which need the same rows. The data-parallel group of this "
+                f"rank is {list(ranks)}, and the loader divides the data among {own}. Leave group= out, or pass that "
+                "one if the loader is used before the framework has it."
+            )
+        self._group = list(ranks)
+
+    @property
+    def rank(self) -> int:
+        """For integrations: among those that share the data."""
+        return self._place[0]
 
     @property
     def world_size(self) -> int:

@@ -39,6 +39,12 @@ class Tag(NamedTuple):
         return cls(operation, snapshot.plan, ramp.size_at(rows), ramp.digest, snapshot.epoch, rows)
 
 
+def members_of(group: "dist.ProcessGroup | Sequence[int] | None") -> list[int]:
+    if isinstance(group, Sequence):
+        return list(group)
+    return dist.get_process_group_ranks(group or dist.group.WORLD)
+
+
 class NoPeers:
     """Stands in for `Peers` in a process that has no other ranks to talk to."""
 
@@ -67,10 +73,9 @@ class Peers(NoPeers):
     """The ranks that share one loader. `rank` and `size` count within them, not within the whole job."""
 
     def __init__(self, group: "dist.ProcessGroup | Sequence[int] | None", timeout: float) -> None:
-        if isinstance(group, Sequence):
-            self._members = list(group)
-        else:
-            self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
+        self._members = members_of(group)
+        if dist.get_rank() not in self._members:
+            raise ValueError(f"group must have this process's rank, {dist.get_rank()}, and is {self._members}.")
         self.rank, self.size, self._timeout = self._members.index(dist.get_rank()), len(self._members), timeout
         self._group: Any = None
         self._store: dist.Store | None = None
@@ -141,17 +146,18 @@ class Peers(NoPeers):
 
     def _all_gather(self, data: bytes) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        gathered = torch.empty(self.size, len(data), dtype=torch.uint8)
+        gathered = torch.empty(self.size, len(data), dtype=torch.uint8, device="cpu")
         self._guarded(lambda: self._group.allgather([list(gathered)], [mine]).wait())
         return [row.tobytes() for row in gathered.numpy()]
 
     def exchange(self, outgoing: Mapping[int, _T]) -> dict[int, _T]:
         """Send a value to some ranks, and get what was sent here. Call it after `gather`, which checks the tags."""
         parts = [wire.dumps(outgoing[rank]) if rank in outgoing else b"" for rank in range(self.size)]
-        sizes, incoming = torch.tensor([len(part) for part in parts]), torch.empty(self.size, dtype=torch.int64)
+        sizes = torch.tensor([len(part) for part in parts], device="cpu")
+        incoming = torch.empty(self.size, dtype=torch.int64, device="cpu")
         self._guarded(lambda: self._group.alltoall_base(incoming, sizes, [], []).wait())
         sent = torch.from_numpy(np.frombuffer(bytearray().join(parts), np.uint8))
-        received = torch.empty(int(incoming.sum()), dtype=torch.uint8)
+        received = torch.empty(int(incoming.sum()), dtype=torch.uint8, device="cpu")
         self._guarded(lambda: self._group.alltoall_base(received, sent, incoming.tolist(), sizes.tolist()).wait())
         pieces = received.split(incoming.tolist())
         return {rank: wire.loads(piece.numpy().data) for rank, piece in enumerate(pieces) if len(piece)}

@@ -29,7 +29,7 @@ def collate_packed(
         return {**batch, "use_cache": False}
     batch = {name: values.reshape(1, -1) for name, values in batch.items()}
     positions = batch["position_ids"][0]
-    offsets = torch.cat([torch.nonzero(positions == 0)[:, 0], torch.tensor([len(positions)])]).int()
+    offsets = torch.cat([torch.nonzero(positions == 0)[:, 0], positions.new_tensor([len(positions)])]).int()
     longest = int(offsets.diff().max())
     lengths = {"max_length_q": longest, "max_length_k": longest}
     return {**batch, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, **lengths, "use_cache": False}

@@ -12,7 +12,7 @@ _MOST_WORKERS = 1024
 
 class SharedIntegers:
     def __init__(self, count: int) -> None:
-        self._values = torch.zeros(count, dtype=torch.int64).share_memory_()
+        self._values = torch.zeros(count, dtype=torch.int64, device="cpu").share_memory_()
 
     def __getitem__(self, slot: int) -> int:
         return int(self._values[slot])

@@ -115,7 +115,8 @@ class StatefulStream(IterableDataset[Row]):
         """Choose the next pass's order. A loaded state goes on unless `epoch` is later than its own."""
         loader = accelerates_loader()
         if loader is not None and is_sharding(loader):  # it calls this as each pass begins
-            shard, rows = loader.dataset, self._last_step.rows if self._last_step else torch.tensor(0).share_memory_()
+            shard = loader.dataset
+            rows = self._last_step.rows if self._last_step else torch.tensor(0, device="cpu").share_memory_()
             self._last_step = _LastStep(rows, shard.batch_size * (1 if shard.split_batches else shard.num_processes))
             loader.remainder = rows
         if loader is None or not self.run.has_loader:  # an evaluation must not move the training to another epoch

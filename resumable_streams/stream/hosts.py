@@ -1,7 +1,8 @@
 """Noticing that a training framework reads a stream.
 
 Accelerate and Lightning divide data among ranks, and fetch ahead, without telling the dataset. Only the call stack
-shows that one of them is asking. A forked worker inherits that stack. Nothing here imports a framework.
+shows that one of them is asking. A forked worker inherits that stack. No position is saved or loaded by way of it, and
+nothing here imports a framework.
 """
 
 import inspect
@@ -18,6 +19,7 @@ from ..errors import ResumableError, warn
 
 _LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 _LOOPS = ("fit_loop", "evaluation_loop", "prediction_loop")
+_REGISTERED = "loader = resumable_streams.accelerate.register(accelerator, rs.ResumableLoader(stream, batch_size=...))."
 ENDLESS_EVALUATION = (
     "This stream has no end, so an evaluation of it would never finish. Pass max_epochs=1 to rs.mix, and leave out "
     "repeat(None), or bound it with take(n)."
@@ -51,14 +53,10 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def is_lightning(frame: FrameType) -> bool:
-    return module_of(frame).startswith(_LIGHTNING)
-
-
 def lightning_loop() -> tuple[str, Any]:
     """The innermost of Lightning's loops that is running, and its kind: one of `_LOOPS`, or else ""."""
     for frame in _frames():
-        if is_lightning(frame) and (kind := module_of(frame).rpartition(".")[2]) in _LOOPS:
+        if module_of(frame).startswith(_LIGHTNING) and (kind := module_of(frame).rpartition(".")[2]) in _LOOPS:
             return kind, frame.f_locals.get("self")
     return "", None
 
@@ -82,12 +80,11 @@ def host_of(stream: object, place: tuple[int, int] | None) -> Host:
     kind, loop = lightning_loop()
     if kind == "fit_loop":
         return _under_lightnings_fit(loop, stream)
-    return Host(evaluates=bool(kind), reads_to_the_end=kind == "evaluation_loop" and has_no_limit(loop))
+    return Host(evaluates=bool(kind), reads_to_the_end=kind == "evaluation_loop" and has_no_limit(loop.trainer))
 
 
-def has_no_limit(evaluation_loop: Any) -> bool:
+def has_no_limit(trainer: Any) -> bool:
     """Whether Lightning reads to the end. The sanity check does not, but the validation that it stands for will."""
-    trainer = evaluation_loop.trainer
     return isinstance(trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches, float)
 
 
@@ -104,7 +101,7 @@ def _under_accelerate(loader: Any, place: tuple[int, int] | None) -> Host:
         return Host(
             refusal="On several ranks, the state of Accelerate's stateful loader is ahead of the training, so a resume "
             "would skip rows. Drop use_stateful_dataloader, and to train write "
-            "loader = accelerator.prepare(rs.ResumableLoader(stream, batch_size=...))."
+            f"{_REGISTERED}"
         )
     evaluates = "evaluation_loop" in in_trainer
     if in_trainer and not evaluates:
@@ -112,7 +109,7 @@ def _under_accelerate(loader: Any, place: tuple[int, int] | None) -> Host:
     elif not in_trainer and not loader.use_stateful_dataloader:
         warn(
             "accelerator.save_state() does not keep this loader's position. That is fine for evaluation. To train, "
-            "write loader = accelerator.prepare(rs.ResumableLoader(stream, batch_size=...))."
+            f"write {_REGISTERED}"
         )
     if divides and loader.num_workers > 1:
         warn(f"Accelerate needs the rows in one sequence, so only one of the {loader.num_workers} workers reads.")

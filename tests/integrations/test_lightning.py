@@ -1,4 +1,10 @@
+import itertools
 import os
+import pickle
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +28,7 @@ def shuffled(files, seed=0, **options):
     return rs.resumable(load(files).shuffle(seed=seed, buffer_size=10), **options)
 
 
-def lightning_parts(folder, record, ranks=1, manual=False, **arguments):
+def lightning_parts(folder, record, ranks=1, manual=False, schedule=None, **arguments):
     """A model that records its rows, and a trainer that saves after each batch, validation and epoch."""
     import lightning
 
@@ -65,7 +71,8 @@ def lightning_parts(folder, record, ranks=1, manual=False, **arguments):
             trainer.save_checkpoint(folder / f"epoch-{trainer.current_epoch}.ckpt")
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return Model(), lightning.Trainer(accelerator="cpu", devices=ranks, callbacks=[Saver()], **quiet, **arguments)
+    callbacks = [Saver(), *([lightning.pytorch.callbacks.GradientAccumulationScheduler(schedule)] if schedule else [])]
+    return Model(), lightning.Trainer(accelerator="cpu", devices=ranks, callbacks=callbacks, **quiet, **arguments)
 
 
 def fit(folder, data, ranks=1, resume=None, kill_at=None, val=None, **arguments):
@@ -83,7 +90,29 @@ def data_module(*arguments, **options):
     return ResumableDataModule(*arguments, **options)
 
 
-@pytest.mark.parametrize("make", [rs.ResumableLoader, data_module])
+class Subclass(rs.ResumableLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class Wrapper:
+    def __init__(self, *arguments, **options):
+        self.loader = rs.ResumableLoader(*arguments, **options)
+
+    def __iter__(self):
+        yield from self.loader
+
+
+class WrapperWithState(Wrapper):
+    def state_dict(self):
+        return {"loader": self.loader.state_dict(), "own": 7}
+
+    def load_state_dict(self, state):
+        assert state["own"] == 7
+        self.loader.load_state_dict(state["loader"])
+
+
+@pytest.mark.parametrize("make", [rs.ResumableLoader, data_module, Subclass, Wrapper, WrapperWithState])
 def test_killed_on_two_ranks_and_resumed_on_one_or_three(files, tmp_path, make):
     def run(name, ranks, workers=0, **more):
         data = lambda: make(shuffled(files), 2, num_workers=workers)  # noqa: E731
@@ -109,10 +138,16 @@ def test_killed_on_two_ranks_and_resumed_on_one_or_three(files, tmp_path, make):
         {"max_epochs": 3, "accumulate_grad_batches": 3, "val_check_interval": 1.0},
         {"max_steps": 6, "accumulate_grad_batches": 2, "val_check_interval": 2},
         {"max_steps": 5, "manual": True},
+        {"max_epochs": 3, "schedule": {0: 2, 1: 3}},
+        {"max_epochs": 3, "accumulate_grad_batches": 3, "val_check_interval": 1.0, "wrap": True},
+        {"max_steps": 7, "limit_train_batches": 3, "accumulate_grad_batches": 2, "wrap": True},
     ],
     ids=str,
 )
 def test_a_resume_from_every_checkpoint(files, tmp_path, arguments):
+    arguments = dict(arguments)
+    make = Wrapper if arguments.pop("wrap", False) else rs.ResumableLoader
+
     def run(record):
         def rows_of(name, resume=None):
             found = []
@@ -123,8 +158,8 @@ def test_a_resume_from_every_checkpoint(files, tmp_path, arguments):
 
             note.batches = 0
             model, trainer = lightning_parts(tmp_path / name, note, **arguments)
-            held_out = rs.ResumableLoader(shuffled(files), ROWS) if "val_check_interval" in arguments else None
-            trainer.fit(model, rs.ResumableLoader(shuffled(files), 10), held_out, ckpt_path=resume)
+            held_out = make(shuffled(files), ROWS) if "val_check_interval" in arguments else None
+            trainer.fit(model, make(shuffled(files), 10), held_out, ckpt_path=resume)
             return [entry for entry in found if entry[0] > 0]
 
         expected = rows_of("unbroken")
@@ -177,7 +212,8 @@ def test_a_changed_pipeline_needs_allow(files, tmp_path):
 def test_a_checkpoint_without_a_data_state(files, tmp_path):
     whole(fit(tmp_path / "stock", lambda: DataLoader([{"id": 0}] * 9), max_steps=2))
     options = {"max_steps": 3, "resume": tmp_path / "stock" / "end.ckpt"}
-    assert 'on_missing_state="restart"' in str(fit(tmp_path, lambda: data_module(shuffled(files)), **options)[1])
+    for make in (rs.ResumableLoader, data_module, Wrapper):
+        assert 'on_missing_state="restart"' in str(fit(tmp_path, partial(make, shuffled(files)), **options)[1])
     steps, (_, warned) = fit(tmp_path, lambda: data_module(shuffled(files), on_missing_state="restart"), **options)
     assert steps == {3: [next(iter(shuffled(files)))["id"]]} and "starts again" in warned[0]
 
@@ -193,7 +229,7 @@ def test_torchs_loaders_are_refused_where_they_would_lose_rows(files, tmp_path, 
     assert not steps and isinstance(error, rs.ResumableError) and line in str(error)
 
 
-@pytest.mark.parametrize(("ranks", "kind"), [(1, "loader"), (3, "loader"), (2, "module"), (2, "torch")])
+@pytest.mark.parametrize(("ranks", "kind"), [(1, "loader"), (3, "loader"), (2, "module"), (2, "torch"), (2, "wrapper")])
 def test_each_validation_sees_each_row_once(files, tmp_path, ranks, kind):
     def held_out():
         return shuffled(files).filter(lambda row: row["id"] < 43)
@@ -202,7 +238,7 @@ def test_each_validation_sees_each_row_once(files, tmp_path, ranks, kind):
     if kind == "module":
         outcome = fit(tmp_path, lambda: data_module(shuffled(files), 4, val=held_out()), ranks, **arguments)
     else:
-        val = lambda: (DataLoader if kind == "torch" else rs.ResumableLoader)(held_out(), 4)  # noqa: E731
+        val = lambda: {"torch": DataLoader, "wrapper": Wrapper}.get(kind, rs.ResumableLoader)(held_out(), 4)  # noqa: E731
         outcome = fit(tmp_path, lambda: rs.ResumableLoader(shuffled(files), 4), ranks, val=val, **arguments)
     steps = whole(outcome)
     assert steps.pop(-3) == steps.pop(-5) == list(range(43)) and outcome[1][1] == []
@@ -215,8 +251,9 @@ def test_test_and_predict_see_each_row_once(files, tmp_path):
         data = data_module(test=load(files), predict=shuffled(files, origin_column="origin"), eval_batch_size=5)
         trainer.test(model, data)
         trainer.predict(model, data)
+        trainer.predict(model, rs.ResumableLoader(load(files), 5))
 
-    assert whole(job(tmp_path, 2, run)) == {-1: sorted([*range(ROWS)] * 2)}
+    assert whole(job(tmp_path, 2, run)) == {-1: sorted([*range(ROWS)] * 3)}
 
 
 def test_careless_uses_of_the_training_loader_are_refused(files, tmp_path):
@@ -292,3 +329,104 @@ def test_a_validation_without_an_end_needs_a_limit(files, tmp_path, loader):
     assert validate(limit_val_batches=20) == 20
     with pytest.raises(rs.ResumableError, match="has no end"):
         validate()
+
+
+def test_a_global_batch_that_cannot_be_kept_is_refused(files, tmp_path):
+    whole(fit(tmp_path, lambda: rs.ResumableLoader(shuffled(files), 4), max_steps=2, schedule={0: 2}))
+    options = {"max_steps": 3, "resume": tmp_path / "end.ckpt"}
+    for size, more in ((3, {}), (2, {"schedule": {0: 2}})):
+        error = fit(tmp_path / "later", partial(rs.ResumableLoader, shuffled(files), size), **options, **more)[1]
+        assert isinstance(error, rs.StateMismatchError) and "change_global_batch=True" in str(error)
+    steps = whole(fit(tmp_path / "later", lambda: rs.ResumableLoader(shuffled(files), 2), schedule={0: 4}, **options))
+    assert len(steps[3]) == 8
+
+
+WRAPPERS = {
+    "holds back": lambda one, other: (batch for batch, _ in itertools.pairwise(one)),
+    "drops": lambda one, other: (batch for number, batch in enumerate(one) if number != 3),
+    "splits": lambda one, other: ({"id": half} for batch in one for half in batch["id"].chunk(2)),
+    "chains": itertools.chain,
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrapper_that_hides_the_position_is_refused(files, tmp_path, wrapper):
+    def data():
+        return WRAPPERS[wrapper](*(rs.ResumableLoader(shuffled(files), 8) for _ in range(2)))
+
+    assert "no checkpoint could tell which rows" in str(fit(tmp_path, data, max_epochs=1)[1])
+
+
+def test_a_loader_that_a_hook_reads_is_left_alone(files, tmp_path):
+    def run(record):
+        model, trainer = lightning_parts(tmp_path, record, max_steps=3, val_check_interval=1, num_sanity_val_steps=0)
+        own, seen = rs.ResumableLoader(load(files), 2), []
+        model.on_train_start = model.on_validation_epoch_end = lambda: seen.extend(next(iter(own))["id"].tolist())
+        trainer.fit(model, Wrapper(shuffled(files), 4), Wrapper(shuffled(files), ROWS))
+        return seen, len(torch.load(tmp_path / "batch-2.ckpt")["resumable_streams"])
+
+    assert job(tmp_path, 1, run)[1] == ((list(range(8)), 1), [])
+
+
+def test_the_tuners_trial_costs_no_rows(files, tmp_path):
+    def run(record):
+        from lightning.pytorch.tuner import Tuner
+
+        model, trainer = lightning_parts(tmp_path, record, max_epochs=1, default_root_dir=tmp_path)
+        loader = rs.ResumableLoader(shuffled(files), 4)
+        Tuner(trainer).lr_find(model, loader, num_training=3, update_attr=False, early_stop_threshold=None)
+        record.path.unlink()
+        trainer.fit(model, loader)
+
+    assert sorted(flat(whole(job(tmp_path, 1, run)).values())) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("group", [None, "peers"])
+def test_the_group_comes_from_the_strategy_and_a_given_one_is_checked(files, tmp_path, group):
+    def run(record):
+        from lightning.pytorch.strategies import ModelParallelStrategy
+
+        rank, strategy = int(os.environ["RANK"]), ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2)
+        model, trainer = lightning_parts(tmp_path, lambda _, ids: record(rank, ids), 4, max_epochs=1, strategy=strategy)
+        type(model).configure_model = lambda self: None
+        trainer.callbacks.pop()  # it would save
+        trainer.fit(model, rs.ResumableLoader(shuffled(files), 4, group=group and [rank & 2, rank | 1]))
+
+    outcome = job(tmp_path, 4, run)
+    if group:
+        assert "The data-parallel group of this rank is [0, 2]" in str(outcome[1])
+    else:
+        rows = whole(outcome)
+        assert rows[0] == rows[1] and rows[2] == rows[3] and sorted(rows[0] + rows[2]) == list(range(ROWS))
+
+
+def test_a_trainer_without_the_callback_is_refused(files, tmp_path):
+    def run(resume):
+        def function(record):
+            model, trainer = lightning_parts(tmp_path, record, max_steps=4)
+            assert "DataStateCallback" in [
+                type(each).__name__ for each in pickle.loads(pickle.dumps(trainer.callbacks[:1]))
+            ]
+            del trainer.callbacks[0]
+            trainer.fit(model, rs.ResumableLoader(shuffled(files)), ckpt_path=resume)
+
+        return str(job(tmp_path, 1, function)[1])
+
+    whole(fit(tmp_path, lambda: rs.ResumableLoader(shuffled(files)), max_steps=2))
+    assert "lacks the callback" in run(None) and "lacks the callback" in run(tmp_path / "end.ckpt")
+
+
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
+def test_the_callback_imports_nothing_of_the_package(tmp_path, package):
+    program = f"""import sys, {package}
+print({package}.Trainer(logger=False).callbacks, "resumable_streams" in sys.modules)"""
+    printed = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "DataStateCallback" in printed and printed.endswith("False\n")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_checkpoint_of_state_format_2_goes_on(tmp_path, ranks):
+    saved = Path(__file__).parents[1] / "fixtures" / "v2" / "lightning.ckpt"  # by 9e57db3, on 2 ranks, after step 2
+    loader = lambda: rs.ResumableLoader([{"id": row} for row in range(ROWS)], 2)  # noqa: E731
+    steps = whole(fit(tmp_path, loader, ranks, resume=saved, max_steps=4, accumulate_grad_batches=2))
+    assert steps == {3: list(range(16, 24)), 4: list(range(24, 32))}

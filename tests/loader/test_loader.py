@@ -12,6 +12,7 @@ import torch
 import resumable_streams as rs
 from resumable_streams.state import checkpoint
 from tests.support.data import batch_ids, flat, ids, load, write_shards
+from tests.support.ranks import results_on_ranks
 
 
 @pytest.fixture
@@ -133,3 +134,18 @@ def test_accumulation_steps(sizes, expected):
     assert rs.accumulation_steps(*sizes) == expected
     with pytest.raises(rs.StateMismatchError, match=r"on 3 ranks, micro-batch x accumulation = 1 x 4, 2 x 2, 4 x 1"):
         rs.accumulation_steps(12, 3, 3)
+
+
+def test_torchs_default_device_and_collate_table_are_left_alone(tmp_path):
+    files = write_shards(tmp_path, "jsonl", [9, 3, 8])
+
+    def run(rank):
+        dataset = load(files)
+        torch.set_default_device("meta")  # stands for a GPU
+        with rs.ResumableLoader(rs.resumable(dataset, lanes=3), 2, collate_fn=list) as loader:
+            found = [row["id"] for batch in loader for row in batch]
+            loader.save(tmp_path / "saved")
+        return found
+
+    assert sorted(row for found in results_on_ranks(2, run) for row in found) == list(range(20))
+    assert "resumable" not in str(torch.utils.data._utils.collate.default_collate_fn_map)
