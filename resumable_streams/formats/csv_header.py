@@ -17,11 +17,12 @@ def header_problem(names: Sequence[str], sep: str | None, skiprows: object) -> s
     others_are_empty = all(name.startswith(_UNNAMED) for name in names[1:])
     if names[0].lower().startswith("sep=") and len(names[0]) <= 5 and others_are_empty:
         return f"the file starts with Excel's sep= line. Pass sep={names[0][4:] or sep!r} and {skip} to load_dataset."
-    other = [each for each in _SEPARATORS if each != sep and each in names[0]]
-    if len(names) == 1 and other:
+    # Among several names a comma is common, as in "price, EUR".
+    text, others = "".join(names), [each for each in (_SEPARATORS if len(names) == 1 else ";\t") if each != sep]
+    if (count := text.count(other := max(others, key=text.count))) and count >= len(names) - 1:
         return (
-            f"the header is one column, named {names[0]!r:.80}. Pass sep={max(other, key=names[0].count)!r} to "
-            f"load_dataset to split it, or {skip} if it is a title. If it is right, pass names=[...] and header=0."
+            f"the header seems to have another separator: {list(names)!r:.80}. Pass sep={other!r} to load_dataset, or "
+            f"{skip} if it is a title. If it is right, pass names=[...] and header=0."
         )
     if len(names) > 1 and (others_are_empty or _has_gap(names)):
         return (

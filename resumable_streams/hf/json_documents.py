@@ -12,10 +12,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..errors import WrongOptionError, bad_data
 from ..formats.base import Reader, Row
 from ..formats.json_inference import HEAD_BYTES, sample_of, schema_of_samples
 from ..formats.json_rows import RowDecoder
-from ..formats.json_types import JsonObject
+from ..formats.values import MisfitError
+from ..storage.settings import redact
 from . import private
 
 Parts = Iterator[tuple[object, pa.Table | list[Row]]]
@@ -32,10 +34,10 @@ def json_parts(reader: Reader, builder: Any, generate: Callable[..., Parts], **r
             continue
         decoder = _decoder(reader, builder, records)
         for start in range(0, len(records), _ROWS):
-            yield None, _rows(decoder, records[start : start + _ROWS])
+            yield from ((None, part) for part in _parts(decoder, records[start : start + _ROWS]))
 
 
-def _records_in(builder: Any, file: str) -> list[JsonObject] | None:
+def _records_in(builder: Any, file: str) -> list[object] | None:
     config = builder.config
     open_remote = type(builder)._generate_tables.__globals__.get("open", open)  # it has the load's credentials
     with open_remote(file, encoding=config.encoding, errors=config.encoding_errors) as opened:
@@ -44,17 +46,21 @@ def _records_in(builder: Any, file: str) -> list[JsonObject] | None:
             return None
         document = json.loads(head + opened.read(), strict=False)
     if config.field is not None:
-        document = document.get(config.field) if isinstance(document, dict) else None
+        keys = list(document) if isinstance(document, dict) else []
+        if config.field not in keys:
+            problem = f"the file has no key {config.field!r}, and only {keys!r:.200}. Check field= in load_dataset."
+            raise bad_data(redact(file), 0, problem, WrongOptionError)
+        document = document[config.field]
     if not isinstance(document, list):
         return None
-    if all(isinstance(each, dict) for each in document):
+    if not document or any(isinstance(each, dict) for each in document):
         return document
-    if any(isinstance(each, (dict, list)) for each in document):
+    if any(isinstance(each, list) for each in document):
         return None
     return [{next(iter(config.features or ["text"])): value} for value in document]
 
 
-def _decoder(reader: Reader, builder: Any, records: list[JsonObject]) -> RowDecoder:
+def _decoder(reader: Reader, builder: Any, records: list[object]) -> RowDecoder:
     """Without features, the types are a guess from the head of this file, as for JSON Lines."""
     features = builder.info.features or {}
     if reader.schema is None:
@@ -64,9 +70,9 @@ def _decoder(reader: Reader, builder: Any, records: list[JsonObject]) -> RowDeco
     return RowDecoder(reader, special, private.table_cast)
 
 
-def _head(reader: Reader, records: list[JsonObject]) -> Iterator[bytes]:
+def _head(reader: Reader, records: list[object]) -> Iterator[bytes]:
     size = 0
-    for record in records:
+    for record in (each for each in records if isinstance(each, dict)):
         with suppress(ValueError, RecursionError):
             yield (sample := sample_of(json.dumps(record), reader.wanted))
             size += len(sample)
@@ -74,6 +80,15 @@ def _head(reader: Reader, records: list[JsonObject]) -> Iterator[bytes]:
             return
 
 
-def _rows(decoder: RowDecoder, records: list[JsonObject]) -> list[Row]:
-    rows = decoder.decode("\n".join(map(json.dumps, records)).encode())
-    return [decoder.from_record(decoder.wanted_part(each)) for each in records] if rows is None else rows
+def _parts(decoder: RowDecoder, records: list[object]) -> Iterator[list[Row]]:
+    """A record that is bad is a part of its own, with a MisfitError in place of its row."""
+    if rows := decoder.decode("\n".join(map(json.dumps, records)).encode()):
+        yield rows
+        return
+    for record in records:
+        try:
+            if not isinstance(record, dict):
+                raise MisfitError(None, "the record is not a JSON object")
+            yield [decoder.from_record(decoder.wanted_part(record))]
+        except MisfitError as misfit:
+            yield [misfit]

@@ -16,10 +16,10 @@ from ..core.randomness import Generators, key_of
 from ..errors import DataChangedError, ResumableError, StorageError, bad_data, warn
 from ..formats.base import Anchor, Learned, Piece, Reader, Records, Row, rows_of
 from ..formats.csv_header import check_header
-from ..formats.values import holds
+from ..formats.values import MisfitError, holds
 from ..sources.glance import glance
 from ..storage.backends.filesystems import own_event_loop
-from ..storage.file import ReadAhead
+from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard, redact, redact_text
 from . import private
 from .json_documents import json_parts
@@ -65,7 +65,11 @@ class Replay(Reader):
                 rows = _rows(part[start - first : start - first + _TABLE_ROWS])
                 offsets = range(start, start + len(rows))
                 after = cast(ReplayAnchor, {"row": offsets.stop, "last": glance(rows[-1]), **tag})
-                yield Records(rows, after, 0, lambda offsets=offsets: offsets)  # type: ignore[misc]
+                if isinstance(rows[0], MisfitError):
+                    self.refuse_row(File(shard, self.store), start, rows[0].problem, rows[0].column)
+                    yield Records([], after, 0, bad=offsets)
+                else:
+                    yield Records(rows, after, 0, lambda offsets=offsets: offsets)  # type: ignore[misc]
         if row < target:
             raise self._differs(shard, f"gives {row:,} rows, fewer")
 

@@ -14,6 +14,7 @@ import pytest
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
 from tests.support.data import compress, encode, load, make_rows, write_shards
+from tests.support.marks import skips_over_1_percent
 
 pytestmark = pytest.mark.filterwarnings("ignore:Exact, but not immediate")
 TABLE = 'id,text,score\n1,"one, two",5\n2,three,6\n'
@@ -25,6 +26,7 @@ TABLE = 'id,text,score\n1,"one, two",5\n2,three,6\n'
     [
         ("id;text;score\n1;one two;5\n", {"sep": ";"}),
         ("id\ttext\tscore\n1\tone two\t5\n", {"sep": "\t"}),
+        ("id;text;score, in EUR\n1;one two;5\n", {"sep": ";"}),
         ("sep=,\n" + TABLE, {"skiprows": 1}),
         ("sep=;\nid;text;score\n1;one two;5\n", {"sep": ";", "skiprows": 1}),
         ("Report,,\n" + TABLE, {"skiprows": 1}),
@@ -38,7 +40,7 @@ def test_a_wrong_header_names_the_argument_that_mends_it(tmp_path, content, reme
         list(rs.resumable(load(path, **replays), on_bad_row="skip"))
     assert all(f"{name}={value!r}" in str(raised.value) for name, value in remedy.items())
     row = next(iter(rs.resumable(load(path, **remedy, **replays))))
-    assert row | {"text": row["text"].replace(",", "")} == {"id": 1, "text": "one two", "score": 5}
+    assert list(row)[:2] == ["id", "text"] and list(row.values()) in ([1, "one two", 5], [1, "one, two", 5])
 
 
 def test_an_odd_header_can_be_confirmed_and_names_do_not_hide_a_separator(tmp_path):
@@ -88,6 +90,19 @@ def test_a_json_array_is_typed_as_json_lines_are(tmp_path):
     assert repr(first) == "{'a': 1.0, 'b': {'x': 1, 'y': None}, 'c': None}" and second["c"].year == 2020
     (tmp_path / "a.json").write_text('["one", "two"]')
     assert list(rs.resumable(load(tmp_path / "a.json"))) == [{"text": "one"}, {"text": "two"}]
+
+
+@skips_over_1_percent
+@pytest.mark.parametrize("bad", [None, {"a": 2.5}])
+def test_a_bad_record_of_a_json_array_is_one_bad_row(tmp_path, bad):
+    good = [{"a": number} for number in range(5)]
+    (path := tmp_path / "a.json").write_text(json.dumps([*good, bad, *good]))
+    dataset = load(path, features=datasets.Features({"a": datasets.Value("int64")}))
+    with pytest.raises(rs.BadDataError, match=r"a\.json, row 5"):
+        list(rs.resumable(dataset))
+    assert assert_resumes(lambda: rs.resumable(dataset, on_bad_row="skip")) == good * 2
+    with pytest.raises(rs.BadDataError, match="no key 'rows'"):
+        list(rs.resumable(load(path, field="rows"), on_bad_row="skip"))
 
 
 @pytest.mark.parametrize(
