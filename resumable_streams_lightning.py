@@ -39,6 +39,8 @@ class Fit:
     loaded: Loaded | None = None
     """Until the first batch."""
     feeds: list[Feed] = field(default_factory=list)
+    replaced: list[Feed] = field(default_factory=list)
+    """The feeds from before `train_dataloader` was last called again."""
     data: object = None
     """The `trainer.train_dataloader` that the feeds are in."""
     has_begun: bool = False

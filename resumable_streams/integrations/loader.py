@@ -62,7 +62,8 @@ class ResumableLoader(plain.ResumableLoader):
         accelerate = sys.modules.get("accelerate.state")
         if accelerate and accelerate.is_initialized() and self.even_batches and not (self._has_started or self.loads):
             logger.warning(
-                "accelerator.save_state() does not keep this loader's position. If it should, %s", WRITE_REGISTER
+                "save_state does not keep this loader's position, nor load_state restore it. If they should, %s",
+                WRITE_REGISTER,
             )
         return super().__iter__()
 
@@ -117,7 +118,7 @@ def _join_own_loaders(fit: Fit) -> None:
     """Those that Lightning holds itself join in its order, which is that of their states. Wrapped ones come after."""
     data = fit.trainer.train_dataloader
     if data is not fit.data:
-        fit.data, fit.feeds, fit.has_begun = data, [], False
+        fit.data, fit.replaced, fit.feeds, fit.has_begun = data, fit.feeds, [], False
         for loader in members_of(data):
             if isinstance(loader, ResumableLoader):
                 loader._lightning_feed.join(fit, is_wrapped=False)

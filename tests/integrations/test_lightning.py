@@ -138,6 +138,7 @@ def test_killed_on_two_ranks_and_resumed_on_one_or_three(files, tmp_path, make):
         {"max_epochs": 3, "accumulate_grad_batches": 3, "val_check_interval": 1.0},
         {"max_steps": 6, "accumulate_grad_batches": 2, "val_check_interval": 2},
         {"max_steps": 5, "manual": True},
+        {"max_epochs": 3, "limit_train_batches": 5},
         {"max_epochs": 3, "schedule": {0: 2, 1: 3}},
         {"max_epochs": 3, "accumulate_grad_batches": 3, "val_check_interval": 1.0, "wrap": True},
         {"max_steps": 7, "limit_train_batches": 3, "accumulate_grad_batches": 2, "wrap": True},
@@ -430,3 +431,26 @@ def test_a_checkpoint_of_state_format_2_goes_on(tmp_path, ranks):
     loader = lambda: rs.ResumableLoader([{"id": row} for row in range(ROWS)], 2)  # noqa: E731
     steps = whole(fit(tmp_path, loader, ranks, resume=saved, max_steps=4, accumulate_grad_batches=2))
     assert steps == {3: list(range(16, 24)), 4: list(range(24, 32))}
+
+
+@pytest.mark.parametrize("limit", [None, 2, 6])
+@pytest.mark.parametrize("is_new_each_epoch", [False, True])
+def test_each_epoch_goes_on_where_the_last_one_stopped(files, tmp_path, limit, is_new_each_epoch):
+    def run(resume=None):
+        def function(record):
+            options = {"max_steps": 18, "limit_train_batches": limit, "reload_dataloaders_every_n_epochs": 1}
+            model, trainer = lightning_parts(tmp_path / str(bool(resume)), record, **options)
+            kept = rs.ResumableLoader(shuffled(files), 8)
+            type(model).train_dataloader = lambda _: (
+                rs.ResumableLoader(shuffled(files), 8) if is_new_each_epoch else kept
+            )
+            trainer.fit(model, ckpt_path=resume)
+            return trainer.current_epoch
+
+        return job(tmp_path, 1, function)
+
+    steps, (epochs, _) = run()
+    assert epochs == 18 // (limit or 6) and steps[1] != steps[7]
+    for first in (1, 7, 13):
+        assert sorted(flat(steps[step] for step in range(first, first + 6))) == list(range(ROWS))
+    assert whole(run(tmp_path / "False" / "epoch-0.ckpt")) == from_step(steps, (limit or 6) + 1)

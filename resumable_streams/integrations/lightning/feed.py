@@ -3,7 +3,9 @@
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any, TypedDict
+from contextlib import suppress
+from itertools import chain, repeat
+from typing import Any, TypedDict, cast
 
 from resumable_streams_lightning import Fit, Loaded, begin_a_step
 
@@ -92,11 +94,20 @@ class LightningFeed:
         self.put_back()
         self._fit, self._stepped = fit, None
         self._fetches_ahead = not fetches_by_itself(trainer, "training_step")
-        if fit.loaded and number < len(fit.loaded.states):
+        if fit.loaded and not fit.replaced and number < len(fit.loaded.states):
             self._load(unwrapped(fit.loaded.states[number]), fit.loaded)
-        elif fit.loaded and fit.loaded.global_step and not loader.loads:
+        elif fit.loaded and not fit.replaced and fit.loaded.global_step and not loader.loads:
             self._resuming.without_state(str(trainer.ckpt_path))
+        elif number < len(fit.replaced):
+            self._take_over(cast(LightningFeed, fit.replaced[number]))
         self._start = loader.snapshot()
+
+    def _take_over(self, earlier: "LightningFeed") -> None:
+        """`train_dataloader` has made a new loader for this epoch. For the same stream, it goes on where that was."""
+        earlier.put_back()
+        if not (self._loader.loads or self._loader.dataset.epoch):  # else the user has chosen its place
+            with suppress(StateMismatchError):
+                ResumableLoader.load_state_dict(self._loader, earlier._loader.state_dict())
 
     def batches(self, batches: Iterator[Any]) -> Iterator[Any]:
         loader = self._loader
@@ -106,12 +117,15 @@ class LightningFeed:
             self._fetched = self._progress.total.ready
         loader.trained_up_to = self._trained_up_to
         leave_a_finished_epoch(loader)
-        while True:
+        for is_first in chain([True], repeat(False)):
             self._trained_up_to()  # notes a step, if there was one
             before = loader.snapshot()
             try:
                 batch = next(batches)
             except StopIteration:
+                # With a length, Lightning leaves a pass before the loader has seen its end. The next would be empty.
+                if is_first and before.rows and not self._progress.current.ready:
+                    yield from self.batches(ResumableLoader.__iter__(loader))
                 return
             if self._fetches_ahead:
                 self._before.append(before)
