@@ -80,7 +80,11 @@ def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
     return {
         "step": extra.get("step", state["batches"]),
         **{key: state.get(key) for key in ("epoch", "batches", "world_size")},
-        **progress._asdict(),
+        "rows": progress.rows,
+        "read": progress.read,
+        "total": progress.total,
+        "bad_rows": progress.bad_rows,
+        "bad_files": progress.bad_files,
         "share": progress.share,
         "sources": sources,
         "mix": {name: source._asdict() for name, source in progress.sources.items()},

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from types import MappingProxyType
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..core.counters import CUT, DROPPED, NONE, PACKED, PADDED, UNCOLLATED
@@ -33,46 +33,45 @@ class PackProgress(NamedTuple):
     """By `overflow`, and in rows that would have had no loss."""
 
 
-class _Totals(NamedTuple):
+@dataclass(frozen=True)
+class Progress:
+    """How far a stream or a loader has come in its epoch."""
+
     rows: int
     """Rows handed out in this epoch."""
     read: int
     """As much of `total` as is done of the epoch. With one source, the bytes or items that have been handed out."""
     total: int
     """The bytes of all files, and the items of map-style data."""
-    bad_rows: int = 0
-    bad_files: int = 0
-
-
-class Progress(_Totals):
-    # These two are no fields, because programs unpack the five.
-    sources: Mapping[str, SourceProgress] = MappingProxyType({})
+    bad_rows: int
+    bad_files: int
+    sources: Mapping[str, SourceProgress]
     """By the names in `mix`."""
-    pack: PackProgress = PackProgress()
+    pack: PackProgress
 
     @property
     def share(self) -> float:
         """Of the epoch. For a stream without an end, the share of the data that has come at least once."""
         return min(1.0, self.read / self.total) if self.total else 1.0
 
-    def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, sources={dict(self.sources)}, pack={self.pack})"
-
 
 def progress_of(plan: Description, lanes: int, rows: int, of_ranks: Iterable[Counts], *, is_over: bool) -> Progress:
     counts, total = summed(of_ranks), size_of(plan)
     shares = Shares(counts, lanes, is_over=is_over)
     read = round(total * min(1.0, shares.of(plan, Route())))
-    bad_rows = counts.bad_rows + counts.counters.get(UNCOLLATED, NONE)[0]
-    progress = Progress(rows, total if is_over else read, total, round(bad_rows), round(counts.bad_files))
-    progress.sources = {
+    sources = {
         name: SourceProgress(round(shares.given(name)[0]), round(shares.given(name)[1]), round(epochs, 6))
         for name, epochs in shares.epochs.items()
     }
-    progress.pack = PackProgress(
-        *(round(counts.counters.get(name, NONE)[1]) for name in (PACKED, PADDED, CUT, DROPPED))
+    return Progress(
+        rows=rows,
+        read=total if is_over else read,
+        total=total,
+        bad_rows=round(counts.bad_rows + counts.counters.get(UNCOLLATED, NONE)[0]),
+        bad_files=round(counts.bad_files),
+        sources=sources,
+        pack=PackProgress(*(round(counts.counters.get(name, NONE)[1]) for name in (PACKED, PADDED, CUT, DROPPED))),
     )
-    return progress
 
 
 def with_progress(rows: Any, **options: Any) -> Iterator[Any]:

@@ -81,7 +81,9 @@ def test_share_within_one_small_file(tmp_path, kind):
 def test_progress_is_still_five_numbers():
     stream = rs.mix({"a": documents(3, 10)}, {"a": 1}, max_epochs=1)
     list(islice(stream, 4))
-    assert stream.progress() == (4, 4, 10, 0, 0) and "epochs=0.4" in repr(stream.progress())
+    progress = stream.progress()
+    assert (progress.rows, progress.read, progress.total, progress.bad_rows, progress.bad_files) == (4, 4, 10, 0, 0)
+    assert "epochs=0.4" in repr(progress)
 
 
 def mixed(lanes=None):
