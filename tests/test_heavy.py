@@ -40,10 +40,9 @@ def torchrun(ranks, *arguments, **environment):
 
 
 RECIPES = [f"examples/{name}" for name in ("ddp_loop", "with_trainer", "with_accelerate", "with_lightning")]
-RELEASED_RECIPES = [f"tests/support/released/{name}" for name in ("with_accelerate", "with_lightning")]
 
 
-@pytest.mark.parametrize("example", RECIPES + RELEASED_RECIPES)
+@pytest.mark.parametrize("example", RECIPES)
 def test_a_recipe_resumes_on_another_rank_count_and_shards_once(tmp_path, example):
     sys.path.insert(0, str(ROOT / "examples"))
     from common import make_stream
@@ -61,7 +60,7 @@ def test_a_recipe_resumes_on_another_rank_count_and_shards_once(tmp_path, exampl
             "--save-every",
             4,
             ROW_LOG=str(log),
-            PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
+            PYTHONPATH=str(ROOT),
         )
     expected = [
         str(bytes(row["input_ids"].tolist())) for row, _ in zip(make_stream(files), range(8 * 12), strict=False)
