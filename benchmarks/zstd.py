@@ -31,7 +31,7 @@ def one_frame(rows):
 
 
 def without_checkpoints(stream):
-    with patch("resumable_streams.storage.zstd.SMALL_FILE", float("inf")):
+    with patch("resumable_streams.storage.compression.zstd.decoder.SMALL_FILE", float("inf")):
         drain(stream)
 
 

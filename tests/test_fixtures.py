@@ -16,7 +16,8 @@ from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
 from resumable_streams.state.schema import VERSION
-from resumable_streams.storage import chunks, gzip
+from resumable_streams.storage import chunks
+from resumable_streams.storage.compression import gzip
 from tests.support.data import ids, load
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -1,7 +1,7 @@
 """Zephon: `build_index`, then a fetch-only `Pipeline` on the inline runner without prefetch, faster than threads.
 
 A resume replays the current chunk, so chunks are small, and one fetch each. They are larger for JSON Lines, where each
-fetch scans from the top of the file (`formats/jsonl.py`). "redistribute" is the policy that gives every row once.
+fetch scans from the top of the file (`formats/json/reader.py`). "redistribute" is the policy that gives every row once.
 On first reading a gzip file, Zephon leaves a decompressed `.raw` copy beside it and reads that from then on.
 """
 

@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from ..errors import WrongOptionError, bad_data
 from ..formats.base import Reader, Row
-from ..formats.json_inference import HEAD_BYTES, sample_of, schema_of_samples
-from ..formats.json_rows import RowDecoder
+from ..formats.json.inference import HEAD_BYTES, sample_of, schema_of_samples
+from ..formats.json.rows import RowDecoder
 from ..formats.values import MisfitError
 from ..storage.settings import redact
 from . import private

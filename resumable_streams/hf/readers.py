@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..formats import csv_types
-from ..formats.arrow import Arrow
+from ..formats.arrow.reader import Arrow
 from ..formats.base import Reader, Row
-from ..formats.csv import Csv
-from ..formats.jsonl import JsonLines
-from ..formats.parquet import Parquet
-from ..formats.tar import Members, WebDataset
+from ..formats.csv.parsing import kind_of
+from ..formats.csv.reader import Csv
+from ..formats.json.reader import JsonLines
+from ..formats.parquet.reader import Parquet
+from ..formats.tar.reader import Members, WebDataset
 from ..formats.text import Text
 from . import private
 
@@ -88,7 +88,7 @@ def _csv(builder: Any, common: Common, fallback: Fallback) -> Reader:
         return fallback(f"CSV with {unusual[0]}={getattr(config, unusual[0])!r}")
     schema = schema_of(config.features)
     kinds = {
-        name: "str" if private.require_storage_cast(feature) else csv_types.kind_of(schema.field(name).type)  # type: ignore[union-attr]
+        name: "str" if private.require_storage_cast(feature) else kind_of(schema.field(name).type)  # type: ignore[union-attr]
         for name, feature in (config.features or {}).items()
     }
     return Csv(

@@ -15,7 +15,7 @@ import pyarrow as pa
 from ..core.randomness import Generators, key_of
 from ..errors import DataChangedError, ResumableError, StorageError, bad_data, warn
 from ..formats.base import Anchor, Learned, Piece, Reader, Records, Row, rows_of
-from ..formats.csv_header import check_header
+from ..formats.csv.header import check_header
 from ..formats.values import MisfitError, holds
 from ..sources.glance import glance
 from ..storage.backends.filesystems import own_event_loop

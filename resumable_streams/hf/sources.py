@@ -11,8 +11,8 @@ from ..core.randomness import key_of
 from ..errors import ResumableError
 from ..formats.base import Reader
 from ..formats.columns import Columns
-from ..formats.parquet import Parquet
-from ..formats.tar import WebDataset
+from ..formats.parquet.reader import Parquet
+from ..formats.tar.reader import WebDataset
 from ..sources.file_list import NOMINAL_SIZE, FileList
 from ..sources.files import Files
 from ..stages.map import name_of

@@ -30,7 +30,7 @@ class Restart(TypedDict, total=False):
     window: str
     """Inside a gzip member or a zstd frame: what the decoder needs of the bytes before, compressed and in base64.
 
-    For gzip that is 32 KiB of output, and for zstd a preamble (see `zstd_preamble`).
+    For gzip that is 32 KiB of output, and for zstd a preamble (see `compression/zstd/preamble.py`).
     """
 
     # A deflate block inside a gzip member also has these four.

@@ -9,10 +9,10 @@ from typing import cast
 from ..errors import BadDataError, warn
 from .anchors import Anchor, Mark, Restart, mark_of, marked_range
 from .chunks import Chunk, Damage, Feed, LateDamage, UnusableRestart, raw_chunks
+from .compression.frames import read_frames
+from .compression.gzip import read_gzip
+from .compression.zstd.decoder import read_zstd
 from .file import FIRST_READ, File
-from .frames import read_frames
-from .gzip import read_gzip
-from .zstd import read_zstd
 
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",

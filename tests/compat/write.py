@@ -9,7 +9,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from resumable_streams.state.schema import VERSION
-from resumable_streams.storage import chunks, gzip, zstd
+from resumable_streams.storage import chunks
+from resumable_streams.storage.compression import gzip
+from resumable_streams.storage.compression.zstd import decoder as zstd
 from tests.compat import cases
 from tests.compat.cases import MOST_ROWS, outline
 from tests.support.data import ids

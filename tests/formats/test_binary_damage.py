@@ -12,8 +12,8 @@ import pytest
 from datasets import interleave_datasets
 
 import resumable_streams as rs
-from resumable_streams.formats import thrift
 from resumable_streams.formats.arrow_errors import decoding
+from resumable_streams.formats.parquet import thrift
 from resumable_streams.storage.chunks import Damage
 from resumable_streams.storage.file import File
 from resumable_streams.testing import assert_resumes
@@ -198,7 +198,7 @@ def test_an_arrow_footer_that_leaves_out_a_batch(tmp_path):
 @skips_over_1_percent
 def test_a_resume_at_a_gzip_restart_loses_what_the_unbroken_run_loses(server, scaled_down, monkeypatch, remote):
     monkeypatch.setattr("resumable_streams.storage.chunks.CHUNK", 1 << 15)
-    monkeypatch.setattr("resumable_streams.storage.gzip._MOST_OUTPUT", 20_000)
+    monkeypatch.setattr("resumable_streams.storage.compression.gzip._MOST_OUTPUT", 20_000)
     (path,) = write_shards(server.root, "jsonl.gz", [300], rows=text_rows)
     dataset, data = load(server.urls([path]) if remote else path), Path(path).read_bytes()
     for at in range(60_000, 120_000, 15_000):

@@ -157,8 +157,8 @@ def test_nesting_is_limited(tmp_path, depth):
 @pytest.mark.parametrize("index", [False, True])
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 def test_page_seeks_in_every_column_layout(tmp_path, monkeypatch, index, version):
-    monkeypatch.setattr("resumable_streams.formats.parquet_groups._SMALL_GROUP", 0)
-    monkeypatch.setattr("resumable_streams.formats.parquet_groups._WORTH_SEEKING", 0)
+    monkeypatch.setattr("resumable_streams.formats.parquet.row_groups._SMALL_GROUP", 0)
+    monkeypatch.setattr("resumable_streams.formats.parquet.row_groups._WORTH_SEEKING", 0)
     rows = [
         {
             "id": i,

@@ -11,7 +11,7 @@ from datasets import Features, Value
 
 import resumable_streams as rs
 from resumable_streams.formats.base import Piece
-from resumable_streams.formats.jsonl import JsonLines
+from resumable_streams.formats.json.reader import JsonLines
 from resumable_streams.formats.text import Text
 from resumable_streams.storage.file import ReadAhead
 from resumable_streams.storage.settings import Shard, Store

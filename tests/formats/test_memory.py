@@ -12,7 +12,7 @@ import pytest
 
 import resumable_streams as rs
 from resumable_streams.formats.base import Piece
-from resumable_streams.formats.parquet import Parquet
+from resumable_streams.formats.parquet.reader import Parquet
 from resumable_streams.storage.file import ReadAhead
 from resumable_streams.storage.settings import Shard, Store
 from tests.support.data import compress, load, text_rows, write_shards
@@ -71,8 +71,8 @@ def test_a_resume_cuts_tables_where_an_unbroken_run_does(tmp_path, monkeypatch, 
     write_repeats(path, values, [n % 5 for n in range(1000)], data_page_size=16, write_batch_size=50)
     unbroken = [block.anchor for block in blocks_of(path)]
     if streamed:
-        monkeypatch.setattr("resumable_streams.formats.parquet_groups._SMALL_GROUP", 0)
-        monkeypatch.setattr("resumable_streams.formats.parquet_groups._WORTH_SEEKING", 0)
+        monkeypatch.setattr("resumable_streams.formats.parquet.row_groups._SMALL_GROUP", 0)
+        monkeypatch.setattr("resumable_streams.formats.parquet.row_groups._WORTH_SEEKING", 0)
     edges = [anchor["row"] for anchor in unbroken[:-1]]
     assert len(edges) > 5
     for row in (edges[0], edges[2] + 7, edges[4] - 1):

@@ -9,8 +9,8 @@ from itertools import pairwise
 import pytest
 
 from resumable_streams.formats.base import Piece
-from resumable_streams.formats.csv_records import record_blocks, record_pattern
-from resumable_streams.formats.tar_members import Archive
+from resumable_streams.formats.csv.records import record_blocks, record_pattern
+from resumable_streams.formats.tar.members import Archive
 from resumable_streams.formats.text import Text
 from resumable_streams.storage.file import File, ReadAhead
 from resumable_streams.storage.settings import Shard, Store

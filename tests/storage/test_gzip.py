@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from resumable_streams.storage import deflate, gzip
+from resumable_streams.storage.compression import deflate, gzip
 from resumable_streams.storage.file import File
 from resumable_streams.storage.settings import Shard, Store
 from resumable_streams.storage.stream import ByteStream

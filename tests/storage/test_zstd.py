@@ -12,7 +12,9 @@ from datasets import Features, Value
 
 import resumable_streams as rs
 from resumable_streams.errors import BadDataError, DataChangedError, ResumableWarning
-from resumable_streams.storage import gzip, zstd, zstd_primer
+from resumable_streams.storage.compression import gzip
+from resumable_streams.storage.compression.zstd import decoder as zstd
+from resumable_streams.storage.compression.zstd import restart
 from resumable_streams.storage.file import File
 from resumable_streams.storage.settings import Shard, Store
 from resumable_streams.storage.stream import ByteStream
@@ -27,7 +29,7 @@ def often(monkeypatch, small_reads):
     small_reads(1 << 13)
     monkeypatch.setattr(zstd, "CHECKPOINT_EVERY", EVERY)
     monkeypatch.setattr(zstd, "SMALL_FILE", 0)
-    monkeypatch.setattr(zstd_primer, "_MOST_BLOCKS", 60)
+    monkeypatch.setattr(restart, "_MOST_BLOCKS", 60)
 
 
 @cache
@@ -120,13 +122,13 @@ def test_offsets_that_never_settle(often, opened, monkeypatch, offsets):
         for _ in range(570):
             data += rng.randbytes(20)
             data += (data[-offset:][:50] * 50)[:50]
-    read_out, offsets_after = [], zstd_primer._offsets_after
+    read_out, offsets_after = [], restart._offsets_after
 
     def recorded(*arguments):
         read_out.append(offsets_after(*arguments))
         return read_out[-1]
 
-    monkeypatch.setattr(zstd_primer, "_offsets_after", recorded)
+    monkeypatch.setattr(restart, "_offsets_after", recorded)
     packed = pack(bytes(data), 3, block=2000)
     check_every_restart(opened(packed), data, (len(packed) - max(offsets)) // (EVERY + 10_000))
     assert read_out and None not in read_out

@@ -202,7 +202,7 @@ def test_each_rank_writes_its_windows_on_sigterm_and_another_layout_reads_them(t
 
     def dataset():
         pytest.MonkeyPatch().setattr("resumable_streams.storage.chunks.CHUNK", 4096)
-        pytest.MonkeyPatch().setattr("resumable_streams.storage.gzip.CHECKPOINT_EVERY", 12_000)
+        pytest.MonkeyPatch().setattr("resumable_streams.storage.compression.gzip.CHECKPOINT_EVERY", 12_000)
         return load(paths).map(tokenize)
 
     arguments = {"per_device_train_batch_size": 40, "max_steps": 5, "gradient_accumulation_steps": 1}

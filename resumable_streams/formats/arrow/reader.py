@@ -1,0 +1,201 @@
+"""Arrow IPC: the stream format by message offset, the file format by batch number."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, cast
+
+import pyarrow as pa
+
+from ...storage.chunks import Damage
+from ...storage.file import File
+from ...storage.settings import Shard
+from ...storage.stream import ByteStream
+from ..arrow_errors import ArrowSource, decoding
+from ..arrow_values import with_bytes_for_text
+from ..base import Anchor, Learned, Piece, Reader, Records
+from ..random_access import RandomAccess, identify
+from ..seeking import Entry, Seeker
+from ..tables import TableReader
+from .messages import END, FILE_MAGIC, Messages, Need, batch_starts, check_footer
+
+_SLICE = 1 << 20  # bytes turned into Python rows at a time
+_MOST_EXPANSION = 1 << 16  # neither lz4 nor zstd shrinks data by more than this factor
+_ROW_BITS = 0xFFFFFFFF
+_DATA = "the Arrow data"
+# A request for the head of each batch takes longer than reading them all, if there are many small ones.
+_FEW_BATCHES, _SMALL_BATCH = 64, 16 << 10
+
+
+class ArrowStreamAnchor(Anchor):
+    needs: list[Need]
+    """The messages that a resume must read first: the schema, and every dictionary in force."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Arrow(TableReader):
+    """A row's offset holds its batch number above bit 32, and its row in that batch below."""
+
+    name: ClassVar[str] = "arrow"
+
+    file_format: bool = False
+
+    def learn(self, shard: Shard) -> Learned:
+        return {"file_format": File(shard, self.store).read(0, 6) == FILE_MAGIC}
+
+    def knowing(self, learned: Learned) -> Reader:
+        return replace(self, file_format=learned.get("file_format", False))
+
+    def splits(self, shard: Shard) -> bool:
+        return self.file_format
+
+    def origin(self, offset: int) -> dict[str, int]:
+        return {"batch": offset >> 32, "offset": offset & _ROW_BITS}
+
+    def offset_of(self, offset: int, batch: int | None) -> int | None:
+        return None if batch is None or offset > _ROW_BITS else (batch << 32) + offset
+
+    def seeker(self, file: File) -> Seeker | None:
+        is_file = file.read(0, len(FILE_MAGIC)) == FILE_MAGIC
+        return Seeker(_entry_in_file if is_file else _StreamWalk(file).enter, gap=_ROW_BITS // 2)
+
+    def place(self, offset: int) -> str:
+        return f"batch {offset >> 32:,}, row {offset & _ROW_BITS:,}"
+
+    def offset_at(self, anchor: Anchor) -> int:
+        return (anchor["batch"] << 32) + anchor["row"]
+
+    def cost(self, shard: Shard) -> str:
+        return "seeks to a record batch: that batch and its dictionaries are fetched and held, per open file"
+
+    def read_tables(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+        is_file = "offset" not in anchor if anchor else file.keep(0, 6) == FILE_MAGIC
+        if is_file:
+            yield from self._read_batches(file, piece, anchor)
+        elif not piece.lo:
+            yield from self._read_messages(file, cast(ArrowStreamAnchor | None, anchor))
+
+    def _slices(
+        self,
+        file: File,
+        batch: pa.RecordBatch,
+        rows: range,
+        here: Anchor,
+        after: Anchor | None,
+        byte_after: Callable[[int], int],
+    ) -> Iterator[Records]:
+        """`byte_after` gives `Records.consumed` for a number of the batch's rows."""
+        whole = self._checked(batch)
+        step = max(1, min(4096, _SLICE * len(whole) // max(1, whole.nbytes)))
+        base = here["batch"] << 32
+
+        def anchor_at(offset: int) -> Anchor:
+            return {**here, "row": offset - base}
+
+        for start in rows[::step]:
+            stop = min(start + step, rows.stop)
+            offsets, anchor = range(base + start, base + stop), after if stop == rows.stop else anchor_at(base + stop)
+            table = whole.slice(start, stop - start)
+            yield from self.table_records(file, table, offsets, anchor_at, anchor, byte_after(stop))
+
+    def _checked(self, batch: pa.RecordBatch) -> pa.Table:
+        """The wanted columns. Arrow trusts a batch's offsets, so a corrupt one that is not validated can crash it."""
+        with decoding(_DATA):
+            batch.validate()
+            names = batch.schema.names
+        table = pa.Table.from_batches([batch]).select(self.columns_to_read(names))
+        for name, column in zip(table.column_names, table.columns):
+            # Text that is not UTF-8 spoils only its own row, and is found when that row is made.
+            kind = column.type if self.rules == 1 else with_bytes_for_text(column.type)
+            with decoding(f"column {name!r}"):
+                column.chunk(0).view(kind).validate(full=True)
+        return table
+
+    def _read_batches(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+        mark, source = identify(file, anchor), RandomAccess(file)
+        check_footer(file)
+        with decoding("the Arrow footer", source):
+            reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+        # Only reading a batch tells how many rows it has. So each batch counts as 2**32 rows when the file is divided
+        # among pieces, and a piece's share is scaled to the real count afterwards.
+        count, whole = reader.num_record_batches, piece._replace(first=0, stop=None)
+        shares = {number: whole.rows_of(number << 32, number + 1 << 32, count << 32) for number in range(count)}
+        first = anchor["batch"] if anchor else 0
+        numbers = [number for number, share in shares.items() if share and number >= first]
+        if numbers and not anchor:
+            yield Records([], {"mark": mark, "batch": numbers[0], "row": 0}, piece.lo)
+        for number in numbers:
+            batch, share = _decoded(partial(reader.get_batch, number), source, file), shares[number]
+            start, stop = (batch.num_rows * (edge - (number << 32)) >> 32 for edge in (share.start, share.stop))
+            if anchor and number == anchor["batch"]:
+                start = max(start, anchor["row"])
+            after: Anchor | None = None if number == numbers[-1] else {"mark": mark, "batch": number + 1, "row": 0}
+            here: Anchor = {"mark": mark, "batch": number}
+            byte_after = partial(_byte_in_file, whole, number, count, batch.num_rows)
+            yield from self._slices(file, batch, range(start, stop), here, after, byte_after)
+
+    def _read_messages(self, file: File, anchor: ArrowStreamAnchor | None) -> Iterator[Records]:
+        stream = ByteStream(file, anchor or {"offset": 0}, file.size)
+        source = Messages(stream, anchor["needs"] if anchor else [])
+        with decoding(_DATA, source):
+            reader = pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+
+        def anchor_before(batch: int) -> ArrowStreamAnchor:
+            return {**stream.anchor(stream.offset), "needs": source.needs, "batch": batch, "row": 0}
+
+        here = anchor or anchor_before(0)
+        if not anchor:
+            yield Records([], here, 0)
+        while (batch := _decoded(partial(next, reader, None), source, file)) is not None:
+            after = anchor_before(here["batch"] + 1)
+            following = stream.peek(len(END))
+            if following == bytes(len(END)) and self.rules > 1:  # the zeros may begin among this batch's values
+                raise Damage(f"the Arrow stream is corrupt: it is zeroed at byte {stream.offset:,}, or from before it")
+            last = stream.offset == file.size - len(END) and following == END
+            rows = range(here["row"], batch.num_rows)
+            byte_after = partial(_byte_between, here["offset"], stream.offset, batch.num_rows)
+            yield from self._slices(file, batch, rows, here, None if last else after, byte_after)
+            here = after
+
+
+def _entry_in_file(first: int, last: int) -> Entry:
+    return Entry({"mark": None, "batch": first >> 32, "row": first & _ROW_BITS})
+
+
+class _StreamWalk:
+    """A stream has no index, but the head of each message tells where the next one starts."""
+
+    def __init__(self, file: File) -> None:
+        self._is_remote, self._batches = file.backend.remote, enumerate(batch_starts(file))
+        self._entry, self._reached = Entry(), -1
+
+    def enter(self, first: int, last: int) -> Entry | None:
+        with suppress(Damage):  # reading on from the last sound batch will report it
+            while self._reached < first >> 32 and (found := next(self._batches, None)):
+                number, (start, needs) = found
+                if self._is_remote and number > _FEW_BATCHES and start < number * _SMALL_BATCH:
+                    return None
+                self._entry = Entry(ArrowStreamAnchor(offset=start, needs=needs, batch=number, row=0))
+                self._reached = number
+        return self._entry
+
+
+def _byte_in_file(piece: Piece, batch: int, batches: int, batch_rows: int, rows: int) -> int:
+    return piece.byte_after((batch << 32) + -(-(rows << 32) // batch_rows), batches << 32)
+
+
+def _byte_between(start: int, stop: int, batch_rows: int, rows: int) -> int:
+    return start + (stop - start) * rows // batch_rows
+
+
+def _decoded(read: Callable[[], pa.RecordBatch], source: ArrowSource, file: File) -> pa.RecordBatch:
+    try:
+        with decoding(_DATA, source):
+            return read()
+    except MemoryError as error:
+        asked = re.search(r"alloc of size (\d+)", str(error))
+        if "overflow" in str(error) or (asked and int(asked[1]) > _MOST_EXPANSION * file.size):
+            raise Damage(f"{_DATA} is corrupt: a buffer claims more bytes than this file can hold") from None
+        raise

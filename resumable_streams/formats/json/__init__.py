@@ -1,0 +1,1 @@
+"""JSON Lines files, and JSON files that are one document."""

@@ -1,0 +1,1 @@
+"""Parquet files, entered at a row group or a page."""

@@ -1,0 +1,191 @@
+"""Parquet. A row's offset is its number in the file."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, cast
+
+import pyarrow as pa
+
+from ...storage.background import Task
+from ...storage.chunks import Damage
+from ...storage.file import File, ReadAhead
+from ...storage.settings import Shard
+from ..arrow_errors import decoding, summary_of
+from ..base import Anchor, Piece, Records, RowOptions
+from ..random_access import identify
+from ..seeking import Entry, Seeker
+from ..tables import TableReader
+from .footer import Footer
+from .row_groups import Groups, Pages, Part, Start, Wanted
+
+if TYPE_CHECKING:
+    from pyarrow.compute import Expression
+
+_ROW = "\0row"
+_ROOM_FOR_A_TABLE = 4 << 20
+_WORTH_ENTERING = 1 << 20  # about what it costs to enter a file again
+
+
+class ParquetAnchor(Anchor, total=False):
+    pages: Pages
+    """For each large column, the page that holds the next row, so that a resume need not search for it."""
+    whole: bool
+    """Whether the run that saved this anchor would have fetched the next row group in one piece."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Parquet(TableReader):
+    name: ClassVar[str] = "parquet"
+
+    columns: list[str] | None = None
+    filter: "Expression | None" = None
+    groups_digest: str | None = None
+    """Set after `reshard()`, when each shard's recipe lists its row groups."""
+
+    def splits(self, shard: Shard) -> bool:
+        return True
+
+    def rows_in(self, shard: Shard, read_ahead: ReadAhead | None = None) -> int | None:
+        if self.filter is not None or shard.recipe or not shard.size:
+            return None
+        file = File(shard, self.store, read_ahead)
+        identify(file, None)
+        try:
+            return Footer(file).rows
+        except Damage as damage:
+            raise file.damaged(0, str(damage)) from None
+
+    def seeker(self, file: File) -> Seeker | None:
+        identify(file, None)
+        try:
+            rows = Footer(file).rows
+        except Damage as damage:
+            raise file.damaged(0, str(damage)) from None
+        return Seeker(
+            lambda first, last: Entry(None, first, last + 1), gap=rows * _WORTH_ENTERING // file.size, end=rows
+        )
+
+    def options(self) -> RowOptions:
+        options: RowOptions = {}
+        if self.filter is not None:
+            options["filters"] = str(self.filter)
+        if self.groups_digest:
+            options["row_groups"] = self.groups_digest
+        return options
+
+    def place(self, offset: int) -> str:
+        return f"row {offset:,}"
+
+    def cost(self, shard: Shard) -> str:
+        return (
+            "seeks to a row group, and in a large one to a page: the footer and a page or two of each column are "
+            "fetched and held, per open file. Struct columns, and lists without a page index, start at their group"
+        )
+
+    def offset_at(self, anchor: Anchor) -> int:
+        return anchor["row"]
+
+    def read_tables(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+        mark, footer = identify(file, anchor), Footer(file)
+        columns = self._columns_in(footer)
+        others = set(footer.names) - set(columns)
+        extra = [name for name in footer.names if name in others and self._filter_reads(footer.schema, name)]
+        wanted = self._wanted(footer, piece, 0)
+        if not wanted:
+            return
+        first_row, last_row = wanted[0].first_row + wanted[0].rows.start, wanted[-1].first_row + wanted[-1].rows.stop
+        start = Start({})
+        if anchor:
+            wanted = self._wanted(footer, piece, anchor["row"])
+            inside = bool(wanted and wanted[0].rows.start) and anchor["row"] > first_row
+            saved = cast(ParquetAnchor, anchor)
+            start = Start(saved.get("pages", {}) if inside else {}, saved.get("whole", False), counted=inside)
+
+        def anchor_at(row: int, known: Start | None = None) -> ParquetAnchor:
+            result: ParquetAnchor = {"mark": mark, "row": row}
+            if known and known.pages:
+                result["pages"] = known.pages
+            if known and known.whole:
+                result["whole"] = True
+            return result
+
+        if not anchor:
+            yield Records([], anchor_at(first_row), piece.lo)
+        # A run of format 1 that skips damage must go on losing the same rows, so its tables keep their old edges.
+        groups = Groups(file, footer, columns + extra, sized=self.rules > 1 or not self.skip_bad)
+        for part in _decoded_ahead(groups.parts(wanted, start), file.read_ahead):
+            stop = part.row + len(part.table)
+            table, offsets = self._filtered(part)
+            after = anchor_at(stop, part.after) if stop < last_row else None
+            consumed = piece.byte_after(stop, footer.rows)
+            yield from self.table_records(file, table.select(columns), offsets, anchor_at, after, consumed)
+
+    def _wanted(self, footer: Footer, piece: Piece, row: int) -> list[Wanted]:
+        possible = set(range(len(footer.group_rows)) if self.filter is None else self._groups_that_may_match(footer))
+        possible &= set(piece.shard.recipe or possible)
+        wanted, start = [], 0
+        for group, size in enumerate(footer.group_rows):
+            rows = piece.rows_of(start, start + size, footer.rows)
+            rows = range(max(row, rows.start) - start, rows.stop - start)
+            if rows and group in possible:
+                wanted.append(Wanted(group, start, rows))
+            start += size
+        return wanted
+
+    def _columns_in(self, footer: Footer) -> list[str]:
+        if self.columns is None:
+            return self.columns_to_read(footer.names)
+        counts = Counter(footer.names)
+        if self.rules == 1 and (missing := [name for name in self.columns if name not in counts]):
+            raise Damage(f"it has no column {missing[0]!r}")
+        return self.columns_to_read([name for name in self.columns for _ in range(counts[name])])
+
+    def _filter_reads(self, schema: pa.Schema, name: str) -> bool:
+        return self.filter is not None and self._filter_error(schema.remove(schema.names.index(name))) is not None
+
+    def _filter_error(self, schema: pa.Schema) -> pa.ArrowException | None:
+        try:
+            schema.empty_table().filter(self.filter)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            return error
+        return None
+
+    def _groups_that_may_match(self, footer: Footer) -> list[int]:
+        import pyarrow.dataset
+
+        if error := self._filter_error(footer.schema):
+            raise Damage(f"filters={self.filter} does not apply to the columns of this file ({summary_of(error)})")
+        source = footer.as_file()
+        with decoding("the Parquet footer"):
+            fragment = pyarrow.dataset.ParquetFileFormat().make_fragment(source)
+            return [group.id for group in fragment.subset(filter=self.filter).row_groups]
+
+    def _filtered(self, part: Part) -> tuple[pa.Table, Sequence[int]]:
+        offsets = range(part.row, part.row + len(part.table))
+        if self.filter is None:
+            return part.table, offsets
+        table = part.table.append_column(_ROW, pa.array(offsets, pa.int64())).filter(self.filter)
+        return table, table[_ROW].to_pylist()
+
+
+def _decoded_ahead(parts: Iterator[Part], read_ahead: ReadAhead) -> Iterator[Part]:
+    """Decode the next table while the rows of this one are used.
+
+    A lane that has several files open does not, nor do many lanes in one process, because each decoding
+    thread holds memory.
+    """
+
+    def step() -> Part | None:
+        return next(parts, None)
+
+    part = step()
+    # Many files are opened on many threads, and Arrow's allocator keeps what each has freed. Giving that back makes
+    # the next file slower to open, so a resume that is fetching its window does not.
+    if read_ahead.allowance < _ROOM_FOR_A_TABLE and not read_ahead.window_bytes:
+        pa.default_memory_pool().release_unused()
+    while part:
+        has_room = read_ahead.allowance >= _ROOM_FOR_A_TABLE
+        ahead = Task(step, decodes=True).result if read_ahead.flowing and read_ahead.alone and has_room else step
+        yield part
+        part = ahead()

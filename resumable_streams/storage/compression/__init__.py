@@ -1,0 +1,1 @@
+"""Decoders that can restart in the middle of a file."""
