@@ -16,7 +16,7 @@ from .integrations.loader import ResumableLoader
 from .loader.batch_size import accumulation_steps
 from .loader.profile import Profile, StageTime
 from .loader.varlen import collate_packed
-from .stages.schedule import Schedule
+from .stages.mix.schedule import Schedule
 from .state.merging import merge_states
 from .state.progress import PackProgress, Progress, SourceProgress, with_progress
 from .storage.settings import Limits, Retry

@@ -15,8 +15,8 @@ from ..sources.files import Files
 from ..sources.indexed import Indexed
 from ..stages.concat import Concat
 from ..stages.interleave import Interleave
-from ..stages.mix import Mix
-from ..stages.mix_source import Unit
+from ..stages.mix.node import Mix
+from ..stages.mix.source import Unit
 from ..stages.pack.base import Pack
 from ..stages.repeat import Repeat
 from ..stages.select import Select

@@ -16,7 +16,7 @@ from ..formats.columns import ALL_COLUMNS
 from ..formats.values import MisfitError
 from ..sources.files import Files
 from ..sources.indexed import Indexed
-from ..stages.mix import Mix
+from ..stages.mix.node import Mix
 from ..state.positions import open_files
 from ..storage.settings import Shard, redact
 from .addresses import Address

@@ -11,7 +11,7 @@ from ..core.node import walk
 from ..core.process_group import in_process_group
 from ..errors import ResumableError
 from ..stages.marks import IGNORED_LABEL, Array
-from ..stages.mix import Mix
+from ..stages.mix.node import Mix
 from ..stream import ResumableStream, resumable
 
 CONFIG = "ResumableDataLoader.Config(...)"

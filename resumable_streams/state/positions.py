@@ -11,7 +11,7 @@ from ..sources.span_reader import SpanAnchor
 from ..stages.concat import Concat, ConcatAnchor
 from ..stages.convert import Convert
 from ..stages.interleave import Interleave
-from ..stages.mix import Mix
+from ..stages.mix.node import Mix
 from ..stages.mixture import places_in
 from ..stages.repeat import Repeat, RepeatAnchor
 from ..stages.select import Select, layout_of

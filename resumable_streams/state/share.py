@@ -10,9 +10,9 @@ from ..core.node import within
 from ..core.route import Route
 from ..stages.concat import Concat
 from ..stages.interleave import Interleave
-from ..stages.mix import Mix
+from ..stages.mix.node import Mix
+from ..stages.mix.schedule import Schedule
 from ..stages.repeat import Repeat
-from ..stages.schedule import Schedule
 from ..stages.select import Select
 from ..stages.shard_by_row import ShardByRow
 from ..stages.take_in_order import TakeInOrder

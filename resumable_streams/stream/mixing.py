@@ -18,9 +18,9 @@ from ..sources.indexed import Indexed
 from ..stages.bad_rows import SkipBad
 from ..stages.convert import Convert
 from ..stages.marks import widened
-from ..stages.mix import Mix, refuse_schedules
-from ..stages.mix_source import Unit
-from ..stages.schedule import Schedule, Weights
+from ..stages.mix.node import Mix, refuse_schedules
+from ..stages.mix.schedule import Schedule, Weights
+from ..stages.mix.source import Unit
 from ..state.run import Run
 from ..state.shared import Epoch
 from .row_type import RowType

@@ -25,7 +25,7 @@ from ..stages.bad_rows import Transform
 from ..stages.convert import Convert
 from ..stages.map import Batch, Filter, Map, batch_of, block_size
 from ..stages.marks import LABELS, MARKS
-from ..stages.mix import refuse_schedules
+from ..stages.mix.node import refuse_schedules
 from ..stages.pack.packing import FROM_TOKENIZER, EndToken, Overflow, Packing
 from ..stages.repeat import repeat
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..core.description import Description
-from ..stages.mix import Mix
+from ..stages.mix.node import Mix
 from ..stages.shard_by_row import ShardByRow
 from ..state.changes.sources import title_of
 from ..state.changes.wording import call_of

@@ -57,7 +57,7 @@ def test_a_mix_has_one_order_however_its_blocks_are_cut(parts, monkeypatch, by):
 
     found = ids(make())
     assert blocks_in(make()) < len(found) / 10
-    monkeypatch.setattr("resumable_streams.stages.mix_source._MOST_ROWS_AT_ONCE", 1)
+    monkeypatch.setattr("resumable_streams.stages.mix.source._MOST_ROWS_AT_ONCE", 1)
     assert ids(make()) == found
 
 

@@ -10,7 +10,7 @@ from ...core.lane import Lane
 from ...core.node import Node, walk
 from ...errors import ResumableError
 from ...formats.values import MisfitError
-from ...stages.mix import Mix
+from ...stages.mix.node import Mix
 from ...stages.pack.base import Pack
 from ...stages.repeat import Repeat
 from ...stages.select import Select

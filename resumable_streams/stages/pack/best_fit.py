@@ -16,7 +16,7 @@ from ...core.origins import Origin
 from ...core.position import START, Position, at
 from ...core.randomness import key_of, stratified_permutation
 from ...errors import warn
-from ..mix import Mix
+from ..mix.node import Mix
 from .base import Pack, PackAnchor
 from .documents import Document, Fragment, fragment_of
 from .rows import drop_if_without_loss, packed_row

@@ -5,8 +5,8 @@ from typing import cast
 
 from ...core.counters import INNER_SOURCE, NONE, PACKED, SOURCE, TOKENIZED, Counters, total
 from ...core.description import Description
-from ...stages.mix import Mix
-from ...stages.mixer import MixAnchor
+from ...stages.mix.mixer import MixAnchor
+from ...stages.mix.node import Mix
 from ..lane_snapshot import LaneSnapshot
 from ..positions import walk_position
 from .matching import Matching

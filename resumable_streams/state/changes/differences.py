@@ -11,7 +11,7 @@ from ...sources.files import Files
 from ...sources.span_reader import SpanAnchor
 from ...stages.concat import Concat
 from ...stages.interleave import Interleave
-from ...stages.schedule import Schedule
+from ...stages.mix.schedule import Schedule
 from ...stages.shard_by_row import ShardByRow
 from ...stages.shuffle import Shuffle
 from .matching import Match, Matching

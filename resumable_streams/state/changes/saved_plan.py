@@ -15,11 +15,11 @@ from ...stages.concat import Concat
 from ...stages.convert import Convert
 from ...stages.interleave import Interleave
 from ...stages.map import Map
-from ...stages.mix import Mix
-from ...stages.mix_source import Unit
+from ...stages.mix.node import Mix
+from ...stages.mix.schedule import Schedule
+from ...stages.mix.source import Unit
 from ...stages.mixture import Mixture
 from ...stages.repeat import Repeat
-from ...stages.schedule import Schedule
 from ...stages.select import Select
 from ...stages.shard_by_row import ShardByRow
 from ...stages.shuffle import Shuffle

@@ -12,7 +12,7 @@ from ...stages.convert import Convert
 from ...stages.group import Group
 from ...stages.interleave import Interleave
 from ...stages.map import Map
-from ...stages.mix import Mix
+from ...stages.mix.node import Mix
 from ...stages.select import Select
 from ...stages.shard_by_row import ShardByRow
 from ...stages.take_in_order import TakeInOrder

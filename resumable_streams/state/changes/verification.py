@@ -9,7 +9,7 @@ from ...errors import BadDataError, DataChangedError, StateMismatchError
 from ...stages.convert import Convert
 from ...stages.group import Group
 from ...stages.map import Filter, Map
-from ...stages.mix import Mix
+from ...stages.mix.node import Mix
 from ...stages.pack.base import Pack
 from ..snapshot import Snapshot
 

@@ -10,15 +10,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from ..core.block import Row
-from ..core.cursor import Cursor
-from ..core.lane import Lane
-from ..core.node import Node
-from ..core.origins import Origin, error_at
-from ..core.position import START
-from ..core.randomness import Indices, key_of, permute
-from ..errors import ResumableError, logger
-from .mixture import SourcePlace
+from ...core.block import Row
+from ...core.cursor import Cursor
+from ...core.lane import Lane
+from ...core.node import Node
+from ...core.origins import Origin, error_at
+from ...core.position import START
+from ...core.randomness import Indices, key_of, permute
+from ...errors import ResumableError, logger
+from ..mixture import SourcePlace
 
 _MOST_ROWS_AT_ONCE = 2048
 _MOST_EMPTY_ROWS = 10_000

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
-from ..core.block import Block, resume
-from ..core.counters import INNER_SOURCE, SOURCE
-from ..core.description import Settings
-from ..core.lane import Lane
-from ..core.node import Node, walk
-from ..core.position import Position
-from ..core.randomness import key_of
-from .mix_source import MixSource, SourceAnchor, Unit, check_source
+from ...core.block import Block, resume
+from ...core.counters import INNER_SOURCE, SOURCE
+from ...core.description import Settings
+from ...core.lane import Lane
+from ...core.node import Node, walk
+from ...core.position import Position
+from ...core.randomness import key_of
+from ..mixture import Mixture
+from ..tokenize.base import Tokenize
 from .mixer import MixAnchor, Mixer
-from .mixture import Mixture
 from .schedule import Schedule
-from .tokenize.base import Tokenize
+from .source import MixSource, SourceAnchor, Unit, check_source
 
 _BLOCK_TOKENS = 8192
 

@@ -10,13 +10,13 @@ from typing import TypedDict
 
 import numpy as np
 
-from ..core.block import Block
-from ..core.counters import CountedOrigins, Marks
-from ..core.origins import MixedOrigins, in_order
-from ..core.position import at
-from ..core.randomness import Indices
-from .mix_source import MixSource, SourceAnchor
+from ...core.block import Block
+from ...core.counters import CountedOrigins, Marks
+from ...core.origins import MixedOrigins, in_order
+from ...core.position import at
+from ...core.randomness import Indices
 from .schedule import Phase, Schedule
+from .source import MixSource, SourceAnchor
 
 
 class MixAnchor(TypedDict):

@@ -7,7 +7,7 @@ from itertools import pairwise
 from numbers import Real
 from typing import NamedTuple
 
-from ..core.description import SavedSchedule
+from ...core.description import SavedSchedule
 
 Weights = Mapping[str, float]
 _RAMP_STEPS = 256
