@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from resumable_streams.changes.restore import Wanted, restore
 from resumable_streams.core.bits import Bits
 from resumable_streams.core.ledger import Entry
 from resumable_streams.core.origins import Stretch
@@ -19,7 +20,6 @@ from resumable_streams.sources.file_list import FileList
 from resumable_streams.sources.files import Files
 from resumable_streams.stages.shuffle import shuffle
 from resumable_streams.state.lane_snapshot import LaneSnapshot
-from resumable_streams.state.restore import Wanted, restore
 from resumable_streams.state.snapshot import Snapshot
 from resumable_streams.state.trail import Trail
 from resumable_streams.storage.settings import Shard, Store

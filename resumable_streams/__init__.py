@@ -9,16 +9,16 @@ from .errors import (
     StateMismatchError,
     StorageError,
 )
-from .estimate.stream import Estimate
-from .fetch.documents import Document
 from .integrations.distributed_checkpoint import CheckpointEntry
 from .integrations.loader import ResumableLoader
 from .loader.batch_size import accumulation_steps
 from .loader.profile import Profile, StageTime
 from .loader.varlen import collate_packed
+from .reports.estimate.stream import Estimate
+from .reports.fetch.documents import Document
+from .reports.progress import PackProgress, Progress, SourceProgress, with_progress
 from .stages.mix.schedule import Schedule
 from .state.merging import merge_states
-from .state.progress import PackProgress, Progress, SourceProgress, with_progress
 from .storage.settings import Limits, Retry
 from .stream import ResumableStream, mix, resumable
 

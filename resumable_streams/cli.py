@@ -12,6 +12,7 @@ import torch
 
 from .core.description import FileSummary, sources_of
 from .errors import DataChangedError, ResumableError
+from .reports.progress import progress_of
 from .sources.file_list import change_of, short_tag, unpack
 from .sources.span_reader import SpanAnchor
 from .state import checkpoint
@@ -19,7 +20,6 @@ from .state.counts import counts_in
 from .state.lane_snapshot import LaneSnapshot
 from .state.merging import merge_states
 from .state.positions import open_files
-from .state.progress import progress_of
 from .state.schema import LaneState, State, window_names
 from .state.window_files import WindowFiles
 from .state.windows import if_sound

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ..core.plan import Plan
+from ..run.run import Run
+from ..run.shared import Epoch
 from ..state.defaults import following
-from ..state.run import Run
-from ..state.shared import Epoch
 from ..stream import ResumableStream
 
 

@@ -11,13 +11,13 @@ from typing import Any, Literal
 from ..core.arguments import whole_number
 from ..core.process_group import in_process_group
 from ..errors import ResumableError, warn
+from ..reports.progress import Progress, progress_of
+from ..run.lane_reader import LaneReader
+from ..run.run import Layout, Stopped
 from ..stages.pack.base import with_labels
 from ..state import checkpoint
 from ..state.counts import Counts, counts_in
-from ..state.lane_reader import LaneReader
 from ..state.merging import merge_states
-from ..state.progress import Progress, progress_of
-from ..state.run import Layout, Stopped
 from ..state.schema import without_windows
 from ..state.snapshot import Snapshot
 from ..state.window_files import WindowFiles

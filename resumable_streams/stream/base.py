@@ -14,12 +14,12 @@ from ..core.block import Row
 from ..core.plan import Plan
 from ..core.process_group import in_process_group
 from ..errors import ResumableError, StateMismatchError, warn
-from ..estimate.stream import Estimate, estimate
-from ..state.agreement import Agreement
+from ..reports.estimate.stream import Estimate, estimate
+from ..reports.progress import Progress, progress_of
+from ..run.agreement import Agreement
+from ..run.iterator import StreamIterator
+from ..run.run import Layout, Run
 from ..state.counts import counts_in
-from ..state.iterator import StreamIterator
-from ..state.progress import Progress, progress_of
-from ..state.run import Layout, Run
 from .hosts import ENDLESS_EVALUATION, Host, accelerates_loader, host_of, is_sharding, refusing
 
 _OTHER_LAYOUT = (

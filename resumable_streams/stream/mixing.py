@@ -14,6 +14,8 @@ from ..core.block import Row
 from ..core.node import Node, walk
 from ..core.plan import Plan
 from ..errors import ResumableError
+from ..run.run import Run
+from ..run.shared import Epoch
 from ..sources.indexed import Indexed
 from ..stages.bad_rows import SkipBad
 from ..stages.convert import Convert
@@ -21,8 +23,6 @@ from ..stages.marks import widened
 from ..stages.mix.node import Mix, refuse_schedules
 from ..stages.mix.schedule import Schedule, Weights
 from ..stages.mix.source import Unit
-from ..state.run import Run
-from ..state.shared import Epoch
 from .row_type import RowType
 from .stream import ResumableStream
 from .wrapping import resumable

@@ -12,14 +12,17 @@ from ..core.arguments import whole_number
 from ..core.block import Row
 from ..core.node import Node
 from ..errors import ResumableError
-from ..fetch.checkpoints import Given
-from ..fetch.documents import Document, documents_of
-from ..fetch.origins import fetch
 from ..formats.columns import Columns
 from ..hf import column_changes
 from ..hf.formatting import formatted, tensor_format
 from ..hf.known_columns import features_summary
 from ..hf.table_maps import TensorBatch
+from ..reports.fetch.checkpoints import Given
+from ..reports.fetch.documents import Document, documents_of
+from ..reports.fetch.origins import fetch
+from ..reports.summary import summary_of
+from ..run.run import Run
+from ..run.shared import Epoch
 from ..stages import select
 from ..stages.bad_rows import Transform
 from ..stages.convert import Convert
@@ -34,12 +37,9 @@ from ..stages.tokenize.base import TOKENS, Tokenize
 from ..stages.tokenize.chat import tokenize_chat
 from ..stages.tokenize.conversations import MESSAGES, TOOLS, ChatColumn, TrainOn, columns_in
 from ..stages.tokenize.text import tokenize
-from ..state.run import Run
-from ..state.shared import Epoch
 from .base import StatefulStream
 from .packing import IDS, features_of, pack, special_tokens_below
 from .row_type import RowType
-from .summary import summary_of
 
 
 class ResumableStream(StatefulStream):

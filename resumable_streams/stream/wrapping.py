@@ -7,8 +7,8 @@ from ..core.plan import Plan
 from ..hf.known_columns import features_summary
 from ..hf.sources import Reading
 from ..hf.translate import translate
-from ..state.run import Run
-from ..state.shared import Epoch
+from ..run.run import Run
+from ..run.shared import Epoch
 from ..storage.settings import Limits, Retry
 from .row_type import RowType
 from .stream import ResumableStream

@@ -1,0 +1,224 @@
+"""What the lanes of a saved run have not read: for each source and each pass under way, a list of portions."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple, cast
+
+from ..core.bits import Bits
+from ..core.cursor import Cursor
+from ..core.inheritance import Pass, unpacked
+from ..core.lane import Lane
+from ..core.ledger import NO_ENTRY, Entry, Ledger, Tally, merge
+from ..core.node import Node
+from ..core.origins import Stretch
+from ..core.portion import Portion
+from ..core.position import START, CountingAnchor, Position
+from ..errors import StateMismatchError
+from ..sources.files import Files, FilesAnchor
+from ..sources.indexed import Indexed, IndexedAnchor, unread_items
+from ..sources.partition import basename
+from ..sources.span_reader import SpanAnchor, unread_in
+from ..stages.shard_by_row import ShardByRow, ShardByRowAnchor, unread_numbers
+from ..stages.take_in_order import TakeAnchor, TakeInOrder
+from .recovery import Recovery
+from .tree import Below, Branches, below, is_leaf, running
+
+_MOST_LAPS = 256  # that are kept of a source which repeats without an end, if some lane has fallen so far behind
+
+
+class Reading(NamedTuple):
+    """One saved lane, in one node."""
+
+    lane: Lane
+    position: Position
+    ledger: Ledger
+
+
+class Counts(NamedTuple):
+    """What the stages above a source had counted, from the source up."""
+
+    takes: tuple[tuple[int, int], ...] = ()
+    """For each `take` after a shuffle: its count, and how many more rows these lanes owed it."""
+    indices: tuple[int, ...] = ()
+    """For each stage that gives indices: the next."""
+
+
+@dataclass
+class Rest:
+    """What is unread of one pass over a source."""
+
+    laps: tuple[int, ...]
+    portions: list[Portion] = field(default_factory=list)
+    counts: Counts = field(default_factory=Counts)
+    number: int = 0
+    """How many passes came before, where `laps` does not tell."""
+
+
+class Remainder:
+    def __init__(self, root: Node, readings: list[Reading], recovery: Recovery) -> None:
+        self.rests: dict[Branches, list[Rest]] = defaultdict(list)
+        """By source, with the earliest pass first. A source that cannot be worked out has none."""
+        self.partly_used = 0
+        """How many rows have had some of their outputs handed on, but not all."""
+        self._recovery = recovery
+        self._routes = {stretch.route for each in readings for stretch in each.ledger}
+        self._visit(root, readings, Counts())
+
+    def _visit(self, node: Node, readings: list[Reading], counts: Counts) -> None:
+        node = running(node)
+        if is_leaf(node):
+            self._visit_leaf(node, readings, counts)
+        elif isinstance(node, ShardByRow):
+            counts = counts._replace(indices=(_next_index(readings), *counts.indices))
+            self._visit(node.parent, [self._as_one_lane(node, readings)], counts)
+        else:
+            if isinstance(node, TakeInOrder):
+                counts = counts._replace(
+                    takes=((node.count, sum(_owed(node, each) for each in readings)), *counts.takes)
+                )
+            places = [below(node, each.lane, each.position) for each in readings]
+            for parent, in_parent in zip(node.parents, zip(*places)):
+                for on_lap in self._laps(in_parent, readings):
+                    self._visit(parent, on_lap, counts)
+
+    def _laps(self, places: Sequence[Below], readings: list[Reading]) -> Iterator[list[Reading]]:
+        """For each lap under way, the lanes that have not finished it."""
+        laps = [each.lap for each in places if each.lap is not None]
+        if not laps:
+            yield [Reading(each.lane, each.position, reading.ledger) for each, reading in zip(places, readings)]
+            return
+        branches, outer = places[0].lane.route
+        # A block in hand above can hold rows of laps that no position has come to.
+        in_ledger = [
+            route.laps[len(outer)]
+            for route in self._routes
+            if route.branches[: len(branches)] == branches and route.laps[: len(outer)] == outer != route.laps
+        ]
+        last = max(*laps, *in_ledger, *(each.lane.inherited_laps.stop - 1 for each in places))
+        for lap in range(max(min(laps), last + 1 - _MOST_LAPS), last + 1):
+            on_lap = [
+                Reading(each.lane.on_lap(lap), each.position if own == lap else START, reading.ledger)
+                for each, own, reading in zip(places, laps, readings)
+                if own == lap or (own < lap and each.goes_on)
+            ]
+            if on_lap:
+                yield on_lap
+
+    def _as_one_lane(self, node: ShardByRow, readings: list[Reading]) -> Reading:
+        """Every lane reads all that is below `node`. This is the slowest, with the rows that any has handed on."""
+        rows = [_anchor_row(each.position) for each in readings]
+        slowest, lanes = readings[rows.index(min(rows))], readings[0].lane.count
+        lane, position, _, _ = below(node, slowest.lane, slowest.position)[0]
+        if lanes == 1:
+            return Reading(lane, position, slowest.ledger)
+        ledger: Ledger = {}
+        for each in readings:
+            merge(ledger, each.ledger)
+        numbers = ledger.get(Stretch(slowest.lane.route, 0, 0), NO_ENTRY).done
+        done, reached = set(numbers.numbers().tolist()), {each.lane.share: row for each, row in zip(readings, rows)}
+        stop = max(*rows, numbers.stop) if len(readings) == lanes else sys.maxsize  # the others have read to the end
+        tally = Tally()
+
+        def read(cursor: Cursor) -> None:
+            for number in range(min(rows), stop if cursor.ready() else 0):
+                if not (origins := cursor.take(1).origins):
+                    break
+                if number in done or number < reached.get(number % lanes, sys.maxsize):
+                    tally.passed(origins)
+
+        if (before := self._recovery.replay(node.parent, lane, position, read)) is None:
+            self._recovery.repeats += sum(row - min(rows) for row in rows) // lanes + len(done)
+            before, tally = self._recovery.ledger(node.parent, lane, position), Tally()
+        merge(ledger, before)
+        merge(ledger, tally.pending)
+        return Reading(lane, position, ledger)
+
+    def _visit_leaf(self, node: Node, readings: list[Reading], counts: Counts) -> None:
+        route, inherited = readings[0].lane.route, readings[0].lane.inherited_pass
+        rest = Rest(route.laps, [], counts, inherited.number if inherited else 0)
+        for each in readings:
+            for span, number, portion in _portions(node, each):
+                rest.portions.append(self._with_entry(portion, each.ledger.get(Stretch(route, span, number))))
+        self.rests[route.branches].append(rest)
+        # Without a repeat above it, a source reads only the first of the passes that were under way.
+        for ahead in count(1):
+            later = [each.lane.inherited.passes.get(route.on_lap(ahead).name) for each in readings]
+            if later[0] is None:
+                break
+            portions = [portion for each in later if each for portion in portions_in(each, node)]
+            self.rests[route.branches].append(Rest(route.laps, portions, counts, later[0].number))
+
+    def _with_entry(self, portion: Portion, entry: Entry | None) -> Portion:
+        if entry is None and not portion.done:
+            return portion
+        entry = entry or NO_ENTRY
+        done = Bits.parse(portion.done).union(entry.done).since(portion.row)
+        self.partly_used += entry.begun.since(portion.row).without(done).size
+        reach = max(portion.reach, done.stop if portion.order else entry.reach)
+        return portion.but(done=done.text(), reach=reach, row_bytes=entry.row_bytes or portion.row_bytes)
+
+
+def portions_in(inherited: Pass, node: Node) -> list[Portion]:
+    whole_file = node.whole_file if isinstance(node, Files) else lambda file: Portion(hi=0)
+    return [portion for span in unpacked(inherited, whole_file) for portion in span if portion]
+
+
+def _portions(node: Node, reading: Reading) -> Iterator[tuple[int, int, Portion]]:
+    """With the numbers that the ledger knows them by."""
+    lane, anchor = reading.lane, reading.position["at"]
+    if isinstance(node, Files):
+        yield from _portions_of_files(node, lane, cast(FilesAnchor | None, anchor))
+    elif isinstance(node, Indexed):
+        start = cast(IndexedAnchor | None, anchor) or IndexedAnchor(read=0)
+        for number, portion in unread_items(node.portions(lane), start):
+            yield 0, number, portion.but(row=portion.start)
+    else:
+        portions = cast(ShardByRow, node).portions(lane)
+        for number, portion in unread_numbers(portions, cast(ShardByRowAnchor | None, anchor)):
+            yield 0, number, portion
+
+
+def _portions_of_files(node: Files, lane: Lane, anchor: FilesAnchor | None) -> Iterator[tuple[int, int, Portion]]:
+    first, positions = (anchor.get("generation", 0), anchor["streams"]) if anchor else (0, [])
+    # These count a take's bytes in another way, so a file that they have begun is not cut again.
+    is_inexact = "limit" in node.found or (node.rows[1] is not None and node.found.get("rules", 1) == 1)
+    for generation in range(first, node.generations(lane)) if node.files.shards else ():
+        spans = node.spans(lane, generation)
+        for span, position in zip(spans, positions or [START] * len(spans)):
+            place = cast(SpanAnchor | None, position["at"])
+            if place and "file" in place:
+                names = [basename(part.piece.shard) for part in span.parts[place["piece"] :][:1]]
+                if len(spans) != len(positions) or names != [place["file"].rpartition("/")[2]]:
+                    raise StateMismatchError(
+                        f"{place['file']} is not where the saved run had it, so its source is read in another way now. "
+                        "Load the state with that source as it was, and change it at a later checkpoint."
+                    )
+            for number, portion in unread_in(span, place):
+                if portion.file >= 0:
+                    yield span.number, number, portion.but(reach=portion.hi) if is_inexact else portion
+        positions = []
+
+
+def _anchor_row(position: Position) -> int:
+    return cast(CountingAnchor, position["at"])["row"] if position["at"] else 0
+
+
+def _handed_on(reading: Reading) -> Bits:
+    """The rows of a stage that numbers them, from its anchor on."""
+    return reading.ledger.get(Stretch(reading.lane.route, 0, 0), NO_ENTRY).done.since(_anchor_row(reading.position))
+
+
+def _owed(node: TakeInOrder, reading: Reading) -> int:
+    lane, anchor = reading.lane, cast(TakeAnchor | None, reading.position["at"])
+    even = len(range(lane.share, node.count, lane.count))
+    share = anchor["share"] if anchor else lane.inherited.takes.get(lane.route.name, even)
+    return share - _anchor_row(reading.position) - _handed_on(reading).size
+
+
+def _next_index(readings: list[Reading]) -> int:
+    lane = readings[0].lane
+    first = lane.inherited.indices.get(lane.route.into(0).name, 0)
+    return first + max(max(_anchor_row(each.position), _handed_on(each).stop) for each in readings)

@@ -1,0 +1,173 @@
+"""The remainders of the saved sources, as those of the present sources and of the ones that are absent."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ..core.description import Description
+from ..core.inheritance import Absent, Pass, packed, unpacked
+from ..core.portion import Portion
+from ..errors import warn
+from ..sources.file_list import FileList
+from ..sources.files import Files
+from .laps import pass_number, times_of
+from .matching import Claim, Matching
+from .portions import joined
+from .remainder import Remainder, Rest
+from .sources import SavedSource
+from .tree import Leaf
+
+_ALL = 1 << 62
+
+
+class Passes(NamedTuple):
+    """The passes under way over one leaf. Each has its `number`."""
+
+    rests: list[Rest]
+    inner_times: list[int | None] | None = None
+    """The laps of each level but the outermost. The numbers mean the same only under the same ones."""
+
+
+def passes_of(saved: SavedSource, leaves: list[Leaf], remainder: Remainder, lanes: list[int]) -> list[Passes]:
+    """One for each leaf of the source."""
+    if saved.absent:
+        return _of_absent(saved, [saved.absent[lane] for lane in lanes if lane in saved.absent])
+    found = []
+    for leaf in (each for each in leaves if each.branches[: len(saved.branches)] == saved.branches):
+        rests, times = remainder.rests[leaf.branches], times_of(leaf.levels)
+        rests = [replace(each, number=pass_number(leaf.levels, each.laps)) if times else each for each in rests]
+        found.append(Passes(rests, times[1:]))
+    return found
+
+
+def _of_absent(saved: SavedSource, entries: list[Absent]) -> list[Passes]:
+    def rest(parts: tuple[Pass, ...]) -> Rest:
+        spans = [span for each in parts for span in unpacked(each, _whole)]
+        return Rest((), [portion for span in spans for portion in span if portion], number=parts[0].number)
+
+    return [Passes(list(map(rest, zip(*of_leaf)))) for of_leaf in zip(*(entry.passes for entry in entries))]
+
+
+def _whole(file: int) -> Portion:
+    """Stands for all of a file whose size is not at hand."""
+    return Portion(file=file, hi=_ALL)
+
+
+def _renumbered(node: Files, claim: Claim, rest: Rest) -> list[Portion]:
+    keeps_rules, result = _numbers_by_rules_1(claim.saved, node), []
+    for portion in rest.portions:
+        file = claim.places[portion.file]
+        if file is None or not (piece := node.selection.get(file)):
+            continue
+        if portion.lo < piece.hi or not piece.hi:
+            portion = portion.but(file=file, lo=max(portion.lo, piece.lo), hi=min(portion.hi, piece.hi))
+            result.append(portion.but(rules=1) if keeps_rules and (portion.done or portion.share) else portion)
+    return result
+
+
+def _numbers_by_rules_1(saved: SavedSource, node: Files) -> bool:
+    """The two rules number the rows alike unless some were skipped."""
+    had_rules_1 = "files" in saved.description and saved.description["facts"].get("rules", 1) == 1
+    has_moved_on = had_rules_1 and node.found.get("rules", 1) > 1
+    return has_moved_on and (node.reader.skip_bad or saved.description.get("skips", False))
+
+
+def for_files(node: Files, claims: list[tuple[Claim, Passes]], added: list[Portion]) -> Passes:
+    """A file that has come from another source goes on here, pass by pass. `added` is read on every pass."""
+    first, rests = claims[0][1], []
+    for ahead in range(max(len(passes.rests) for _, passes in claims)):
+        portions = list(added)
+        for claim, passes in claims:
+            if ahead < len(passes.rests):
+                portions += _renumbered(node, claim, passes.rests[ahead])
+            else:
+                portions += map(node.whole_file, sorted(node.selection.keys() & claim.places))
+        beyond = max(0, ahead + 1 - len(first.rests))
+        rest = first.rests[ahead - beyond]
+        rests.append(replace(rest, portions=portions, number=rest.number + beyond))
+    return first._replace(rests=rests)
+
+
+class Leaving(NamedTuple):
+    """A source that has left the plan, or some of its files."""
+
+    description: Description
+    rests: list[list[Rest]]
+    files: FileList | None
+
+
+def leaving(saved: SavedSource, passes: list[Passes], matching: Matching, *, knows_all_lanes: bool) -> Leaving | None:
+    """What must be kept of a saved source, in case it returns."""
+    description, claims = saved.description, matching.claims_on(saved)
+    if "files" not in description and matching.match_of(saved):
+        return None
+    if not saved.is_listed and not saved.absent:
+        warn(
+            f"This state has no list of the files of {saved.title}, which is no longer a source, so it will start "
+            "again if it returns. Pass manifest= what stream.manifest() gave with the state (loader.load does that)."
+        )
+        return None
+    if "files" not in description:
+        return Leaving(description, [each.rests for each in passes], None)
+    root, shards, rests = description["files"]["root"], saved.shards or [], passes[0].rests
+    if not claims:
+        rests = [replace(each, portions=_whole_files_marked(each.portions, saved)) for each in rests]
+        return Leaving(_without_history(description), [rests], None)
+    gone = set(range(len(shards)))
+    for match, claim in claims:
+        assert isinstance(match.node, Files)
+        names = {shard.name for shard in match.node.files.shards}  # a file that has been rewritten is not coming back
+        known = match.earlier if match.saved is saved and match.earlier else shards
+        gone -= {file for file, place in enumerate(claim.places) if place is not None or known[file].name in names}
+    rests = [
+        replace(each, portions=_whole_files_marked([part for part in each.portions if part.file in gone], saved))
+        for each in rests
+    ]
+    if knows_all_lanes:  # a file that nobody has begun is the same as a new one
+        gone -= set.intersection(*({part.file for part in each.portions if part.hi == _ALL} for each in rests))
+    if not gone:
+        return None
+    numbers = {file: number for number, file in enumerate(sorted(gone))}
+    files = FileList(root, [shards[file]._replace(tag="") for file in numbers])
+    rests = [
+        replace(each, portions=[part.but(file=numbers[part.file]) for part in each.portions if part.file in gone])
+        for each in rests
+    ]
+    kept: Any = {
+        name: value for name, value in _without_history(description).items() if name not in ("rows", "features")
+    }
+    kept |= {"files": files.summary, "is_part": True, "facts": {"rules": kept["facts"].get("rules", 1)}}
+    return Leaving(kept, [rests], files)
+
+
+def _without_history(description: Description) -> Description:
+    facts = {name: value for name, value in description.get("facts", {}).items() if name != "history"}
+    return {**description, "facts": facts}
+
+
+def _whole_files_marked(portions: list[Portion], saved: SavedSource) -> list[Portion]:
+    if not (shards := saved.shards):
+        return portions
+    return [
+        _whole(each.file) if (each.lo, each.hi) == (0, shards[each.file].size) and is_untouched(each) else each
+        for each in joined(portions, lambda file: shards[file].size)
+    ]
+
+
+def is_untouched(portion: Portion) -> bool:
+    return not (portion.is_begun or portion.share or portion.outer or portion.order)
+
+
+def absent_entry(source: Leaving, name: str, copy: int, lane: int, lanes: int) -> Absent:
+    """The part that one of `lanes` keeps."""
+    passes = [
+        [
+            msgspec.structs.replace(
+                packed([rest.portions[lane::lanes]], None, lambda each: each.hi == _ALL), number=rest.number
+            )
+            for rest in rests
+        ]
+        for rests in source.rests
+    ]
+    return Absent(source=dict(source.description), passes=passes, copy=copy, name=name)

@@ -1,0 +1,51 @@
+"""Finding out whether functions have changed in a way that matters, when nothing in a description shows it."""
+
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from ..core.ledger import NO_ENTRY, Tally
+from ..core.node import Node, walk
+from ..errors import BadDataError, DataChangedError, StateMismatchError
+from ..stages.convert import Convert
+from ..stages.group import Group
+from ..stages.map import Filter, Map
+from ..stages.mix.node import Mix
+from ..stages.pack.base import Pack
+from ..state.snapshot import Snapshot
+
+
+def depends_on_functions(root: Node) -> bool:
+    """Whether the rows that a position stands for depend on what the user's functions give."""
+    return any(
+        isinstance(node, (Pack, Group, Mix))
+        or (isinstance(node, Map) and not node.one_to_one)
+        or (isinstance(node, Convert) and node.skip_bad)
+        for node in walk(root)
+    )
+
+
+def still_fits(snapshot: Snapshot, number: int, *, strictly: bool = False) -> bool:
+    """Whether the lane's blocks in hand come out as they did, and pass over the rows that its ledger has.
+
+    `strictly` is for rows that may come in another order: a done row must then be done again, and not just begun.
+    """
+    _, position, trail, *_ = snapshot.lanes[number]
+    if not position["at"]:
+        return True
+    if trail is None and any(isinstance(node, Filter) for node in walk(snapshot.plan.root)):
+        return False  # without a ledger, a filter that keeps as many other rows would go unnoticed
+    lane = replace(snapshot.lane(number), tally=Tally(recovering=True, for_all_lanes=True))
+    with closing(lane), suppress(BadDataError):  # reading will reach the damage and report it
+        try:
+            snapshot.plan.root.cursor(lane, position).ready()
+        except DataChangedError:
+            raise
+        except StateMismatchError:
+            return False
+    for stretch, saved in (trail.whole() if trail else {}).items():
+        found = lane.tally.pending.get(stretch, NO_ENTRY)
+        if saved.done.union(saved.begun).without(found.done.union(found.begun)).value:
+            return False
+        if strictly and saved.done.without(found.done).value:
+            return False
+    return True

@@ -1,0 +1,127 @@
+"""Where a run stood at a checkpoint and how it went on, from what the checkpoint holds and what the user adds."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from ...changes.restore import Wanted, restore
+from ...core.plan import Plan
+from ...errors import ResumableError, warn
+from ...hf.map_style import as_trainer_had_it
+from ...run.run import Run
+from ...sources.indexed import Indexed
+from ...state import checkpoint
+from ...state.schema import State
+from ...state.snapshot import Snapshot
+from .saves import read_save
+from .steps import Stepping, TrainerSteps
+
+_TRAINER_KEYS = {"step", "global_batch", "skip_steps", "steps_skipped"}
+
+
+class Given(NamedTuple):
+    """The arguments of `stream.documents`."""
+
+    global_batch: int | Mapping[int, int] | None
+    saved_step: int | None
+    drop_last: bool | None
+    seed: int | None
+    allow: Collection[str]
+
+
+def stepping_from(run: Run, saved: object, given: Given) -> Stepping:
+    if saved is None:
+        start = _first_snapshot(run, given.seed)
+        return Stepping(start, given.saved_step or 0, _sizes(given.global_batch), given.drop_last)
+    if given.seed is not None:
+        raise ValueError("seed= is for checkpoint=None. A checkpoint has its own.")
+    if "lanes" in given.allow and not run.lanes:
+        raise ValueError('With allow={"lanes"}, wrap the stream with the lanes= that the resumed run had.')
+    state, manifest, extra, folder = read_save(saved)
+    step = extra.get("step") if given.saved_step is None else given.saved_step
+    if not isinstance(step, int):
+        raise ValueError("The checkpoint does not tell its step. Pass saved_step=: the last step before it was saved.")
+    if given.global_batch is None and extra.get("has_ramp"):
+        raise ValueError("The run ramps its batch size. Pass global_batch= with that ramp, such as {0: 64, 9000: 128}.")
+    sizes = _sizes(extra.get("global_batch") if given.global_batch is None else given.global_batch)
+    plan, lanes, trainer = run.plan, run.lanes, None
+    if folder and extra.keys() >= _TRAINER_KEYS:
+        is_as_saved = sizes == {0: extra["global_batch"]} and not given.allow
+        micro_step = _micro_step(folder, state) if is_as_saved else None
+        short_steps = plan.root.length is not None or extra.get("takes_short_steps", False)
+        trainer = TrainerSteps(micro_step, frozenset(extra["skip_steps"]), extra["steps_skipped"], short_steps)
+        plan = _under_trainer(plan, state)
+        lanes = lanes if "lanes" in given.allow else None  # the trainer's own lanes= comes before the stream's
+    windows = checkpoint.windows_of(folder) if folder else None
+    start = restore(plan, Wanted(lanes), state, given.allow, manifest, windows)
+    stepping = Stepping(start, step, sizes, given.drop_last, trainer)
+    if not (trainer and given.saved_step is None and given.global_batch is None):  # Trainer's own numbers are right
+        _warn_of_doubts(stepping, state, extra)
+    return stepping
+
+
+def _warn_of_doubts(stepping: Stepping, state: State, extra: checkpoint.Extra) -> None:
+    """Wrong numbers give other documents. None is refused, since the run may have changed its batch on the way."""
+    saved, sizes = extra.get("global_batch"), stepping.global_batch
+    rows = stepping.rows_in(stepping.step + (stepping.trainer.steps_skipped if stepping.trainer else 0), 0)
+    if isinstance(saved, int) and saved not in sizes.values():
+        doubt = f"The checkpoint's global batch is {saved}, and global_batch= is {dict(sizes)}."
+    elif state["epoch"] == 0 and not state["finished"] and rows != state["rows"]:
+        doubt = (
+            f"The checkpoint is at row {state['rows']:,}, but {stepping.step:,} steps with a global batch of "
+            f"{dict(sizes)} end at row {rows:,}."
+        )
+    else:
+        return
+    warn(
+        f"{doubt} Unless the run changed its batch or skipped steps, these are other documents than the step had. "
+        "global_batch= counts the rows of all ranks, with accumulation."
+    )
+
+
+def _first_snapshot(run: Run, seed: int | None) -> Snapshot:
+    if not run.lanes:
+        raise ValueError(
+            "Without a checkpoint, wrap the stream with the run's lanes=. By default that was ranks times workers."
+        )
+    if seed is None and run.plan.unseeded:
+        raise ResumableError(
+            "A shuffle or mix has no seed, so only a checkpoint tells the order. For a run of Trainer, pass its "
+            "data_seed, or else its seed, as seed=."
+        )
+    plan = run.plan if seed is None else replace(run.plan, seed=seed, seed_is_shared=True)
+    return Snapshot.start(plan.resolve(run.lanes, 1), 1, run.epoch.get(), range(run.lanes))
+
+
+def _sizes(global_batch: object) -> dict[int, int]:
+    if global_batch is None:
+        raise ValueError("Pass global_batch=: the rows of one optimizer step, on all ranks and with accumulation.")
+    sizes = cast(dict[int, int], dict(global_batch) if isinstance(global_batch, Mapping) else {0: global_batch})
+    sizes = {int(row) if str(row).isdecimal() else row: size for row, size in sizes.items()}  # JSON's keys are text
+    are_whole = all(isinstance(number, int) for pair in sizes.items() for number in pair)
+    if not (are_whole and 0 in sizes and min(sizes.values()) >= 1):
+        raise ValueError(
+            f"global_batch must be at least 1, or a ramp by rows such as {{0: 64, 100_000: 128}}; got {global_batch!r}."
+        )
+    return sizes
+
+
+def _micro_step(folder: Path, state: State) -> int | None:
+    try:
+        return int(json.loads((folder / "trainer_state.json").read_bytes())["train_batch_size"]) * state["world_size"]
+    except (OSError, ValueError):  # only the data state was copied, or a kill cut the save short
+        return None
+
+
+def _under_trainer(plan: Plan, state: State) -> Plan:
+    """Trainer shuffles map-style data that it wraps itself, and first removes the columns that the model lacks."""
+    root, saved = plan.root, state["plan"]
+    if not isinstance(root, Indexed) or saved["kind"] != Indexed.kind:
+        return plan
+    if plan.features != state["features"] and (narrow := as_trainer_had_it(root, state["features"])):
+        root, plan = narrow, replace(plan, features=state["features"])
+    if "seed" in saved and not root.shuffle:
+        root = replace(root, shuffle=True, seed=state["seed"])
+    return replace(plan, root=root)

@@ -1,0 +1,137 @@
+"""Going from a snapshot of the whole job to a later optimizer step, in one process."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.round_robin import ENDLESS, shares_of
+from ...errors import ResumableError
+from ...state.snapshot import Snapshot
+
+_LATER = "Pass a checkpoint from the step's own epoch."
+
+
+class TrainerSteps(NamedTuple):
+    """What is known of a run of `ResumableTrainer`. It goes on into the next epoch by itself."""
+
+    micro_step: int | None
+    """The rows of one forward call on all ranks."""
+    skip_steps: frozenset[int]
+    steps_skipped: int
+    takes_short_steps: bool
+    """Whether an epoch's last batches are known to make a step, even if they are too few for the accumulation."""
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """How a run went on from a snapshot."""
+
+    start: Snapshot
+    step: int
+    """The last one before `start`."""
+    global_batch: Mapping[int, int]
+    """From some counts of rows on, the rows of each step that begins there. Later epochs keep the last size."""
+    drop_last: bool | None
+    trainer: TrainerSteps | None = None
+
+    def around(self, step: int) -> tuple[Snapshot, Snapshot]:
+        """The snapshots before and after `step`."""
+        if step <= self.step:
+            raise ResumableError(
+                f"Step {step:,} does not come after step {self.step:,}, at which the reading begins. Pass an earlier "
+                "checkpoint, or for the run's first steps checkpoint=None with global_batch=."
+            )
+        snapshot, ahead = self.start, self._with_skipped(step) - self.step
+        while True:
+            before = advanced(snapshot, self.rows_in(ahead - 1, snapshot.rows))
+            wanted = self.rows_in(ahead, snapshot.rows)
+            after = advanced(before, wanted - (before.rows - snapshot.rows))
+            if (left := after.rows - snapshot.rows) == wanted:
+                return before, after
+            if self.trainer is None:
+                return self._short_last_step(step, before, after)
+            trained, size = self._trained_of(self.trainer, left, step), self.global_batch[0]
+            if -trained % size >= (self.trainer.micro_step or 1) and not self.trainer.takes_short_steps:
+                raise ResumableError(
+                    f"The epoch ends before step {step:,} is full. Before transformers 5.27.1, Trainer adds an epoch's "
+                    f"last batches to the next one's first step, so the steps after that cannot be counted. {_LATER}"
+                )
+            if trained > (ahead - 1) * size:  # it is the epoch's last step, and is short
+                return before, advanced(before, trained - (ahead - 1) * size)
+            if not (trained or snapshot.rows):
+                raise ResumableError(f"Epoch {snapshot.epoch} has no step, so the run never came to step {step:,}.")
+            ahead -= -(-trained // size)
+            snapshot = Snapshot.start(snapshot.plan, snapshot.world_size, snapshot.epoch + 1, snapshot.lanes)
+
+    def _with_skipped(self, step: int) -> int:
+        """`step`, plus the steps whose data is passed over between the snapshot and it."""
+        if self.trainer:
+            for skipped in sorted(each - self.trainer.steps_skipped for each in self.trainer.skip_steps):
+                step += self.step < skipped <= step
+        return step
+
+    def rows_in(self, steps: int, first_row: int) -> int:
+        if self.start.epoch:
+            return steps * self.global_batch[max(self.global_batch)]
+        row = first_row
+        while steps:
+            size = self.global_batch[max(start for start in self.global_batch if start <= row)]
+            change = min((start for start in self.global_batch if start > row), default=None)
+            count = steps if change is None else min(steps, -(-(change - row) // size))
+            row, steps = row + count * size, steps - count
+        return row - first_row
+
+    def _short_last_step(self, step: int, before: Snapshot, after: Snapshot) -> tuple[Snapshot, Snapshot]:
+        """The user's own loop decides what becomes of an epoch's last rows, and whether another epoch follows."""
+        rows = after.rows - before.rows
+        if rows and self.drop_last is False:
+            return before, after
+        if rows and self.drop_last is None:
+            raise ResumableError(
+                f"The epoch has only {rows:,} rows left for step {step:,}, and a checkpoint does not tell whether they "
+                "were trained on. Pass drop_last=False to get them."
+            )
+        raise ResumableError(
+            f"The epoch ends before step {step:,}. {_LATER} Or call stream.set_epoch, and pass checkpoint=None with "
+            "the last step of the epoch before as saved_step=."
+        )
+
+    def _trained_of(self, trainer: TrainerSteps, left: int, step: int) -> int:
+        """How many of the `left` rows at the end of an epoch the run has trained on."""
+        problem = f"The epoch ends before step {step:,} is full, {left:,} rows on."
+        if trainer.micro_step is None or self._with_skipped(step) > step:
+            cause = "the checkpoint does not tell the batch size" if trainer.micro_step is None else "steps are skipped"
+            raise ResumableError(f"{problem} As {cause}, the steps after that cannot be counted. {_LATER}")
+        rest = left % trainer.micro_step
+        if rest and self.start.world_size == 1:
+            if self.drop_last is None:
+                raise ResumableError(
+                    f"{problem} A checkpoint does not tell whether the last {rest} were trained on. Pass the run's "
+                    "dataloader_drop_last, which is False by default, as drop_last=."
+                )
+            return left - rest * self.drop_last
+        return left - rest
+
+
+def advanced(snapshot: Snapshot, count: int) -> Snapshot:
+    """`count` rows on, as after a loader's `skip`, but without a ledger. It is `finished` if there were fewer."""
+    if snapshot.finished:
+        return snapshot
+    lanes, sizes = dict(snapshot.lanes), np.full(snapshot.plan.lanes, ENDLESS)
+    while True:
+        shares, turn = shares_of(count, sizes, snapshot.turn)
+        has_ended = False
+        for number, before in lanes.items():
+            passed = before.rows - snapshot.lanes[number].rows
+            if (due := int(shares[number]) - passed) > 0:
+                with closing(snapshot.lane(number)) as lane:
+                    position, moved = snapshot.plan.root.advance(lane, before.position, due)
+                lanes[number] = before._replace(rows=before.rows + moved, position=position)
+                if moved < due:  # the other lanes must make up for it
+                    sizes[number], has_ended = passed + moved, True
+        if not has_ended:
+            moved = int(shares.sum())
+            return replace(snapshot, lanes=lanes, turn=turn, rows=snapshot.rows + moved, finished=moved < count)

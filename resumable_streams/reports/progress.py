@@ -1,0 +1,88 @@
+"""How far a state has come."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..core.counters import CUT, DROPPED, NONE, PACKED, PADDED, UNCOLLATED
+from ..core.description import Description
+from ..core.route import Route
+from ..state.counts import Counts, summed
+from .share import Shares, size_of
+
+
+class SourceProgress(NamedTuple):
+    """What a source of `mix` has given in this epoch of the stream."""
+
+    rows: int
+    tokens: int
+    epochs: float
+    """How many passes over it that makes."""
+
+
+class PackProgress(NamedTuple):
+    """Counts of tokens."""
+
+    packed: int = 0
+    """In the rows that were handed out, without the padding."""
+    padded: int = 0
+    cut: int = 0
+    """Those of the packed ones that are in another row than the start of their document."""
+    dropped: int = 0
+    """By `overflow`, and in rows that would have had no loss."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a stream or a loader has come in its epoch."""
+
+    rows: int
+    """Rows handed out in this epoch."""
+    read: int
+    """As much of `total` as is done of the epoch. With one source, the bytes or items that have been handed out."""
+    total: int
+    """The bytes of all files, and the items of map-style data."""
+    bad_rows: int
+    bad_files: int
+    sources: Mapping[str, SourceProgress]
+    """By the names in `mix`."""
+    pack: PackProgress
+
+    @property
+    def share(self) -> float:
+        """Of the epoch. For a stream without an end, the share of the data that has come at least once."""
+        return min(1.0, self.read / self.total) if self.total else 1.0
+
+
+def progress_of(plan: Description, lanes: int, rows: int, of_ranks: Iterable[Counts], *, is_over: bool) -> Progress:
+    counts, total = summed(of_ranks), size_of(plan)
+    shares = Shares(counts, lanes, is_over=is_over)
+    read = round(total * min(1.0, shares.of(plan, Route())))
+    sources = {
+        name: SourceProgress(round(shares.given(name)[0]), round(shares.given(name)[1]), round(epochs, 6))
+        for name, epochs in shares.epochs.items()
+    }
+    return Progress(
+        rows=rows,
+        read=total if is_over else read,
+        total=total,
+        bad_rows=round(counts.bad_rows + counts.counters.get(UNCOLLATED, NONE)[0]),
+        bad_files=round(counts.bad_files),
+        sources=sources,
+        pack=PackProgress(*(round(counts.counters.get(name, NONE)[1]) for name in (PACKED, PADDED, CUT, DROPPED))),
+    )
+
+
+def with_progress(rows: Any, **options: Any) -> Iterator[Any]:
+    """Iterate a stream or a ResumableLoader under a tqdm bar of bytes, with the time left. `options` go to tqdm."""
+    from tqdm.auto import tqdm
+
+    start, due = rows.progress(), 0.0
+    with tqdm(total=start.total, initial=start.read, **{"unit": "B", "unit_scale": True, **options}) as bar:
+        for item in rows:
+            if time.monotonic() >= due:  # a position costs more than a row
+                bar.update(rows.progress().read - bar.n)
+                due = time.monotonic() + 0.2
+            yield item
+        bar.update(rows.progress().read - bar.n)

@@ -1,0 +1,1 @@
+"""The running of a stream in one process: its loaded state, its epoch and its iterator."""

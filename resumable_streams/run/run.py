@@ -1,0 +1,260 @@
+"""The one owner of a stream's loaded state, its epoch and its running iterator.
+
+A pass starts at the loaded state, if there is one, and else at the start of the epoch. The loaded state stays until a
+pass from it reaches its end or a later epoch begins, so looking at a row or two never uses it up.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from torch.utils.data import get_worker_info
+
+from ..changes.restore import Wanted, restore
+from ..core.node import walk
+from ..core.plan import Plan
+from ..errors import ResumableError, logger, warn
+from ..sources.files import Files
+from ..state.defaults import Beginning
+from ..state.snapshot import Snapshot
+from ..state.window_files import WindowFiles
+from .shared import Epoch, LoadedIn, SharedStatus
+
+
+class Layout(NamedTuple):
+    """Which part of the job reads."""
+
+    world_size: int
+    workers: int
+    own_lanes: Callable[[int], range]
+    """The lanes of this process, given how many there are."""
+    remedy: str
+    """What to do about a state that lacks them."""
+
+    @property
+    def readers(self) -> int:
+        return self.world_size * max(1, self.workers)
+
+
+class Reading(Protocol):
+    """A pass that is under way, or has stopped."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def pause(self) -> None:
+        """Another pass takes over. This one must call `Run.read_by` again before its next row."""
+
+
+class Stopped(NamedTuple):
+    at: Snapshot
+
+    def snapshot(self) -> Snapshot:
+        return self.at
+
+    def pause(self) -> None:
+        """There is nothing to pause."""
+
+
+class Run:
+    def __init__(self, plan: Plan, lanes: int | None, epoch: Epoch) -> None:
+        self.plan, self.lanes, self.epoch = plan.with_seed(), lanes, epoch
+        self.loads = 0
+        """Counts the loads, so that an iterator can tell that it must move."""
+        self._status = SharedStatus(Beginning.most_bytes(plan))
+        self._resolved: dict[tuple[int, bytes], Plan] = {}
+        self._restored: Plan | None = None
+        self._loaded: Snapshot | None = None
+        self._is_workers_own, self._passes = False, 0
+        self._reading: Reading | None = None
+        self._unread_epoch: int | None = None
+        """An epoch that follows a finished state, and for which an iterator was made but not yet used."""
+        self._stream_run: Run | None = None
+        self._stream_loads = 0
+        self.has_loader = False
+
+    def for_loader(self) -> "Run":
+        """A loader keeps a position of its own. It shares the epoch, and takes up what is loaded into the stream."""
+        run = Run(self.plan, self.lanes, self.epoch)
+        run._stream_run, self.has_loader = self, True
+        return run
+
+    def with_seed(self, seed: int, lanes: int | None) -> "Run":
+        """A copy, loaded state included, that uses `seed` for stages without one, and `lanes` if they are given."""
+        plan = replace(self.plan, seed=seed, seed_is_shared=True)
+        run = Run(plan, lanes or self.lanes, Epoch(self.epoch.get(), self.epoch.of_dataset))
+        if self.loaded:
+            wanted = Wanted(run.lanes, own_lanes=lambda lanes: ())  # the first load has looked for their windows
+            run.load(restore(run.plan, wanted, self.loaded.state(), (), self.loaded.plan.absent_files))
+            run.epoch.request(self.epoch.get())
+        return run
+
+    def plan_for(self, layout: Layout) -> Plan:
+        """The plan of the last state that was loaded, or else one for a first start on `layout`."""
+        if self._stream_run:
+            return self._stream_run.plan_for(layout)
+        if self._restored:
+            return self._restored
+        key = lanes, beginning = self.lanes or layout.readers, self._status.beginning
+        if key not in self._resolved:  # an earlier set of torchdata's workers may have loaded a state
+            plan = Beginning.decoded(beginning).given_to(self.plan) if beginning else self.plan
+            self._resolved[key] = plan.resolve(lanes, layout.world_size)
+        return self._resolved[key]
+
+    @property
+    def present_plan(self) -> Plan:
+        """That of the last state that was loaded, or else the plan as it was built. Asking reads nothing."""
+        return self._stream_run.present_plan if self._stream_run else self._restored or self.plan
+
+    def restore(
+        self,
+        state: object,
+        allow: Collection[str],
+        manifest: Mapping[str, str] | None,
+        layout: Layout,
+        windows: WindowFiles | None = None,
+    ) -> Snapshot:
+        """Check a state against the plan. This changes nothing, so a refusal leaves the run as it was."""
+        return restore(self.plan, Wanted(self.lanes, layout.readers, layout.own_lanes), state, allow, manifest, windows)
+
+    def manifest(self) -> dict[str, str]:
+        """The lists of all files, those of sources that have left included."""
+        lists = {node.files.digest: node.files.packed for node in walk(self.plan.root) if isinstance(node, Files)}
+        return {**(self._restored.absent_files if self._restored else {}), **lists}
+
+    def load(self, snapshot: Snapshot) -> None:
+        self._hold(snapshot)
+        self.epoch.go_to_saved(snapshot.epoch)
+        if self._stream_run:
+            self._stream_run._restored = snapshot.plan
+            self._stream_run._drop_loaded()
+            self._stream_loads = self._stream_run.loads
+
+    def _hold(self, snapshot: Snapshot) -> None:
+        self._restored, self._loaded, self.loads = snapshot.plan, snapshot, self.loads + 1
+        self._is_workers_own, self._passes = get_worker_info() is not None, 0
+        self._status.beginning = Beginning.of(snapshot.plan).encoded()
+        if self._is_workers_own:
+            self._status.loaded_in = LoadedIn.NOWHERE
+        else:
+            self._status.loaded_in, self._status.loads = LoadedIn.PARENT, self.loads
+        self.read_by(None)
+
+    def _drop_loaded(self) -> None:
+        self._loaded, self._status.loaded_in = None, LoadedIn.NOWHERE
+        if self._stream_run and self._stream_run.loads == self._stream_loads:
+            self._stream_run._drop_loaded()
+
+    @property
+    def loaded(self) -> Snapshot | None:
+        return self._loaded if self._is_workers_own or self._status.loaded_in == LoadedIn.PARENT else None
+
+    @property
+    def is_loaded_in_worker(self) -> bool:
+        return self._is_workers_own and self._loaded is not None
+
+    def _loaded_for_this_epoch(self) -> Snapshot | None:
+        stream = self._stream_run
+        if self.is_outdated and stream and stream.loaded:
+            self._stream_loads = stream.loads
+            self._hold(stream.loaded)
+        loaded, epoch = self.loaded, self.epoch.get()
+        if loaded and epoch < loaded.epoch:  # a loop over epochs that starts from 0 again
+            self.epoch.request(loaded.epoch)
+        elif loaded and epoch > loaded.epoch:
+            if not loaded.finished and self._reading is None:
+                logger.warning("set_epoch(%d) leaves the rest of epoch %d in the loaded state.", epoch, loaded.epoch)
+            self._drop_loaded()
+        return self.loaded
+
+    def fresh(self, layout: Layout) -> Snapshot:
+        """The start of the present epoch."""
+        plan = self.plan_for(layout)
+        return Snapshot.start(plan, layout.world_size, self.epoch.get(), layout.own_lanes(plan.lanes))
+
+    def start(self, layout: Layout) -> Snapshot:
+        """Where a new pass begins."""
+        if loaded := self._loaded_for_this_epoch():
+            own = loaded.only(layout.own_lanes(loaded.plan.lanes), layout.remedy)
+            return replace(own, world_size=layout.world_size)
+        return self.fresh(layout)
+
+    def new_iterator(self) -> None:
+        self._passes += 1
+        if self._is_workers_own and self._passes > 1:  # torchdata gives a worker's state to its first iterator only
+            self._loaded = None
+        epoch, unread = self.epoch.get(), self._unread_epoch
+        self._unread_epoch = epoch if self.loaded and self.loaded.finished and epoch > self.loaded.epoch else None
+        if unread is not None and epoch > unread:
+            warn(
+                f"Epoch {unread} gave no rows. torchdata's loader ends the first pass at once after it loads a state "
+                "from a short last batch. Save after the loop, pass drop_last=True, or use rs.ResumableLoader."
+            )
+
+    def has_given_rows(self) -> None:
+        if self.is_loaded_in_worker:
+            self._status.loaded_in, self._status.loaded_epoch = LoadedIn.WORKERS, self.epoch.get()
+
+    def begin(self) -> None:
+        """A pass is about to give its first row."""
+        if get_worker_info():  # not at iter(), where an error would kill a persistent worker
+            self._check_in_worker()
+        self.epoch.begin()
+        self._unread_epoch = None
+
+    def _check_in_worker(self) -> None:
+        status = self._status
+        if status.loaded_in == LoadedIn.PARENT and status.loads != self.loads:
+            raise ResumableError(
+                "A state was loaded into this stream after the loader had started its persistent workers, which cannot "
+                "see it. Make a new loader, or call loader.load_state_dict."
+            )
+        if status.loaded_in == LoadedIn.WORKERS and not self.is_loaded_in_worker:
+            status.loaded_in = LoadedIn.NOWHERE
+            if self.epoch.get() <= status.loaded_epoch:
+                warn(
+                    "torchdata's loader uses a loaded state for one iterator only, and that one was left before its "
+                    "end, so the epoch starts again. Load the state after looking at a batch, not before."
+                )
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the stream has loaded a state that this loader has not taken up yet."""
+        stream = self._stream_run
+        return bool(stream and stream.loads != self._stream_loads and stream.loaded)
+
+    def position(self, layout: Layout) -> Snapshot:
+        """Where a pass that goes on comes to next: after the rows read so far, unless the epoch has moved on."""
+        self._loaded_for_this_epoch()
+        if self._reading and (snapshot := self._reading.snapshot()).epoch == self.epoch.get():
+            return snapshot
+        self.read_by(None)
+        return self.start(layout)
+
+    def snapshot(self, layout: Layout) -> Snapshot:
+        """What `state_dict` saves: the position of the pass that gave the last row."""
+        if self._status.read_in_workers and get_worker_info() is None:
+            raise ResumableError(
+                "This stream is read in a loader's workers, which hold its position. Call loader.state_dict()."
+            )
+        return self._reading.snapshot() if self._reading else self.start(layout)
+
+    @property
+    def reading(self) -> Reading | None:
+        return self._reading
+
+    def read_by(self, reading: Reading | None) -> None:
+        previous, self._reading = self._reading, reading
+        self._status.read_in_workers = get_worker_info() is not None
+        if previous is not None and previous is not reading:
+            previous.pause()
+        if self._stream_run and reading:
+            self._stream_run.read_by(reading)
+
+    def report(self, *, ended: bool) -> None:
+        """A pass in this process has begun or ended. The loaded state is used up once it has ended in all workers."""
+        if self._status.report(ended):
+            self._drop_loaded()
+
+    def __getstate__(self) -> dict[str, object]:
+        # A spawned worker has no process group to ask for the job's seed.
+        return {**vars(self), "_reading": None, "plan": self.plan.with_seed()}
