@@ -10,7 +10,7 @@ from itertools import islice
 from unittest import mock
 
 import resumable_streams as rs
-from resumable_streams.state.trail import Trailing
+from resumable_streams.state.lazy_ledger import LedgerTracker
 from tests.support.data import load
 
 from .harness import drain, serving, shards, side_by_side, states_at
@@ -80,13 +80,13 @@ def cost_of_a_change():
 def without_ledger(call):
     """Runs `call` with the ledger switched off at the top of each lane, and in states."""
     with (
-        mock.patch("resumable_streams.core.ledger.Tally.receipts", lambda self, origins: ()),
-        mock.patch.object(Trailing, "__call__", lambda self, block: block._replace(origins=_NoTrail)),
+        mock.patch("resumable_streams.core.ledger.LedgerWriter.updates", lambda self, origins: ()),
+        mock.patch.object(LedgerTracker, "__call__", lambda self, block: block._replace(origins=_NoLedger)),
     ):
         call()
 
 
-class _NoTrail:
+class _NoLedger:
     @staticmethod
     def after(used):
         return None

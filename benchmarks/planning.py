@@ -9,7 +9,7 @@ import numpy as np
 
 from resumable_streams.changes.restore import Wanted, restore
 from resumable_streams.core.bits import Bits
-from resumable_streams.core.ledger import Entry
+from resumable_streams.core.ledger import LedgerEntry
 from resumable_streams.core.origins import Stretch
 from resumable_streams.core.plan import Plan
 from resumable_streams.core.position import START, at
@@ -20,8 +20,8 @@ from resumable_streams.sources.file_list import FileList
 from resumable_streams.sources.files import Files
 from resumable_streams.stages.shuffle import shuffle
 from resumable_streams.state.lane_snapshot import LaneSnapshot
+from resumable_streams.state.lazy_ledger import LazyLedger
 from resumable_streams.state.snapshot import Snapshot
-from resumable_streams.state.trail import Trail
 from resumable_streams.storage.settings import Shard, Store
 
 from .harness import timed
@@ -40,10 +40,10 @@ def reading(plan, index, rng):
         counts = {"piece": number, "read": into, "into": into, "row": into // 2700, "bad_rows": 0, "bad_files": 0}
         streams.append(at(counts | {"file": piece.shard.url, "size": piece.shard.size, "place": place}))
         done = Bits(into // 2700, rng.getrandbits(1000))
-        ledger[Stretch(Route(), span.number, number)] = Entry(done, reach=portion.lo + into + 2_700_000)
+        ledger[Stretch(Route(), span.number, number)] = LedgerEntry(done, reach=portion.lo + into + 2_700_000)
     files = at({"streams": streams, "turn": 0, "live": list(range(len(streams))), "given": 10**6})
     position = {"at": {"parent": files, "row": 10**6}, "of": [10_000, 10_000], "skip": 5000}
-    return LaneSnapshot(10**6 + 5000, position, Trail(ledger))
+    return LaneSnapshot(10**6 + 5000, position, LazyLedger(ledger))
 
 
 def run():

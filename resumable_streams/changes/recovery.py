@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from ..core.cursor import Cursor
 from ..core.lane import Lane
-from ..core.ledger import Ledger, Tally, merge
+from ..core.ledger import Ledger, LedgerWriter, merge
 from ..core.node import Node
 from ..core.position import Position, at
 from ..core.rebuilding import Rebuilding
@@ -68,7 +68,7 @@ class Recovery:
         """What was handed on before `position`, once `read` has made the node build its blocks. None if it cannot."""
         if not self._can_run(node):
             return None
-        lane = replace(lane, tally=Tally(recovering=True), rebuilding=Rebuilding(), open_files=WeakSet())
+        lane = replace(lane, ledger_writer=LedgerWriter(recovering=True), rebuilding=Rebuilding(), open_files=WeakSet())
         with closing(lane):
             try:
                 read(node.cursor(lane, position))
@@ -76,4 +76,4 @@ class Recovery:
                 raise
             except (StateMismatchError, BadDataError):
                 return None
-        return None if needs_all_files and lane.rebuilding.disturbances else lane.tally.pending
+        return None if needs_all_files and lane.rebuilding.disturbances else lane.ledger_writer.pending

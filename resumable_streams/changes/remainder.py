@@ -11,7 +11,7 @@ from ..core.bits import Bits
 from ..core.cursor import Cursor
 from ..core.inheritance import Pass, unpacked
 from ..core.lane import Lane
-from ..core.ledger import NO_ENTRY, Entry, Ledger, Tally, merge
+from ..core.ledger import NO_ENTRY, Ledger, LedgerEntry, LedgerWriter, merge
 from ..core.node import Node
 from ..core.origins import Stretch
 from ..core.portion import Portion
@@ -120,20 +120,20 @@ class Remainder:
         numbers = ledger.get(Stretch(slowest.lane.route, 0, 0), NO_ENTRY).done
         done, reached = set(numbers.numbers().tolist()), {each.lane.share: row for each, row in zip(readings, rows)}
         stop = max(*rows, numbers.stop) if len(readings) == lanes else sys.maxsize  # the others have read to the end
-        tally = Tally()
+        ledger_writer = LedgerWriter()
 
         def read(cursor: Cursor) -> None:
             for number in range(min(rows), stop if cursor.ready() else 0):
                 if not (origins := cursor.take(1).origins):
                     break
                 if number in done or number < reached.get(number % lanes, sys.maxsize):
-                    tally.passed(origins)
+                    ledger_writer.passed(origins)
 
         if (before := self._recovery.replay(node.parent, lane, position, read)) is None:
             self._recovery.repeats += sum(row - min(rows) for row in rows) // lanes + len(done)
-            before, tally = self._recovery.ledger(node.parent, lane, position), Tally()
+            before, ledger_writer = self._recovery.ledger(node.parent, lane, position), LedgerWriter()
         merge(ledger, before)
-        merge(ledger, tally.pending)
+        merge(ledger, ledger_writer.pending)
         return Reading(lane, position, ledger)
 
     def _visit_leaf(self, node: Node, readings: list[Reading], counts: Counts) -> None:
@@ -151,7 +151,7 @@ class Remainder:
             portions = [portion for each in later if each for portion in portions_in(each, node)]
             self.rests[route.branches].append(Rest(route.laps, portions, counts, later[0].number))
 
-    def _with_entry(self, portion: Portion, entry: Entry | None) -> Portion:
+    def _with_entry(self, portion: Portion, entry: LedgerEntry | None) -> Portion:
         if entry is None and not portion.done:
             return portion
         entry = entry or NO_ENTRY

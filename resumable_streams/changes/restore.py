@@ -222,7 +222,7 @@ class _Restoring:
         plan = replace(plan, root=root, lanes=count)
         # Where a ledger does not tell which rows are done, the takeover builds the lane's blocks again.
         shares_rows = any(visit.kind == ShardByRow.kind for visit in self._visits()) if self._has_hints else False
-        replayed = [number for number, lane in self._lanes.items() if shares_rows or lane.trail is None]
+        replayed = [number for number, lane in self._lanes.items() if shares_rows or lane.lazy_ledger is None]
         self._lanes = self._with_windows(self._lanes, replayed)
         takeover = self._takeover(plan)
         if self._is_whole:

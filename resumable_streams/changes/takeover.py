@@ -86,8 +86,8 @@ class Takeover:
         return scheduled(self._description, lanes, self._saved.plan.lanes, mix["by"]) if mix and lanes else 0.0
 
     def _reading(self, number: int) -> Reading:
-        lane, (_, position, trail, *_) = self._saved.lane(number), self._saved.lanes[number]
-        ledger = trail.whole() if trail else self.recovery.ledger(self._saved.plan.root, lane, position)
+        lane, (_, position, lazy_ledger, *_) = self._saved.lane(number), self._saved.lanes[number]
+        ledger = lazy_ledger.whole() if lazy_ledger else self.recovery.ledger(self._saved.plan.root, lane, position)
         return Reading(lane, position, ledger)
 
     def _heirs(self, match: Match, passes: Mapping[SavedSource, list[Passes]], lanes: Sequence[int]) -> Iterator[Heir]:

@@ -3,7 +3,7 @@
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from ..core.ledger import NO_ENTRY, Tally
+from ..core.ledger import NO_ENTRY, LedgerWriter
 from ..core.node import Node, walk
 from ..errors import BadDataError, DataChangedError, StateMismatchError
 from ..stages.convert import Convert
@@ -29,12 +29,12 @@ def still_fits(snapshot: Snapshot, number: int, *, strictly: bool = False) -> bo
 
     `strictly` is for rows that may come in another order: a done row must then be done again, and not just begun.
     """
-    _, position, trail, *_ = snapshot.lanes[number]
+    _, position, lazy_ledger, *_ = snapshot.lanes[number]
     if not position["at"]:
         return True
-    if trail is None and any(isinstance(node, Filter) for node in walk(snapshot.plan.root)):
+    if lazy_ledger is None and any(isinstance(node, Filter) for node in walk(snapshot.plan.root)):
         return False  # without a ledger, a filter that keeps as many other rows would go unnoticed
-    lane = replace(snapshot.lane(number), tally=Tally(recovering=True, for_all_lanes=True))
+    lane = replace(snapshot.lane(number), ledger_writer=LedgerWriter(recovering=True, for_all_lanes=True))
     with closing(lane), suppress(BadDataError):  # reading will reach the damage and report it
         try:
             snapshot.plan.root.cursor(lane, position).ready()
@@ -42,8 +42,8 @@ def still_fits(snapshot: Snapshot, number: int, *, strictly: bool = False) -> bo
             raise
         except StateMismatchError:
             return False
-    for stretch, saved in (trail.whole() if trail else {}).items():
-        found = lane.tally.pending.get(stretch, NO_ENTRY)
+    for stretch, saved in (lazy_ledger.whole() if lazy_ledger else {}).items():
+        found = lane.ledger_writer.pending.get(stretch, NO_ENTRY)
         if saved.done.union(saved.begun).without(found.done.union(found.begun)).value:
             return False
         if strictly and saved.done.without(found.done).value:

@@ -15,7 +15,7 @@ class Block(NamedTuple):
     rows: Any
     """A list of rows; inside `pack`, an array of tokens."""
     origins: Any
-    """A sequence with an `Origin` for each row. Above the top of a lane, their receipts."""
+    """A sequence with an `Origin` for each row. Above the top of a lane, their ledger updates."""
     start: Position
     end: Position
 
@@ -71,7 +71,7 @@ def _first_block(blocks: Iterator[Block], position: Position, lane: Lane, one_fi
             'global random generators. Resume with the function as it was, or pass allow={"pipeline"}.'
         )
     for block in chain([first] if first else [], blocks):
-        lane.tally.rebuilt(block.origins[:skip])
+        lane.ledger_writer.rebuilt(block.origins[:skip])
         if skip <= len(block.rows):
             yield block.slice(skip, len(block.rows)) if skip else block
             return

@@ -55,7 +55,7 @@ class Blockwise(Stage):
             watch.note(inputs.origins, kept=bool(rows))
             # A function that changes the row count can keep it by chance, so it is never trusted again.
             if origins is None or "regroups" in anchor:
-                origins, anchor["regroups"] = lane.tally.divide(inputs.origins, len(rows)), True
+                origins, anchor["regroups"] = lane.ledger_writer.divide(inputs.origins, len(rows)), True
             size = self.size
             yield Block(rows, origins, {"at": start, "of": [count, len(rows)]}, at(anchor))
         position = at({**anchor, "parent": parent.position()})

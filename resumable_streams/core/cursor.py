@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from .block import Block, Row, Taken
-from .ledger import Tally
+from .ledger import LedgerWriter
 from .origins import Origin
 from .position import Position
 
-_TALLIED_AT_ONCE = 1 << 16
+_WRITTEN_AT_ONCE = 1 << 16
 
 
 class Cursor:
@@ -101,20 +101,20 @@ class Cursor:
             self._used += len(part)
         return Taken(rows, origins)
 
-    def discard(self, count: int, tally: Tally | None = None) -> int:
-        """With a `tally`, the rows count as handed on."""
+    def discard(self, count: int, ledger_writer: LedgerWriter | None = None) -> int:
+        """With a `ledger_writer`, the rows count as handed on."""
         passed = 0
         origins: list[Origin] = []
         while passed < count and (step := min(count - passed, self.ready())):
-            if tally:
+            if ledger_writer:
                 origins += self.look_at_origins(step)
-                if len(origins) >= _TALLIED_AT_ONCE:
-                    tally.skip(origins)
+                if len(origins) >= _WRITTEN_AT_ONCE:
+                    ledger_writer.skip(origins)
                     origins = []
             self._used += step
             passed += step
-        if tally:
-            tally.skip(origins)
+        if ledger_writer:
+            ledger_writer.skip(origins)
         return passed
 
     def read_ahead(self, count: int) -> None:

@@ -5,7 +5,7 @@ from weakref import WeakSet
 
 from ..storage.file import ReadAhead
 from .inheritance import NOTHING, Inheritance, Pass
-from .ledger import Tally
+from .ledger import LedgerWriter
 from .randomness import key_of
 from .rebuilding import Rebuilding
 from .route import Route, route_named
@@ -33,7 +33,7 @@ class Lane:
     """Whether every lane needs an equal share of each source, even at the price of reading some bytes twice."""
     route: Route = field(default=Route(), compare=False)
     inherited: Inheritance = field(default=NOTHING, compare=False)
-    tally: Tally = field(default_factory=Tally, compare=False)
+    ledger_writer: LedgerWriter = field(default_factory=LedgerWriter, compare=False)
     rebuilding: Rebuilding = field(default_factory=Rebuilding, compare=False)
     open_files: WeakSet[ReadAhead] = field(default_factory=WeakSet, compare=False)
     """Sources add their files here, so that closing the lane closes them at once."""

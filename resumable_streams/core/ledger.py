@@ -21,7 +21,7 @@ from .origins import (
 )
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     done: Bits = NO_BITS
     begun: Bits = NO_BITS
     """Rows with several outputs, of which at least one has gone."""
@@ -29,42 +29,42 @@ class Entry(NamedTuple):
     row_bytes: float = 0.0
     """These two are as in `Portion`."""
 
-    def union(self, other: "Entry") -> "Entry":
-        return Entry(self.done.union(other.done), self.begun.union(other.begun), *max(self[2:], other[2:]))
+    def union(self, other: "LedgerEntry") -> "LedgerEntry":
+        return LedgerEntry(self.done.union(other.done), self.begun.union(other.begun), *max(self[2:], other[2:]))
 
 
-Ledger = dict[Stretch, Entry]
-NO_ENTRY = Entry()
-Receipt = SourceRow | Ledger
+Ledger = dict[Stretch, LedgerEntry]
+NO_ENTRY = LedgerEntry()
+LedgerUpdate = SourceRow | Ledger
 """What handing on one row adds to the ledger. Usually that is the one source row which it was made from."""
 
 
-class CountedReceipts:
-    """The receipts of a block in a plan that has counters, with what each row adds to those."""
+class CountedUpdates:
+    """The ledger updates of a block in a plan that has counters, with what each row adds to those."""
 
-    def __init__(self, receipts: Sequence[Receipt], amounts: Sequence[Amounts]) -> None:
-        self.receipts, self.amounts = receipts, amounts
+    def __init__(self, updates: Sequence[LedgerUpdate], amounts: Sequence[Amounts]) -> None:
+        self.updates, self.amounts = updates, amounts
 
-    def __getitem__(self, part: slice) -> "CountedReceipts":
-        return CountedReceipts(self.receipts[part], self.amounts[part])
+    def __getitem__(self, part: slice) -> "CountedUpdates":
+        return CountedUpdates(self.updates[part], self.amounts[part])
 
 
-def enter(ledger: Ledger, receipts: Sequence[Receipt]) -> None:
+def enter(ledger: Ledger, updates: Sequence[LedgerUpdate]) -> None:
     bits: dict[Place, int] = defaultdict(int)
-    if isinstance(receipts, MixedOrigins):
-        for part in receipts.parts:
-            enter(ledger, cast(Sequence[Receipt], part))
-    elif isinstance(receipts, OriginsInPlace) and isinstance(rows := receipts.rows, range) and rows.step == 1:
+    if isinstance(updates, MixedOrigins):
+        for part in updates.parts:
+            enter(ledger, cast(Sequence[LedgerUpdate], part))
+    elif isinstance(updates, OriginsInPlace) and isinstance(rows := updates.rows, range) and rows.step == 1:
         if rows:
-            bits[receipts.place] = (1 << len(rows)) - 1 << rows.start
+            bits[updates.place] = (1 << len(rows)) - 1 << rows.start
     else:
-        for receipt in receipts:
-            if type(receipt) is tuple:
-                bits[receipt[0]] |= 1 << receipt[1]
+        for update in updates:
+            if type(update) is tuple:
+                bits[update[0]] |= 1 << update[1]
             else:
-                merge(ledger, cast(Ledger, receipt))
+                merge(ledger, cast(Ledger, update))
     for place, value in bits.items():
-        entry = Entry(Bits(place.first, value), NO_BITS, place.reach, place.row_bytes)
+        entry = LedgerEntry(Bits(place.first, value), NO_BITS, place.reach, place.row_bytes)
         ledger[place.stretch] = entry.union(ledger[place.stretch]) if place.stretch in ledger else entry
 
 
@@ -77,14 +77,15 @@ def _ledger_of(done: list[SourceRow], begun: list[SourceRow]) -> Ledger:
     ledger: Ledger = {}
     if begun:
         enter(ledger, begun)
-        ledger = {stretch: Entry(begun=entry.done) for stretch, entry in ledger.items()}
+        ledger = {stretch: LedgerEntry(begun=entry.done) for stretch, entry in ledger.items()}
     enter(ledger, done)
     return ledger
 
 
-class Tally:
-    """Turns origins into receipts. One lane has one, and its stages tell it of rows that will never reach the top.
+class LedgerWriter:
+    """Turns the origins of the rows that leave a lane into ledger updates.
 
+    Each lane has one. A stage tells it about rows that will never leave the lane, such as those that a filter drops.
     A row with several outputs is done when the last of them has gone, in whichever order they go.
     """
 
@@ -94,27 +95,27 @@ class Tally:
         self.for_all_lanes = for_all_lanes
         """Whether to count the rows of other lanes too, where all lanes read the same ones."""
         self.pending: Ledger = {}
-        """It goes out with the next row's receipt."""
+        """It goes out with the next row's update."""
         self.skipped: Counters = {}
         """The counts of the rows that `skip` was told of."""
         self.counted_before = 0
         """How many of the next rows that `skip` is told of had been handed on already."""
 
-    def receipts(self, origins: Sequence[Origin]) -> Sequence[Receipt]:
+    def updates(self, origins: Sequence[Origin]) -> Sequence[LedgerUpdate]:
         """For the rows that have reached the top of the lane."""
-        receipts: Sequence[Any] = origins
+        updates: Sequence[Any] = origins
         if not _are_plain(origins):
-            receipts = [origin if type(origin) is tuple else _ledger_of(*_gone([origin])) for origin in origins]
-        if self.pending and receipts:
-            enter(self.pending, receipts[:1])
-            receipts, self.pending = [self.pending, *receipts[1:]], {}
-        return receipts
+            updates = [origin if type(origin) is tuple else _ledger_of(*_gone([origin])) for origin in origins]
+        if self.pending and updates:
+            enter(self.pending, updates[:1])
+            updates, self.pending = [self.pending, *updates[1:]], {}
+        return updates
 
-    def counted_receipts(self, origins: Sequence[Origin]) -> CountedReceipts:
+    def counted_updates(self, origins: Sequence[Origin]) -> CountedUpdates:
         if isinstance(origins, CountedOrigins) and _are_plain(origins.inner):
-            return CountedReceipts(self.receipts(origins.inner), origins.marks)
+            return CountedUpdates(self.updates(origins.inner), origins.marks)
         origins = list(origins)
-        return CountedReceipts(self.receipts(list(map(uncounted, origins))), list(map(amounts_of, origins)))
+        return CountedUpdates(self.updates(list(map(uncounted, origins))), list(map(amounts_of, origins)))
 
     def skip(self, origins: Sequence[Origin]) -> None:
         """These rows are passed over at the top of the lane."""

@@ -41,7 +41,7 @@ class Node:
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
         """The position `count` rows on, and how many rows there were. A node overrides this if it need not read."""
         cursor = self.cursor(lane, position)
-        passed = cursor.discard(count, lane.tally)
+        passed = cursor.discard(count, lane.ledger_writer)
         return cursor.position(), passed
 
     @property

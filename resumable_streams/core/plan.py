@@ -15,7 +15,7 @@ from .block import Block
 from .description import Description
 from .inheritance import NOTHING, Inheritance
 from .lane import Lane
-from .ledger import Tally
+from .ledger import LedgerWriter
 from .meter import Meter
 from .node import Node, walk
 from .origins import with_origin_column
@@ -68,22 +68,24 @@ class Plan:
         return replace(plan, root=plan.root.resolve(lanes), lanes=lanes)
 
     def lane(self, index: int, epoch: int, inherited: Inheritance = NOTHING, *, recovering: bool = False) -> Lane:
-        tally = Tally(recovering=recovering)
-        return Lane(index, self.lanes, epoch, self.seed, self.rules, inherited=inherited, tally=tally)
+        ledger_writer = LedgerWriter(recovering=recovering)
+        return Lane(index, self.lanes, epoch, self.seed, self.rules, inherited=inherited, ledger_writer=ledger_writer)
 
     def open(self, lane: Lane, position: Position, meter: Meter | None = None) -> Iterator[Block]:
-        """The top of a lane. Its blocks have receipts in place of origins, which end in `origin_column` if at all."""
+        """The top of a lane. Its blocks have ledger updates in place of origins. Only `origin_column` keeps those."""
         meter = meter or Meter()
 
         def blocks() -> Iterator[Block]:
-            return map(partial(self._handed_on, lane.tally), self.root.open(lane, position))
+            return map(partial(self._handed_on, lane.ledger_writer), self.root.open(lane, position))
 
         return WatchedBlocks(partial(meter.open, blocks), lane.index, meter)
 
-    def _handed_on(self, tally: Tally, block: Block) -> Block:
+    def _handed_on(self, ledger_writer: LedgerWriter, block: Block) -> Block:
         rows = with_origin_column(block.rows, block.origins, self.origin_column) if self.origin_column else block.rows
-        receipts = tally.counted_receipts(block.origins) if self._has_counters else tally.receipts(block.origins)
-        return Block(rows, receipts, block.start, block.end)
+        updates = (
+            ledger_writer.counted_updates(block.origins) if self._has_counters else ledger_writer.updates(block.origins)
+        )
+        return Block(rows, updates, block.start, block.end)
 
     @cached_property
     def _has_counters(self) -> bool:

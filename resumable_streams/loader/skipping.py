@@ -7,8 +7,8 @@ import numpy as np
 from ..core.counters import total
 from ..core.round_robin import ENDLESS, shares_of
 from ..state.lane_snapshot import LaneSnapshot
+from ..state.lazy_ledger import LazyLedger
 from ..state.snapshot import Snapshot
-from ..state.trail import Trail
 from .peers import NoPeers, Tag
 
 
@@ -38,5 +38,8 @@ def skip_rows(snapshot: Snapshot, count: int, peers: NoPeers, tag: Tag) -> tuple
 def _advanced(snapshot: Snapshot, number: int, count: int) -> LaneSnapshot:
     before, lane = snapshot.lanes[number], snapshot.lane(number)
     position, moved = snapshot.plan.root.advance(lane, before.position, count)
-    trail, counters = Trail(before.trail or {}, [lane.tally.pending]), total([before.counters, lane.tally.skipped])
-    return LaneSnapshot(before.rows + moved, position, trail, before.inherited, counters)
+    lazy_ledger, counters = (
+        LazyLedger(before.lazy_ledger or {}, [lane.ledger_writer.pending]),
+        total([before.counters, lane.ledger_writer.skipped]),
+    )
+    return LaneSnapshot(before.rows + moved, position, lazy_ledger, before.inherited, counters)

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from ..core.block import Block, Row
 from ..core.cursor import Cursor
 from ..core.meter import Meter
+from ..state.lazy_ledger import LedgerTracker
 from ..state.snapshot import Snapshot
-from ..state.trail import Trailing
 from . import order, wire
 from .children import Children, ignore_sigterm, portable
 from .profile import SEND, Timings
@@ -63,8 +63,8 @@ HeldRow = tuple[Row, Block, int]
 class Buffer:
     """A lane's rows that are read but not yet in a batch."""
 
-    def __init__(self, trailing: Trailing, capacity: int) -> None:
-        self._trailing, self._capacity = trailing, capacity
+    def __init__(self, ledger_tracker: LedgerTracker, capacity: int) -> None:
+        self._ledger_tracker, self._capacity = ledger_tracker, capacity
         self.rows: deque[HeldRow] = deque()
         self.status = order.LIVE
         self.error: Exception | None = None
@@ -76,7 +76,7 @@ class Buffer:
 
     def add(self, chunk: Chunk) -> None:
         before = len(self.rows)
-        for block, size in zip(map(self._trailing, chunk.blocks), chunk.sizes):
+        for block, size in zip(map(self._ledger_tracker, chunk.blocks), chunk.sizes):
             self.rows.extend([(row, block, used) for used, row in enumerate(block.rows, 1)])
             self._sizes.append((len(block.rows), size))
         self.status, self.error = chunk.status, chunk.error
@@ -140,7 +140,7 @@ class Supply:
 
     def __init__(self, snapshot: Snapshot, timings: Timings) -> None:
         capacity = AHEAD_BYTES // max(1, len(snapshot.lanes))
-        self.buffers = {lane: Buffer(snapshot.trailing(lane), capacity) for lane in snapshot.lanes}
+        self.buffers = {lane: Buffer(snapshot.ledger_tracker(lane), capacity) for lane in snapshot.lanes}
         self._snapshot, self._timings = snapshot, timings
         self._cursors: dict[int, Cursor] = {}
         self._meters: defaultdict[int, Meter] = defaultdict(Meter)
@@ -249,7 +249,7 @@ class _SentChunk(NamedTuple):
     """The positions travel apart from the rows, so that their windows are sent only once."""
 
     contents: list[tuple[list[Row], Any]]
-    """Each block's rows and receipts."""
+    """Each block's rows and ledger updates."""
     positions: wire.Packet
     sizes: list[int]
     status: int

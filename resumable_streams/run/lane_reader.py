@@ -81,7 +81,7 @@ class LaneReader:
     def _open(self) -> RoundRobin:
         self.close()
         start = self._round.start
-        self._cursors = {lane: start.open(lane, start.trailing(lane)) for lane in start.lanes}
+        self._cursors = {lane: start.open(lane, start.ledger_tracker(lane)) for lane in start.lanes}
         return RoundRobin(self._cursors, start.turn)
 
     def __iter__(self) -> Iterator[Row]:

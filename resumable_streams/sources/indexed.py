@@ -66,7 +66,7 @@ class Indexed(Node):
         return [Portion(hi=size, order=order)]
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.tally.rebuilt)
+        anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.ledger_writer.rebuilt)
         loader = self.loader(lane)
         for place, rows in self._unread(lane, anchor):
             while rows:
@@ -110,8 +110,8 @@ class Indexed(Node):
         return ItemLoader(self.dataset, key_of, lane.rules.numpy_as_usual, plain=self.plain, draws=draws)
 
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
-        anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.tally.rebuilt)
-        after = self._after(lane, anchor, count, lane.tally.passed)
+        anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.ledger_writer.rebuilt)
+        after = self._after(lane, anchor, count, lane.ledger_writer.passed)
         return at(after), after["read"] - anchor["read"]
 
     def shuffled(self, seed: int | None, streams: int) -> Node:

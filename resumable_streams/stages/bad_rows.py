@@ -88,7 +88,7 @@ class BadRows:
         place, _ = source_rows(origin)[0]
         if place.skips:
             place.skips.skipped_rows(1)
-        self._lane.tally.dropped([origin])
+        self._lane.ledger_writer.dropped([origin])
         self._dropping.note([origin], kept=False)
 
     def _skips(self, source: tuple[str, ...]) -> bool:

@@ -184,7 +184,7 @@ class Interleaver:
         lane = self.lane
         for index in self.choices:
             self._cursor(index)  # starts their downloads together
-        for index, source in enumerate(self.sources if lane.tally.recovering else ()):
+        for index, source in enumerate(self.sources if lane.ledger_writer.recovering else ()):
             if source["position"] != START and not source["closed"]:
                 self._cursor(index).ready()  # the ledger needs the blocks in hand of every source
         # Found now, an empty share ends the lane before the other sources have given rows out of proportion.

@@ -123,7 +123,7 @@ class Map(Blockwise):
             return super().advance(lane, position, count)
         anchor, skip = counting_anchor(position), position.get("skip", 0)
         rest = (skip + count) % self.size
-        lane.tally.counted_before += skip
+        lane.ledger_writer.counted_before += skip
         parent, whole = self.parent.advance(lane, anchor["parent"], skip + count - rest)
         rest = rest and self.parent.advance(lane, parent, rest)[1]
         return {"at": CountingAnchor(parent=parent, row=anchor["row"] + whole), "skip": rest}, whole + rest - skip
@@ -175,7 +175,9 @@ class Filter(Map):
         mask = self.mask(rows, first_row)
         if len(mask) != len(rows):
             raise ResumableError(f"{name_of(self.function)} gave {len(mask)} answers for a batch of {len(rows)} rows.")
-        lane.tally.dropped(origin for origin, keeps in zip(origins, mask) if type(origin) is not tuple and not keeps)
+        lane.ledger_writer.dropped(
+            origin for origin, keeps in zip(origins, mask) if type(origin) is not tuple and not keeps
+        )
         return Built(list(compress(rows, mask)), list(compress(origins, mask)))
 
     def mask(self, rows: list[Row], first_row: int) -> Any:

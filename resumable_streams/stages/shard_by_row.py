@@ -10,7 +10,7 @@ from typing import ClassVar, cast
 from ..core.block import Block, resume
 from ..core.inheritance import NOTHING
 from ..core.lane import Lane
-from ..core.ledger import Tally
+from ..core.ledger import LedgerWriter
 from ..core.node import Node, Stage
 from ..core.origins import Numbered, Origin, Place, SourceRow, Stretch, uncounted
 from ..core.portion import Portion, Share, Unread
@@ -54,9 +54,9 @@ class ShardByRow(Stage):
 
     def lane_below(self, lane: Lane, portion: Portion) -> Lane:
         # The rows that the stages below pass over include those of the other lanes, which these may not have handed on.
-        is_own = (lane.count == 1 or lane.tally.for_all_lanes) and not self.keeps_numbers
-        tally = lane.tally if is_own else Tally()
-        below = replace(lane, index=0, count=1, route=lane.route.into(0), tally=tally)
+        is_own = (lane.count == 1 or lane.ledger_writer.for_all_lanes) and not self.keeps_numbers
+        ledger_writer = lane.ledger_writer if is_own else LedgerWriter()
+        below = replace(lane, index=0, count=1, route=lane.route.into(0), ledger_writer=ledger_writer)
         if not self.keeps_numbers:
             return below
         lap, cycle, branch, even = (key or 0 for key in portion.keys)

@@ -12,7 +12,7 @@ from ..core.block import Block, resume
 from ..core.description import Settings
 from ..core.inheritance import NOTHING
 from ..core.lane import Lane
-from ..core.ledger import Tally
+from ..core.ledger import LedgerWriter
 from ..core.node import Node, Stage, is_random
 from ..core.origins import Numbered, Place, Stretch
 from ..core.position import START, CountingAnchor, Position, at
@@ -111,7 +111,7 @@ def _shares(node: TakeInOrder, first: Lane) -> list[int]:
         if shares == passed or lanes == 1 or not node.can_count(lanes):
             return shares
         for index in (index for index in range(lanes) if shares[index] > passed[index]):
-            lane = replace(first, index=index, rebuilding=Rebuilding(), tally=Tally(), inherited=NOTHING)
+            lane = replace(first, index=index, rebuilding=Rebuilding(), ledger_writer=LedgerWriter(), inherited=NOTHING)
             positions[index], count = node.parent.advance(lane, positions[index], shares[index] - passed[index])
             passed[index] += count
             if passed[index] < shares[index]:

@@ -69,7 +69,7 @@ class _LaneCounts:
         for name, inherited in lane.inherited.passes.items():
             if not low_water.is_past(route := route_named(name)):
                 self._add_inherited(inherited, route, low_water)
-        for stretch, entry in (lane.trail.ledger(plan, lane.position) if lane.trail else {}).items():
+        for stretch, entry in (lane.lazy_ledger.beyond(plan, lane.position) if lane.lazy_ledger else {}).items():
             self._add_done(stretch.route, entry.done.size, entry.row_bytes)
         for route, (rows, size) in self._done.items():
             self._measures[key_at("read", route)] += size * max(1.0, self._skipped[route] / rows)

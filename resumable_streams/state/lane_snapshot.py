@@ -12,32 +12,32 @@ from ..core.inheritance import NOTHING, Inheritance, Pass, WholeFiles
 from ..core.portion import Portion
 from ..core.position import START, Position
 from ..core.route import Route, route_named
+from .lazy_ledger import LazyLedger, from_saved, to_saved
 from .positions import LowWater
 from .schema import LaneState
-from .trail import Trail, from_saved, to_saved
 from .windows import Detacher, HintedRestart, Windows, with_restarts
 
 
 class LaneSnapshot(NamedTuple):
     rows: int = 0
     position: Position = START
-    trail: Trail | None = Trail({})
+    lazy_ledger: LazyLedger | None = LazyLedger({})
     """None if the ledger is unknown: in a version-1 state, and after one until the lane has given a row."""
     inherited: Inheritance = NOTHING
     counters: Counters = {}  # noqa: RUF012
 
     def after(self, rows: int, block: Block, used: int) -> "LaneSnapshot":
-        """`rows` rows on, the last of which is number `used` of `block`. The block has been through `Trailing`."""
-        trail = block.origins.after(used) if rows else self.trail and Trail(self.trail)
+        """`rows` rows on, the last of which is number `used` of `block`. The block has been through `LedgerTracker`."""
+        lazy_ledger = block.origins.after(used) if rows else self.lazy_ledger and LazyLedger(self.lazy_ledger)
         counters = block.origins.counters_after(used) if rows else self.counters
-        return LaneSnapshot(self.rows + rows, block.position(used), trail, self.inherited, counters)
+        return LaneSnapshot(self.rows + rows, block.position(used), lazy_ledger, self.inherited, counters)
 
     def state(self, plan: Description, windows: Windows) -> LaneState:
         """The saved form refers to the lane's windows by name. They are added to `windows`."""
         detach = Detacher(windows)
         state = LaneState(rows=self.rows, position=with_restarts(self.position, detach))
-        if self.trail:
-            state["ledger"] = to_saved(self.trail.ledger(plan, self.position))
+        if self.lazy_ledger:
+            state["ledger"] = to_saved(self.lazy_ledger.beyond(plan, self.position))
         if self.inherited is not NOTHING:
             inherited = _still_needed(self.inherited, LowWater(plan, self.position))
             state["inherited"] = with_restarts(msgspec.to_builtins(inherited), detach)
@@ -56,10 +56,10 @@ class LaneSnapshot(NamedTuple):
     @classmethod
     def of(cls, state: LaneState) -> "LaneSnapshot":
         is_known = "ledger" in state or state["position"] == START
-        trail = Trail(from_saved(state.get("ledger", {}))) if is_known else None
+        lazy_ledger = LazyLedger(from_saved(state.get("ledger", {}))) if is_known else None
         inherited = msgspec.convert(state["inherited"], Inheritance) if "inherited" in state else NOTHING
         counters = {name: (rows, tokens) for name, (rows, tokens) in state.get("counters", {}).items()}
-        return cls(state["rows"], state["position"], trail, inherited, counters)
+        return cls(state["rows"], state["position"], lazy_ledger, inherited, counters)
 
 
 def _still_needed(inherited: Inheritance, low_water: LowWater) -> Inheritance:

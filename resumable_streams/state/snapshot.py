@@ -10,8 +10,8 @@ from ..core.meter import Meter
 from ..core.plan import Plan
 from ..errors import StateMismatchError
 from .lane_snapshot import LaneSnapshot
+from .lazy_ledger import LazyLedger, LedgerTracker
 from .schema import State, sealed
-from .trail import Trail, Trailing
 from .windows import Windows
 
 
@@ -34,7 +34,7 @@ class Snapshot:
 
     def lane(self, number: int) -> Lane:
         at = self.lanes[number]
-        return self.plan.lane(number, self.epoch, at.inherited, recovering=at.trail is None)
+        return self.plan.lane(number, self.epoch, at.inherited, recovering=at.lazy_ledger is None)
 
     def open(self, number: int, top: Callable[[Block], Block] | None = None, meter: Meter | None = None) -> Cursor:
         """A lane at its position. Each of its blocks goes through `top`."""
@@ -42,10 +42,10 @@ class Snapshot:
         blocks = self.plan.open(lane, position, meter)
         return Cursor(map(top, blocks) if top else blocks, position, lane.close)
 
-    def trailing(self, number: int) -> Trailing:
-        # A trail drops the rows before a later position for good, so the reader must not have this snapshot's own.
+    def ledger_tracker(self, number: int) -> LedgerTracker:
+        # `beyond` drops the rows before a later position for good, so the reader must not have this snapshot's ledger.
         lane = self.lanes[number]
-        return Trailing(self.plan.description, lane.trail and Trail(lane.trail), lane.counters)
+        return LedgerTracker(self.plan.description, lane.lazy_ledger and LazyLedger(lane.lazy_ledger), lane.counters)
 
     def only(self, lanes: Iterable[int], remedy: str) -> "Snapshot":
         lanes = list(lanes)

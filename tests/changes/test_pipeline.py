@@ -336,11 +336,11 @@ def test_map_style_data_is_shuffled_from_the_change_on():
 def test_a_state_at_every_step_adds_up_each_row_only_a_few_times(tmp_path, monkeypatch, reader):
     entered = []
 
-    def counting(ledger, receipts):
-        entered.append(len(receipts))
-        enter(ledger, receipts)
+    def counting(ledger, updates):
+        entered.append(len(updates))
+        enter(ledger, updates)
 
-    monkeypatch.setattr("resumable_streams.state.trail.enter", counting)
+    monkeypatch.setattr("resumable_streams.state.lazy_ledger.enter", counting)
     stream = rs.resumable(load(write_shards(tmp_path, "jsonl", [300, 300]))).shuffle(seed=0, buffer_size=100)
     stream = stream.map(lambda row: {"input_ids": [row["id"]] * 3}).pack(3)
     rows = reader(stream)

@@ -123,7 +123,7 @@ class BestFit(Pack):
         def take(document: Fragment, lost: int) -> int:
             nonlocal dropped
             if not len(document):
-                lane.tally.dropped(parent.look_at_origins(1))
+                lane.ledger_writer.dropped(parent.look_at_origins(1))
             parent.advance(1)
             documents.append(document)
             dropped += lost

@@ -41,7 +41,7 @@ class _Packer:
             fragment, dropped = fragment_of(self._packing, cast(Document, document), origin)
             if not len(fragment):
                 self._watch.note([origin], kept=False)
-                self._lane.tally.dropped([origin])
+                self._lane.ledger_writer.dropped([origin])
             self._dropped += 0 if is_first and is_begun else dropped
             is_first, end = False, StageAnchor(parent=parent.position())
             yield Block(fragment, fragment, {"at": start, "of": [1, len(fragment)]}, at(end))

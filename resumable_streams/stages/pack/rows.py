@@ -20,7 +20,7 @@ def drop_if_without_loss(packing: Packing, fragments: Sequence[Fragment], lane: 
     """How many tokens are dropped: all, if their row would have nothing to learn and so a loss of NaN, or else 0."""
     if not packing.drops_rows_without_loss or any(fragment.has_loss for fragment in fragments):
         return 0
-    lane.tally.dropped(Part(fragment.whole, len(fragment)) for fragment in fragments)
+    lane.ledger_writer.dropped(Part(fragment.whole, len(fragment)) for fragment in fragments)
     return sum(map(len, fragments))
 
 

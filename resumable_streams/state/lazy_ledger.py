@@ -1,0 +1,132 @@
+"""Keeping a lane's ledger as its rows are handed on."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from ..core.bits import Bits
+from ..core.block import Block
+from ..core.counters import Amounts, Counters, added
+from ..core.description import Description
+from ..core.ledger import CountedUpdates, Ledger, LedgerEntry, LedgerUpdate, enter
+from ..core.origins import Stretch
+from ..core.position import Position
+from ..core.route import route_named
+from .positions import LowWater
+
+_MOST_UPDATES = 8192  # that wait to be added up
+SavedLedger = dict[str, dict[str, str]]
+"""By route, and by `span.portion`: an entry's reach, done rows, begun rows and bytes a row, between spaces."""
+
+
+class LazyLedger:
+    """A ledger, kept as an earlier one and the updates since. They are added up only when a state needs them.
+
+    The rows that it stands for never change, so a snapshot that holds one is right at any moment.
+    """
+
+    __slots__ = ("_link",)
+
+    def __init__(self, before: "LazyLedger | Ledger", updates: Sequence[LedgerUpdate] = ()) -> None:
+        self._link = (before, updates)
+
+    def beyond(self, plan: Description, position: Position) -> Ledger:
+        """The ledger without the rows before `position`, which must be the lane's position after the last update."""
+        before, _ = self._link
+        if isinstance(before, LazyLedger):  # later ledgers begin with that one, and need not add it up again
+            before._link = (before.whole(), ())
+        ledger = _beyond(self.whole(), LowWater(plan, position))
+        self._link = (ledger, ())
+        return ledger
+
+    def whole(self) -> Ledger:
+        parts = []
+        before: LazyLedger | Ledger = self
+        while isinstance(before, LazyLedger):
+            before, updates = before._link
+            parts.append(updates)
+        ledger = before.copy()
+        # Most of the cost of `enter` is for each place, so short lists go in together.
+        enter(ledger, list(chain.from_iterable(part for part in parts if isinstance(part, list))))
+        for part in parts:
+            if part and not isinstance(part, list):
+                enter(ledger, part)
+        return ledger
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return LazyLedger, (self.whole(),)
+
+
+class BlockLedger:
+    """Takes the place of a block's updates, and gives the ledger and the counters after any of its rows."""
+
+    __slots__ = ("_amounts", "_counters", "_last", "_start", "_updates")
+
+    def __init__(
+        self, start: LazyLedger | None, updates: Sequence[LedgerUpdate], counters: Counters, amounts: Sequence[Amounts]
+    ) -> None:
+        """Without `start`, the lane's ledger is unknown, and the first update brings it."""
+        self._start, self._updates, self._last = start, updates, (0, start)
+        self._counters, self._amounts = counters, amounts
+
+    def counters_after(self, used: int) -> Counters:
+        return added(self._counters, self._amounts[:used]) if self._amounts else self._counters
+
+    def after(self, used: int) -> LazyLedger | None:
+        count, lazy_ledger = self._last if self._last[0] <= used else (0, self._start)
+        if used > count:
+            lazy_ledger = LazyLedger(lazy_ledger or {}, self._updates[count:used])
+            self._last = (used, lazy_ledger)
+        return lazy_ledger
+
+
+class LedgerTracker:
+    """Gives each block at the top of one lane its `BlockLedger`."""
+
+    def __init__(self, plan: Description, start: LazyLedger | None, counters: Counters) -> None:
+        self._plan, self._lazy_ledger, self._length, self._counters = plan, start, 0, counters
+
+    def __call__(self, block: Block) -> Block:
+        before, given = self._lazy_ledger, block.origins
+        updates, amounts = (given.updates, given.amounts) if isinstance(given, CountedUpdates) else (given, ())
+        lazy_ledger = BlockLedger(before, updates, self._counters, amounts)
+        if block.rows:
+            if before and self._length >= _MOST_UPDATES:
+                before.beyond(self._plan, block.start)
+                self._length = 0
+            self._lazy_ledger, self._counters = (
+                LazyLedger(before or {}, updates),
+                lazy_ledger.counters_after(len(block.rows)),
+            )
+            self._length += len(block.rows)
+        return Block(block.rows, lazy_ledger, block.start, block.end)
+
+
+def _beyond(ledger: Ledger, low_water: LowWater) -> Ledger:
+    kept: Ledger = {}
+    for stretch, (done, begun, reach, row_bytes) in ledger.items():
+        portion, row = low_water.mark(stretch.route, stretch.span)
+        if stretch.portion >= portion and not low_water.is_past(stretch.route):
+            if stretch.portion == portion:
+                done, begun = done.since(row), begun.since(row)
+            if begun.value:
+                begun = begun.without(done)
+            if done.value or begun.value:
+                kept[stretch] = LedgerEntry(done, begun, reach, row_bytes) if done.value else LedgerEntry(begun=begun)
+    return kept
+
+
+def to_saved(ledger: Ledger) -> SavedLedger:
+    saved: SavedLedger = {}
+    for (route, span, portion), (done, begun, reach, row_bytes) in ledger.items():
+        saved.setdefault(route.name, {})[f"{span}.{portion}"] = f"{reach} {done.text()} {begun.text()} {row_bytes:g}"
+    return saved
+
+
+def from_saved(saved: SavedLedger) -> Ledger:
+    ledger: Ledger = {}
+    for route, entries in saved.items():
+        for name, text in entries.items():
+            (span, portion), (reach, done, begun, row_bytes) = name.split("."), text.split(" ")
+            stretch = Stretch(route_named(route), int(span), int(portion))
+            ledger[stretch] = LedgerEntry(Bits.parse(done), Bits.parse(begun), int(reach), float(row_bytes))
+    return ledger
