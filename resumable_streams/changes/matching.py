@@ -124,10 +124,8 @@ def _may_be_renamed(match: Match, saved: SavedSource, score: float) -> bool:
         return True
     sources = sources_of(saved.description)
     has_files = all("files" in each and each["files"]["root"] for each in sources)
-    glimpses = [each.get("glimpse") for each in sources]
-    has_same_items = all(glimpses) and glimpses == [
-        each.get("glimpse") for each in sources_of(match.source.description)
-    ]
+    samples = [each.get("glimpse") for each in sources]
+    has_same_items = all(samples) and samples == [each.get("glimpse") for each in sources_of(match.source.description)]
     return score > SAME_FOLDER and (has_files or has_same_items)
 
 

@@ -255,7 +255,7 @@ class _Restoring:
         return {number: takeover.lanes([number], [number])[number] for number in self._lanes}
 
     def _with_sources_facts(self, node: Node, path: Path, keeps_sizes: bool) -> Node:
-        """The present plan, knowing what the saved one had found out about the same sources."""
+        """The present plan, with what the saved run inferred about the same sources, such as column types."""
         node, conversions = described(node)
         match = next((each for each in self._matching.matches if each.source.path == path), None)
         if match is None:

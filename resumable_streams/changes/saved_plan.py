@@ -40,10 +40,10 @@ def with_saved_facts(node: Node, saved: Description, rules: Rules, epoch: int) -
     """`node`, which is what `saved` describes, with all that the saved one had found out by reading."""
     node, conversions = described(node)
     parents = tuple(with_saved_facts(each, old, rules, epoch) for each, old in zip(node.parents, saved.get("from", [])))
-    return under(conversions, _knowing(replace(node, parents=parents), saved, rules, epoch))
+    return under(conversions, _with_inferred(replace(node, parents=parents), saved, rules, epoch))
 
 
-def _knowing(node: Node, saved: Description, rules: Rules, epoch: int) -> Node:
+def _with_inferred(node: Node, saved: Description, rules: Rules, epoch: int) -> Node:
     facts: dict[str, Any] = dict(saved.get("facts", {}))
     if "history" in facts and facts["history"]["epoch"] != epoch:
         del facts["history"]
@@ -72,9 +72,9 @@ class Untokenized(Convert):
 
 def _reader_that_left(saved: Description) -> Reader:
     """It knows only how the files were divided among the lanes."""
-    learned: Any = saved.get("facts", {}).get("format", {})
-    is_json_lines = saved["format"] == "jsonl" and learned.get("by_line", True)
-    can_split = saved["format"] in ("parquet", "text") or learned.get("file_format", is_json_lines)
+    inferred: Any = saved.get("facts", {}).get("format", {})
+    is_json_lines = saved["format"] == "jsonl" and inferred.get("by_line", True)
+    can_split = saved["format"] in ("parquet", "text") or inferred.get("file_format", is_json_lines)
 
     class Left(Reader):
         name = saved["format"]
@@ -130,7 +130,7 @@ class SavedPlan:
             node = replace(twin, parents=parents)
         else:
             node = _stage(saved, parents)
-        node = _knowing(node, saved, self._rules, self._epoch)
+        node = _with_inferred(node, saved, self._rules, self._epoch)
         if not parents and not match:
             self._cannot_run.add(id(node))
         return under(conversions, node)

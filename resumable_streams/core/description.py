@@ -21,7 +21,7 @@ class FileSummary(_FileTotals, total=False):
     list: str
 
 
-class Glimpse(TypedDict, total=False):
+class ContentSample(TypedDict, total=False):
     """Hashes that tell map-style data from other data of its length, where they can be had cheaply."""
 
     content: str
@@ -45,7 +45,7 @@ Description = TypedDict(
         "features": str | None,
         "format": str,
         "items": int,
-        "glimpse": Glimpse,
+        "glimpse": ContentSample,
         "weights": list[float],
         "function": str,
         "stopping_strategy": str,

@@ -29,7 +29,7 @@ types of text.
 """
 
 
-class Learned(TypedDict, total=False):
+class InferredFormat(TypedDict, total=False):
     """What a reader found at the head of a source's first file. A state keeps it, so a resume need not look again."""
 
     schema: str
@@ -194,12 +194,12 @@ class Reader:
     def with_all_columns(self) -> "Reader":
         return replace(self, wanted=ALL_COLUMNS)
 
-    def learn(self, shard: Shard) -> Learned:
+    def infer(self, shard: Shard) -> InferredFormat:
         """Look at the head of the source's first file, `shard`, for what the options leave open."""
         return {}
 
-    def knowing(self, learned: Learned) -> "Reader":
-        """A copy of this reader that uses what `learn` gave."""
+    def with_inferred(self, inferred: InferredFormat) -> "Reader":
+        """A copy of this reader that uses what `infer` gave."""
         return self
 
     def following(self, rules: int) -> "Reader":

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ..core.description import Glimpse
+from ..core.description import ContentSample
 from ..core.randomness import key_of
 from ..sources.indexed import Indexed
 from .known_columns import features_summary
@@ -30,25 +30,25 @@ def is_map_style(dataset: object) -> bool:
 def indexed(dataset: Any) -> Indexed:
     is_table = isinstance(dataset, datasets.Dataset)
     plain = is_table and dataset.format["type"] is None and not any(dataset.features._column_requires_decoding.values())
-    return Indexed(dataset=dataset, items=len(dataset), plain=plain, glimpse=_glimpse_of(dataset))
+    return Indexed(dataset=dataset, items=len(dataset), plain=plain, content_sample=_content_sample_of(dataset))
 
 
-def _glimpse_of(dataset: Any) -> Glimpse:
+def _content_sample_of(dataset: Any) -> ContentSample:
     """Only for data whose items can be looked at without running code of the user's."""
     count = len(dataset)
     places = [count * sample // _SAMPLES for sample in range(_SAMPLES)] if count else []
     if isinstance(dataset, np.ndarray) and dataset.dtype.kind in "iu":
-        return Glimpse(content=_hash([np.ravel(dataset[place])[:_LONGEST].tolist() for place in places]))
+        return ContentSample(content=_hash([np.ravel(dataset[place])[:_LONGEST].tolist() for place in places]))
     if not isinstance(dataset, datasets.Dataset):
-        return Glimpse()
+        return ContentSample()
     stored = places if dataset._indices is None else [dataset._indices.column(0)[place].as_py() for place in places]
     table = dataset.data.select([each.name for each in dataset.data.schema if _is_plain(each.type)])
     rows = [row for place in stored for row in table.slice(place, 1).to_pylist()]
     # A string with a slash may be a path, which changes when the data moves.
     values = [_head(value) for row in rows for value in row.values() if not _may_be_a_path(value)]
     if stored == places:
-        return Glimpse(content=_hash(values))
-    return Glimpse(content=_hash(values), order=_hash(stored))
+        return ContentSample(content=_hash(values))
+    return ContentSample(content=_hash(values), order=_hash(stored))
 
 
 def _is_plain(kind: pa.DataType) -> bool:
@@ -82,7 +82,9 @@ def as_trainer_had_it(source: Indexed, features: str | None) -> Indexed | None:
         names = choices.popleft()
         summary = features_summary(datasets.Features({name: own[name] for name in names})) or ""
         if summary == features:
-            return replace(source, glimpse=_glimpse_of(source.dataset.remove_columns(list(own.keys() - names))))
+            return replace(
+                source, content_sample=_content_sample_of(source.dataset.remove_columns(list(own.keys() - names)))
+            )
         if summary.startswith(spelt) or spelt.startswith(summary):
             later = list(own)[list(own).index(names[-1]) + 1 :] if names else own
             choices.extend([*names, name] for name in later)

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from ..core.randomness import Generators, key_of
 from ..errors import DataChangedError, ResumableError, StorageError, bad_data, warn
-from ..formats.base import Anchor, Learned, Piece, Reader, Records, Row, rows_of
+from ..formats.base import Anchor, InferredFormat, Piece, Reader, Records, Row, rows_of
 from ..formats.csv.header import check_header
 from ..formats.values import MisfitError, holds
 from ..sources.glance import glance
@@ -47,7 +47,7 @@ class Replay(Reader):
     def cost(self, shard: Shard) -> str:
         return f"{self.why}: a resume REPLAYS the open shard up to its row, so the cost grows with the position in it"
 
-    def learn(self, shard: Shard) -> Learned:
+    def infer(self, shard: Shard) -> InferredFormat:
         warn(f"Exact, but not immediate ({shard.name}): {self.cost(shard)}.")
         return {}
 

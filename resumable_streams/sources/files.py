@@ -20,7 +20,7 @@ from ..core.round_robin import RoundRobin
 from ..core.rules import Rules
 from ..core.skips import SkipCounter
 from ..errors import logger, warn
-from ..formats.base import RULES, Learned, Piece, Reader
+from ..formats.base import RULES, InferredFormat, Piece, Reader
 from ..storage.file import ReadAhead
 from ..storage.settings import Shard
 from .counting import Cut, estimate_rows, locate, pieces_between
@@ -43,7 +43,7 @@ class FilesAnchor(TypedDict, total=False):
 
 
 class FilesResolved(TypedDict, total=False):
-    format: Learned
+    format: InferredFormat
     rules: int
     limit: int
     """For `take` on one lane, which can simply count its rows."""
@@ -76,7 +76,7 @@ class Files(Node):
 
     @cached_property
     def resolved_reader(self) -> Reader:
-        return self.reader.knowing(self.found.get("format", {})).following(self.found.get("rules", 1))
+        return self.reader.with_inferred(self.found.get("format", {})).following(self.found.get("rules", 1))
 
     @cached_property
     def source_name(self) -> str:
@@ -234,8 +234,8 @@ class Files(Node):
             return self
         shards = self.files.shards
         first = next((shard for shard in shards if shard.size), None)
-        found = FilesResolved(format=self.reader.learn(first) if first else {}, rules=RULES)
-        reader, node = self.reader.knowing(found["format"]), replace(self, resolved=found)
+        found = FilesResolved(format=self.reader.infer(first) if first else {}, rules=RULES)
+        reader, node = self.reader.with_inferred(found["format"]), replace(self, resolved=found)
         node = node.with_cuts(counts_rows=lanes == 1 and not self.shuffle)
         if 0 < len(shards) < lanes and not any(map(reader.splits, shards)):
             warn(

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypedDict, cast
 import numpy as np
 
 from ..core.block import Block
-from ..core.description import Glimpse, Settings
+from ..core.description import ContentSample, Settings
 from ..core.lane import Lane
 from ..core.node import Node, within
 from ..core.origins import Origin, OriginsInPlace, Place, Stretch
@@ -41,7 +41,7 @@ class Indexed(Node):
     items: int
     plain: bool = False
     """Whether it is a table that runs no code of the user's and gives the same rows in batches as singly."""
-    glimpse: Glimpse = field(default_factory=Glimpse)
+    content_sample: ContentSample = field(default_factory=ContentSample)
     rows: tuple[int, int | None] = (0, None)
     shuffle: bool = False
     seed: int | None = None
@@ -124,7 +124,7 @@ class Indexed(Node):
         return {"items": self.items, "rows": list(self.rows), **({"seed": self.seed} if self.shuffle else {})}
 
     def metadata(self) -> Settings:
-        return {"glimpse": self.glimpse} if self.glimpse else {}
+        return {"glimpse": self.content_sample} if self.content_sample else {}
 
     def explain(self, lanes: int) -> str | None:
         return f"map-style source of {self.length:,} items: the state is a count, and no passed item is loaded"

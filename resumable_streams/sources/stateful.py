@@ -12,7 +12,7 @@ from torch.utils.data._utils import worker
 
 from ..core.randomness import key_of, seeded
 from ..errors import ResumableError
-from ..formats.base import Anchor, Learned, Piece, Reader, Records, Row, RowOptions
+from ..formats.base import Anchor, InferredFormat, Piece, Reader, Records, Row, RowOptions
 from ..storage.file import ReadAhead
 from ..storage.settings import Shard, Store
 from .file_list import NOMINAL_SIZE, FileList
@@ -81,7 +81,7 @@ class Stateful(Reader):
     def place(self, offset: int) -> str:
         return f"row {offset:,}"
 
-    def learn(self, shard: Shard) -> Learned:
+    def infer(self, shard: Shard) -> InferredFormat:
         """Ranks compare this, which shows an iterable that gives each rank other rows."""
         rows = (row for each in self.read(Piece(shard, 0, shard.size), None, ReadAhead()) for row in each.rows)
         return {"head": [closer_glance(row) for row in islice(rows, 1)]}

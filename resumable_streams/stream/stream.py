@@ -17,7 +17,7 @@ from ..hf import column_changes
 from ..hf.formatting import formatted, tensor_format
 from ..hf.known_columns import features_summary
 from ..hf.table_maps import TensorBatch
-from ..reports.fetch.checkpoints import Given
+from ..reports.fetch.checkpoints import DocumentsArguments
 from ..reports.fetch.documents import Document, documents_of
 from ..reports.fetch.origins import fetch
 from ..reports.summary import summary_of
@@ -297,7 +297,9 @@ class ResumableStream(StatefulStream):
             seed: Without a checkpoint, the seed of a run of Trainer.
             allow: What the run passed, if it resumed from this checkpoint with a change.
         """
-        return documents_of(self.run, checkpoint, step, Given(global_batch, saved_step, drop_last, seed, allow))
+        return documents_of(
+            self.run, checkpoint, step, DocumentsArguments(global_batch, saved_step, drop_last, seed, allow)
+        )
 
     def with_root(self, root: Node) -> "ResumableStream":
         """For integrations: a stream with these settings over other stages, whose columns are not known."""

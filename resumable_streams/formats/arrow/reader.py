@@ -15,7 +15,7 @@ from ...storage.settings import Shard
 from ...storage.stream import ByteStream
 from ..arrow_errors import ArrowSource, decoding
 from ..arrow_values import with_bytes_for_text
-from ..base import Anchor, Learned, Piece, Reader, Records
+from ..base import Anchor, InferredFormat, Piece, Reader, Records
 from ..random_access import RandomAccess, identify
 from ..seeking import Entry, Seeker
 from ..tables import TableReader
@@ -42,11 +42,11 @@ class Arrow(TableReader):
 
     file_format: bool = False
 
-    def learn(self, shard: Shard) -> Learned:
+    def infer(self, shard: Shard) -> InferredFormat:
         return {"file_format": File(shard, self.store).read(0, 6) == FILE_MAGIC}
 
-    def knowing(self, learned: Learned) -> Reader:
-        return replace(self, file_format=learned.get("file_format", False))
+    def with_inferred(self, inferred: InferredFormat) -> Reader:
+        return replace(self, file_format=inferred.get("file_format", False))
 
     def splits(self, shard: Shard) -> bool:
         return self.file_format

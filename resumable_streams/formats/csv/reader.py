@@ -14,7 +14,7 @@ from ...storage.chunks import CHUNK
 from ...storage.file import File
 from ...storage.settings import Shard
 from ...storage.stream import ByteStream
-from ..base import Anchor, Cast, Learned, Piece, Reader, Records, Row, RowOptions, rows_of
+from ..base import Anchor, Cast, InferredFormat, Piece, Reader, Records, Row, RowOptions, rows_of
 from ..lines import ZEROED, TextualReader
 from ..seeking import Entry, Seeker
 from ..values import MisfitError
@@ -48,7 +48,7 @@ class Csv(TextualReader):
     def options(self) -> RowOptions:
         return {"sep": self.dialect["sep"], "header": self.header, "skiprows": self.skiprows}
 
-    def learn(self, shard: Shard) -> Learned:
+    def infer(self, shard: Shard) -> InferredFormat:
         if self.declared:
             return {}
         file = File(shard, self.store)
@@ -60,8 +60,8 @@ class Csv(TextualReader):
         finally:
             file.close()
 
-    def knowing(self, learned: Learned) -> Reader:
-        return self if self.declared else replace(self, kinds=learned.get("kinds", {}))
+    def with_inferred(self, inferred: InferredFormat) -> Reader:
+        return self if self.declared else replace(self, kinds=inferred.get("kinds", {}))
 
     def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
         if anchor:

@@ -16,7 +16,7 @@ from ...errors import BadDataError, LimitError, bad_data, warn
 from ...storage.file import File, ReadAhead
 from ...storage.settings import Shard
 from ...storage.stream import ByteStream
-from ..base import Anchor, Cast, Learned, Piece, Reader, Records, Row
+from ..base import Anchor, Cast, InferredFormat, Piece, Reader, Records, Row
 from ..columns import ALL_COLUMNS
 from ..lines import LineReader, Lines, StartsRecord, each_line, line_starts, record_blocks
 from ..values import MisfitError
@@ -70,12 +70,12 @@ class JsonLines(LineReader):
             return self._bounded_documents.read(piece, anchor, read_ahead)
         return super().read(piece, anchor, read_ahead)
 
-    def learn(self, shard: Shard) -> Learned:
+    def infer(self, shard: Shard) -> InferredFormat:
         file = File(shard, self.store)
         try:
             stream, head = self.open_start(file, 0)
             if self.reader_for(head) is not self:
-                return {"by_line": False, **self.documents.learn(shard)}
+                return {"by_line": False, **self.documents.infer(shard)}
             if self.schema is not None:
                 return {}
             lines = list(self._head(stream))
@@ -100,11 +100,11 @@ class JsonLines(LineReader):
                 if lines.offset + len(lines.data) >= HEAD_BYTES:
                     return
 
-    def knowing(self, learned: Learned) -> Reader:
+    def with_inferred(self, inferred: InferredFormat) -> Reader:
         schema = self.schema
-        if schema is None and "schema" in learned:
-            schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(learned["schema"])))
-        return replace(self, schema=schema, by_line=learned.get("by_line", True))
+        if schema is None and "schema" in inferred:
+            schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(inferred["schema"])))
+        return replace(self, schema=schema, by_line=inferred.get("by_line", True))
 
     def parse_block(self, data: bytes) -> list[Row] | None:
         rows = _decoder_of(self).decode(data)

@@ -21,7 +21,7 @@ from .steps import Stepping, TrainerSteps
 _TRAINER_KEYS = {"step", "global_batch", "skip_steps", "steps_skipped"}
 
 
-class Given(NamedTuple):
+class DocumentsArguments(NamedTuple):
     """The arguments of `stream.documents`."""
 
     global_batch: int | Mapping[int, int] | None
@@ -31,33 +31,35 @@ class Given(NamedTuple):
     allow: Collection[str]
 
 
-def stepping_from(run: Run, saved: object, given: Given) -> Stepping:
+def stepping_from(run: Run, saved: object, arguments: DocumentsArguments) -> Stepping:
     if saved is None:
-        start = _first_snapshot(run, given.seed)
-        return Stepping(start, given.saved_step or 0, _sizes(given.global_batch), given.drop_last)
-    if given.seed is not None:
+        start = _first_snapshot(run, arguments.seed)
+        return Stepping(start, arguments.saved_step or 0, _sizes(arguments.global_batch), arguments.drop_last)
+    if arguments.seed is not None:
         raise ValueError("seed= is for checkpoint=None. A checkpoint has its own.")
-    if "lanes" in given.allow and not run.lanes:
+    if "lanes" in arguments.allow and not run.lanes:
         raise ValueError('With allow={"lanes"}, wrap the stream with the lanes= that the resumed run had.')
     state, manifest, extra, folder = read_save(saved)
-    step = extra.get("step") if given.saved_step is None else given.saved_step
+    step = extra.get("step") if arguments.saved_step is None else arguments.saved_step
     if not isinstance(step, int):
         raise ValueError("The checkpoint does not tell its step. Pass saved_step=: the last step before it was saved.")
-    if given.global_batch is None and extra.get("has_ramp"):
+    if arguments.global_batch is None and extra.get("has_ramp"):
         raise ValueError("The run ramps its batch size. Pass global_batch= with that ramp, such as {0: 64, 9000: 128}.")
-    sizes = _sizes(extra.get("global_batch") if given.global_batch is None else given.global_batch)
+    sizes = _sizes(extra.get("global_batch") if arguments.global_batch is None else arguments.global_batch)
     plan, lanes, trainer = run.plan, run.lanes, None
     if folder and extra.keys() >= _TRAINER_KEYS:
-        is_as_saved = sizes == {0: extra["global_batch"]} and not given.allow
+        is_as_saved = sizes == {0: extra["global_batch"]} and not arguments.allow
         micro_step = _micro_step(folder, state) if is_as_saved else None
         short_steps = plan.root.length is not None or extra.get("takes_short_steps", False)
         trainer = TrainerSteps(micro_step, frozenset(extra["skip_steps"]), extra["steps_skipped"], short_steps)
         plan = _under_trainer(plan, state)
-        lanes = lanes if "lanes" in given.allow else None  # the trainer's own lanes= comes before the stream's
+        lanes = lanes if "lanes" in arguments.allow else None  # the trainer's own lanes= comes before the stream's
     windows = checkpoint.windows_of(folder) if folder else None
-    start = restore(plan, Wanted(lanes), state, given.allow, manifest, windows)
-    stepping = Stepping(start, step, sizes, given.drop_last, trainer)
-    if not (trainer and given.saved_step is None and given.global_batch is None):  # Trainer's own numbers are right
+    start = restore(plan, Wanted(lanes), state, arguments.allow, manifest, windows)
+    stepping = Stepping(start, step, sizes, arguments.drop_last, trainer)
+    if not (
+        trainer and arguments.saved_step is None and arguments.global_batch is None
+    ):  # Trainer's own numbers are right
         _warn_of_doubts(stepping, state, extra)
     return stepping
 

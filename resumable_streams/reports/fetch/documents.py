@@ -21,7 +21,7 @@ from ...sources.indexed import Indexed
 from ...stages.convert import Convert
 from ...state.snapshot import Snapshot
 from .addresses import Address
-from .checkpoints import Given, stepping_from
+from .checkpoints import DocumentsArguments, stepping_from
 from .origins import own_copy, rows_of
 from .sources import FileSource, Source, sources_below
 
@@ -78,9 +78,9 @@ class _Use(NamedTuple):
     rows: list[int]
 
 
-def documents_of(run: Run, checkpoint: object, step: int, given: Given) -> list[Document]:
+def documents_of(run: Run, checkpoint: object, step: int, arguments: DocumentsArguments) -> list[Document]:
     try:
-        return _documents_between(*stepping_from(run, checkpoint, given).around(step))
+        return _documents_between(*stepping_from(run, checkpoint, arguments).around(step))
     except StateMismatchError as error:
         if "allow=" not in str(error):
             raise

@@ -11,7 +11,7 @@ from ...core.node import Node
 from ...core.position import Position
 from ...core.randomness import seeded
 from ...errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, bad_data, warn
-from ...formats.base import Anchor, Learned, Piece, Reader
+from ...formats.base import Anchor, InferredFormat, Piece, Reader
 from ...formats.columns import ALL_COLUMNS
 from ...formats.values import MisfitError
 from ...sources.files import Files
@@ -24,7 +24,7 @@ from .equality import are_equal
 from .shards import Found, rows_at
 
 _ROWS_COMPARED = 64  # one row alone may be the same by chance
-_learned: WeakKeyDictionary[Files, Learned] = WeakKeyDictionary()
+_inferred: WeakKeyDictionary[Files, InferredFormat] = WeakKeyDictionary()
 
 
 class IndexedSource:
@@ -125,13 +125,13 @@ class FileSource:
         node = self.node
         reader = replace(node.reader.with_all_columns(), skip_bad=True)
         if node.resolved is not None and (node.reader.wanted == ALL_COLUMNS or node.found.get("rules", 1) == 1):
-            return reader.knowing(node.found.get("format", {})).following(node.found.get("rules", 1))
-        if node not in _learned:
+            return reader.with_inferred(node.found.get("format", {})).following(node.found.get("rules", 1))
+        if node not in _inferred:
             first = next((shard for shard in node.files.shards if shard.size), None)
             with warnings.catch_warnings():  # they are about resuming, and the stream gives them
                 warnings.simplefilter("ignore", ResumableWarning)
-                _learned[node] = reader.learn(first) if first and reader.seeks else {}
-        return reader.knowing(_learned[node])
+                _inferred[node] = reader.infer(first) if first and reader.seeks else {}
+        return reader.with_inferred(_inferred[node])
 
     def decoded(self, row: Row, address: Address) -> Row:
         try:
