@@ -31,10 +31,10 @@ def carried(lane: LaneSnapshot, saved: Description, present: Description, matchi
     if outermost_mix(saved) or not outermost_mix(present):
         return counters
     # Rows from before the mix count on the schedule, and also for their source if there was only one.
-    heirs = [new for old, new in pairs if not old.absent] if len(matching.in_plan) == 1 else []
+    kept = [new for old, new in pairs if not old.absent] if len(matching.in_plan) == 1 else []
     rows, tokens = counters.get(TOKENIZED) or counters.get(PACKED) or (lane.rows, 0)
     known_rows, known_tokens = _of_all_sources(counters)
-    name = SOURCE + (mixes_above(heirs[0])[-1][1] if heirs else "")
+    name = SOURCE + (mixes_above(kept[0])[-1][1] if kept else "")
     return total([counters, {name: (max(0, rows - known_rows), max(0, tokens - known_tokens))}])
 
 

@@ -24,13 +24,13 @@ from ..state.snapshot import Snapshot
 from ..state.version1.order import as_released
 from ..state.window_files import WindowFiles
 from ..state.windows import Attacher, hinted_window
+from .change import Change
 from .counting_on import outermost_mix, scheduled
 from .differences import CHANGES, Difference, differences_in, in_features, refuse_unless_allowed
 from .hold_outs import refuse_edited_filters, refuse_renumbering
 from .matching import claim_files, mark_rewritten, match_sources
 from .saved_plan import SavedPlan, with_saved_facts
 from .sources import Path, counts_rows, described, under
-from .takeover import Takeover
 from .tree import leaves_of
 from .verification import depends_on_functions, still_fits
 from .wording import some
@@ -198,19 +198,19 @@ class _Restoring:
         ]
         if together:
             return self._taken_over(differences)
-        takeover = self._takeover(plan)
-        lanes = {**self._lanes, **{number: takeover.lanes([number], [number])[number] for number in misfits}}
-        _report(differences, takeover)
-        return self._snapshot(plan, lanes, takeover.absent_files)
+        change = self._change_to(plan)
+        lanes = {**self._lanes, **{number: change.lanes([number], [number])[number] for number in misfits}}
+        _report(differences, change)
+        return self._snapshot(plan, lanes, change.absent_files)
 
-    def _takeover(self, plan: Plan) -> Takeover:
+    def _change_to(self, plan: Plan) -> Change:
         state, old = self._state, self._plan
         same_functions = "pipeline" not in self._allow
         saved = SavedPlan(
             state["plan"], old.root, self._matching, old.rules, state["epoch"], same_functions=same_functions
         )
         snapshot = Snapshot(replace(old, root=saved.root), state["world_size"], state["epoch"], self._lanes)
-        return Takeover(snapshot, state["plan"], saved, plan, self._matching)
+        return Change(snapshot, state["plan"], saved, plan, self._matching)
 
     def _taken_over(self, differences: list[Difference]) -> Snapshot:
         state, count = self._state, self._count
@@ -220,39 +220,39 @@ class _Restoring:
             plan = with_present_rules(plan)
         root = self._with_sources_facts(plan.root, (), keeps_sizes).resolve(count)
         plan = replace(plan, root=root, lanes=count)
-        # Where a ledger does not tell which rows are done, the takeover builds the lane's blocks again.
+        # Where a ledger does not tell which rows are done, the change builds the lane's blocks again.
         shares_rows = any(visit.kind == ShardByRow.kind for visit in self._visits()) if self._has_hints else False
         replayed = [number for number, lane in self._lanes.items() if shares_rows or lane.lazy_ledger is None]
         self._lanes = self._with_windows(self._lanes, replayed)
-        takeover = self._takeover(plan)
+        change = self._change_to(plan)
         if self._is_whole:
-            lanes = takeover.lanes(list(self._lanes), range(count))
+            lanes = change.lanes(list(self._lanes), range(count))
         else:
-            lanes = self._lane_by_lane(takeover, plan)
+            lanes = self._lane_by_lane(change, plan)
         for node in walk(root) if count > state["lane_count"] else ():
             if isinstance(node, (ShardByRow, Select)) and (cost := node.explain(count)):
                 warn(f"{cost}.")
-        _report(differences, takeover)
-        return self._snapshot(plan, lanes, takeover.absent_files)
+        _report(differences, change)
+        return self._snapshot(plan, lanes, change.absent_files)
 
     def _visits(self) -> Iterator[Visit]:
         for lane in self._lanes.values():
             yield from walk_position(self._state["plan"], lane.position)
 
-    def _lane_by_lane(self, takeover: Takeover, plan: Plan) -> dict[int, LaneSnapshot]:
+    def _lane_by_lane(self, change: Change, plan: Plan) -> dict[int, LaneSnapshot]:
         """For one rank's state, which tells nothing of the other ranks' lanes."""
         state = self._state
         remedy = "Load the whole job's state: that of save() or gather_state(), or a list of every rank's."
-        if plan.lanes != state["lane_count"] or any(leaf.is_read_by_all for leaf in takeover.leaves):
+        if plan.lanes != state["lane_count"] or any(leaf.is_read_by_all for leaf in change.leaves):
             missing = missing_lanes(state, range(state["lane_count"]))
             raise StateMismatchError(f"This change needs every lane, and this state lacks {missing}. {remedy}")
-        if takeover.has_laps:
+        if change.has_laps:
             warn(
                 "This is one rank's state. If another rank is on a later lap of a source that repeats, and the "
                 "source's files or order have changed, some of its rows come twice on that lap and others not at all. "
                 + remedy
             )
-        return {number: takeover.lanes([number], [number])[number] for number in self._lanes}
+        return {number: change.lanes([number], [number])[number] for number in self._lanes}
 
     def _with_sources_facts(self, node: Node, path: Path, keeps_sizes: bool) -> Node:
         """The present plan, with what the saved run inferred about the same sources, such as column types."""
@@ -285,17 +285,17 @@ def _warn_of_lacking(names: list[str], files: WindowFiles | None) -> None:
     )
 
 
-def _report(differences: list[Difference], takeover: Takeover) -> None:
+def _report(differences: list[Difference], change: Change) -> None:
     has_other_files = any(each.allowed_by[:1] == ("files",) for each in differences)
     logger.warning(
         "The run has changed: %s. It goes on with the rows that are unread, and %d partly used rows are read again.%s",
         some([each.text for each in differences], 10),
-        takeover.partly_used,
+        change.partly_used,
         " A new source, or a file with a new name, size or content, is read from its first row."
         if has_other_files
         else "",
     )
-    if repeats := takeover.recovery.repeats:
+    if repeats := change.recovery.repeats:
         warn(
             f"Nothing is lost, but up to {repeats:,} rows may repeat: this state does not record which rows of its "
             "blocks in hand were handed on, and the change prevents building them again. If it has format version 1, "

@@ -1,4 +1,4 @@
-"""Turning the unread portions of each source into the inheritances of new lanes."""
+"""Assigning the unread portions of each source to the lanes of the new plan."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from .tree import Leaf
 from .unread import is_untouched
 
 
-class Heir(NamedTuple):
+class MatchedSource(NamedTuple):
     """A source of the new plan, with the passes over it that were under way."""
 
     leaf: Leaf
@@ -32,8 +32,8 @@ class Heir(NamedTuple):
     returns: bool
 
 
-class Bequest:
-    """The inheritances of some lanes, as they are put together."""
+class AssignmentBuilder:
+    """Collects, for each new lane, the portions that it will read after a change."""
 
     def __init__(self, plan: Plan, lanes: Sequence[int], key: int, saved_lanes: int) -> None:
         self._plan, self.lanes, self._key, self._saved_lanes = plan, lanes, key, saved_lanes
@@ -42,13 +42,13 @@ class Bequest:
         self.takes: dict[str, int] = {}
         self.indices: dict[str, int] = {}
 
-    def add(self, heir: Heir) -> None:
-        placed = self.table.place(heir.leaf.levels, [rest.number for rest in heir.rests])
-        finished = len(placed) - len(heir.rests)
+    def add(self, matched: MatchedSource) -> None:
+        placed = self.table.place(matched.leaf.levels, [rest.number for rest in matched.rests])
+        finished = len(placed) - len(matched.rests)
         for laps in placed[:finished]:
-            self._add_pass(heir.leaf, laps, Rest(laps), [])
-        for laps, rest in zip(placed[finished:], heir.rests):
-            self._add_pass(heir.leaf, laps, rest, heir.added)
+            self._add_pass(matched.leaf, laps, Rest(laps), [])
+        for laps, rest in zip(placed[finished:], matched.rests):
+            self._add_pass(matched.leaf, laps, rest, matched.added)
 
     def _add_pass(self, leaf: Leaf, laps: tuple[int, ...], rest: Rest, added: list[Portion]) -> None:
         node, count = leaf.node, 1 if leaf.is_read_by_all else len(self.lanes)

@@ -14,7 +14,7 @@ from ..sources.files import Files
 from ..state.counts import counts_in
 from ..state.lane_snapshot import LaneSnapshot
 from ..state.snapshot import Snapshot
-from .bequest import Bequest, Heir
+from .assign import AssignmentBuilder, MatchedSource
 from .counting_on import carried, outermost_mix, scheduled
 from .laps import laps_of, times_of
 from .matching import Claim, Match, Matching
@@ -26,7 +26,7 @@ from .tree import leaves_of
 from .unread import Passes, absent_entry, for_files, leaving, passes_of
 
 
-class Takeover:
+class Change:
     """`saved` has the nodes of `saved_plan`, and the description that the state has."""
 
     def __init__(
@@ -49,11 +49,13 @@ class Takeover:
         passes = {each: passes_of(each, self._saved_leaves, remainder, list(old)) for each in self._matching.saved}
         passes = {source: found for source, found in passes.items() if found}
         changes = 1 + max(saved.lanes[number].inherited.changes for number in old)
-        deal = Bequest(self._plan, new, key_of(saved.epoch, changes), saved.plan.lanes)
-        heirs = [heir for match in self._matching.matches for heir in self._heirs(match, passes, new)]
+        builder = AssignmentBuilder(self._plan, new, key_of(saved.epoch, changes), saved.plan.lanes)
+        sources = [matched for match in self._matching.matches for matched in self._matched_sources(match, passes, new)]
         # The source that is furthest behind decides the lap. One that returns joins the others on theirs.
-        for heir in sorted(heirs, key=lambda each: (each.returns, laps_of(each.leaf.levels, each.rests[0].number))):
-            deal.add(heir)
+        for matched in sorted(
+            sources, key=lambda each: (each.returns, laps_of(each.leaf.levels, each.rests[0].number))
+        ):
+            builder.add(matched)
         absent = self._absent(passes, new)
         counts = counts_in(self._description, [saved.lanes[number] for number in old])
         rows = sum(saved.lanes[number].rows for number in old)
@@ -67,10 +69,10 @@ class Takeover:
                 saved.lanes[number].rows if len(old) == len(new) else len(range(index, rows, len(new))),
                 inherited=Inheritance(
                     changes=changes,
-                    passes=deal.passes[index],
-                    laps=deal.table.laps,
-                    takes={name: len(range(index, owed, len(new))) for name, owed in deal.takes.items()},
-                    indices=deal.indices,
+                    passes=builder.passes[index],
+                    laps=builder.table.laps,
+                    takes={name: len(range(index, owed, len(new))) for name, owed in builder.takes.items()},
+                    indices=builder.indices,
                     scheduled=count,
                     absent=absent[index],
                     bad_rows=0 if index else round(counts.bad_rows),
@@ -90,7 +92,9 @@ class Takeover:
         ledger = lazy_ledger.whole() if lazy_ledger else self.recovery.ledger(self._saved.plan.root, lane, position)
         return Reading(lane, position, ledger)
 
-    def _heirs(self, match: Match, passes: Mapping[SavedSource, list[Passes]], lanes: Sequence[int]) -> Iterator[Heir]:
+    def _matched_sources(
+        self, match: Match, passes: Mapping[SavedSource, list[Passes]], lanes: Sequence[int]
+    ) -> Iterator[MatchedSource]:
         """Each leaf of a present source that has a past, with what is unread of it."""
         saved, branches = match.saved, match.source.branches
         for index, leaf in enumerate(each for each in self._leaves if each.branches[: len(branches)] == branches):
@@ -108,7 +112,7 @@ class Takeover:
             rests = found.rests
             if found.inner_times != times_of(leaf.levels)[1:]:
                 rests = [replace(each, number=rests[0].number + ahead) for ahead, each in enumerate(rests)]
-            yield Heir(leaf, rests, added, returns=not saved or bool(saved.absent))
+            yield MatchedSource(leaf, rests, added, returns=not saved or bool(saved.absent))
 
     def _added(self, node: Files, claims: list[Claim], lanes: Sequence[int]) -> list[Portion]:
         known = {file for claim in claims for file in claim.places}
