@@ -18,7 +18,6 @@ from ..stages.pack.base import Pack
 from ..stages.shard_by_row import ShardByRow
 from ..state.version1.changed_files import skips_by_span
 from .saved_plan import Unknown
-from .tree import below, is_leaf, running
 
 
 class Recovery:
@@ -30,7 +29,7 @@ class Recovery:
         """About how many rows will come again for that reason."""
 
     def ledger(self, node: Node, lane: Lane, position: Position) -> Ledger:
-        inner, skipped = running(node), position.get("skip", 0)
+        inner, skipped = node.expansion, position.get("skip", 0)
         if isinstance(inner, Files) and position["at"]:
             return self._of_files(inner, lane, position)
         if skipped:
@@ -39,8 +38,8 @@ class Recovery:
             is_pack = isinstance(inner, Pack) or (isinstance(inner, Unknown) and inner.stands_for == Pack.kind)
             self.repeats += 1 if is_pack else skipped
         ledger: Ledger = {}
-        if position["at"] and not is_leaf(inner) and not (isinstance(inner, ShardByRow) and lane.count > 1):
-            for parent, each in zip(inner.parents, below(inner, lane, position)):
+        if position["at"] and not inner.is_leaf and not (isinstance(inner, ShardByRow) and lane.count > 1):
+            for parent, each in zip(inner.parents, inner.inputs(lane, position)):
                 on_lap = each.lane if each.lap is None else each.lane.on_lap(each.lap)
                 merge(ledger, self.ledger(parent, on_lap, each.position))
         return ledger

@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 from ..core.bits import Bits
 from ..core.cursor import Cursor
 from ..core.inheritance import Pass, unpacked
+from ..core.inputs import Input
 from ..core.lane import Lane
 from ..core.ledger import NO_ENTRY, Ledger, LedgerEntry, LedgerWriter, merge
 from ..core.node import Node
@@ -24,7 +25,7 @@ from ..sources.span_reader import SpanAnchor, unread_in
 from ..stages.shard_by_row import ShardByRow, ShardByRowAnchor, unread_numbers
 from ..stages.take_in_order import TakeAnchor, TakeInOrder
 from .recovery import Recovery
-from .tree import Below, Branches, below, is_leaf, running
+from .tree import Branches
 
 _MOST_LAPS = 256  # that are kept of a source which repeats without an end, if some lane has fallen so far behind
 
@@ -68,8 +69,8 @@ class Remainder:
         self._visit(root, readings, Counts())
 
     def _visit(self, node: Node, readings: list[Reading], counts: Counts) -> None:
-        node = running(node)
-        if is_leaf(node):
+        node = node.expansion
+        if node.is_leaf:
             self._visit_leaf(node, readings, counts)
         elif isinstance(node, ShardByRow):
             counts = counts._replace(indices=(_next_index(readings), *counts.indices))
@@ -79,12 +80,12 @@ class Remainder:
                 counts = counts._replace(
                     takes=((node.count, sum(_owed(node, each) for each in readings)), *counts.takes)
                 )
-            places = [below(node, each.lane, each.position) for each in readings]
+            places = [node.inputs(each.lane, each.position) for each in readings]
             for parent, in_parent in zip(node.parents, zip(*places)):
                 for on_lap in self._laps(in_parent, readings):
                     self._visit(parent, on_lap, counts)
 
-    def _laps(self, places: Sequence[Below], readings: list[Reading]) -> Iterator[list[Reading]]:
+    def _laps(self, places: Sequence[Input], readings: list[Reading]) -> Iterator[list[Reading]]:
         """For each lap under way, the lanes that have not finished it."""
         laps = [each.lap for each in places if each.lap is not None]
         if not laps:
@@ -111,7 +112,7 @@ class Remainder:
         """Every lane reads all that is below `node`. This is the slowest, with the rows that any has handed on."""
         rows = [_anchor_row(each.position) for each in readings]
         slowest, lanes = readings[rows.index(min(rows))], readings[0].lane.count
-        lane, position, _, _ = below(node, slowest.lane, slowest.position)[0]
+        lane, position, _, _ = node.inputs(slowest.lane, slowest.position)[0]
         if lanes == 1:
             return Reading(lane, position, slowest.ledger)
         ledger: Ledger = {}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypedDict, cast
 
+from .inputs import Link
 from .lane import Lane
 from .node import Node
 
@@ -19,6 +20,13 @@ class Branches(Node):
     @property
     def found(self) -> BranchesResolved:
         return cast(BranchesResolved, self.resolved or {})
+
+    @property
+    def is_leaf(self) -> bool:
+        return False
+
+    def link(self, index: int) -> Link:
+        return Link(is_branch=True)
 
     def lane_for(self, index: int, lane: Lane) -> Lane:
         """The lane as one source sees it, in which users' functions draw numbers of their own."""

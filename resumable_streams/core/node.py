@@ -9,9 +9,10 @@ from .block import Block
 from .cursor import Cursor
 from .defaults import Defaults
 from .description import Description, Settings
+from .inputs import Input, Link
 from .lane import Lane
 from .meter import metered
-from .position import START, Position
+from .position import START, Position, StageAnchor
 from .randomness import key_of
 
 
@@ -43,6 +44,24 @@ class Node:
         cursor = self.cursor(lane, position)
         passed = cursor.discard(count, lane.ledger_writer)
         return cursor.position(), passed
+
+    @property
+    def expansion(self) -> "Node":
+        """The node whose positions this one has. A cast has those of its parent. Ask that node for the next three."""
+        return self
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether the ledger counts it as a source."""
+        return not self.parents
+
+    def link(self, index: int) -> Link:
+        """How it reads the parent with this `index`."""
+        return Link()
+
+    def inputs(self, lane: Lane, position: Position) -> list[Input]:
+        """Where the lane stands in each parent, when it stands at `position` here."""
+        return []
 
     @property
     def length(self) -> int | None:
@@ -134,6 +153,14 @@ class Stage(Node):
 
     def on(self, parent: Node) -> Node:
         return replace(self, parents=(parent,))
+
+    def parent_position(self, position: Position) -> Position:
+        if not position["at"]:
+            return START
+        return cast(StageAnchor, position["at"])["parent"]
+
+    def inputs(self, lane: Lane, position: Position) -> list[Input]:
+        return [Input(lane, self.parent_position(position))]
 
 
 def walk(node: Node) -> Iterator[Node]:

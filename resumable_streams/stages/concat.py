@@ -6,6 +6,7 @@ from typing import ClassVar, TypedDict, cast
 
 from ..core.block import Block, resume
 from ..core.branches import Branches
+from ..core.inputs import Input
 from ..core.lane import Lane
 from ..core.node import Node, walk
 from ..core.position import START, Position, at
@@ -24,8 +25,16 @@ class Concat(Branches):
     kind: ClassVar[str] = "concatenate"
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        first = ConcatAnchor(todo=list(range(len(self.parents))), sources=[START] * len(self.parents))
-        return resume(self._blocks(lane, cast(ConcatAnchor | None, position["at"]) or first), position, lane)
+        return resume(self._blocks(lane, self._anchor_of(position)), position, lane)
+
+    def inputs(self, lane: Lane, position: Position) -> list[Input]:
+        positions = self._anchor_of(position)["sources"]
+        return [Input(self.lane_for(index, lane), each) for index, each in enumerate(positions)]
+
+    def _anchor_of(self, position: Position) -> ConcatAnchor:
+        if position["at"]:
+            return cast(ConcatAnchor, position["at"])
+        return ConcatAnchor(todo=list(range(len(self.parents))), sources=[START] * len(self.parents))
 
     def _blocks(self, lane: Lane, anchor: ConcatAnchor) -> Iterator[Block]:
         todo, sources = anchor["todo"], anchor["sources"]

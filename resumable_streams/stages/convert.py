@@ -48,6 +48,10 @@ class Convert(Stage):
         return self.parent.advance(lane, position, count)
 
     @property
+    def expansion(self) -> Node:
+        return self.parent.expansion
+
+    @property
     def is_described(self) -> bool:
         return bool(self.arguments())
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypedDict, cast
 
 from ..core.branches import Branches
+from ..core.inputs import Input, Link
 from ..core.lane import Lane
 from ..core.position import START, Position
 
@@ -32,6 +33,17 @@ class Mixture(Branches):
     def most_laps(self, index: int) -> int | None:
         """How often a source can be read."""
         raise NotImplementedError
+
+    def link(self, index: int) -> Link:
+        return Link(is_branch=True, has_laps=True, most_laps=self.most_laps(index))
+
+    def inputs(self, lane: Lane, position: Position) -> list[Input]:
+        lane = self.lane_below(lane)
+        places = places_in(position["at"]) if position["at"] else self.first_places(lane)
+        return [
+            Input(self.lane_for(index, lane), place["position"], place["lap"], goes_on=not place["closed"])
+            for index, place in enumerate(places)
+        ]
 
     def first_places(self, lane: Lane) -> list[SourcePlace]:
         laps = [self.lane_for(index, lane).inherited_laps.start for index in range(len(self.parents))]

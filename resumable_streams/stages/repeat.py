@@ -8,6 +8,7 @@ import numpy as np
 
 from ..core.block import Block, resume
 from ..core.description import Settings
+from ..core.inputs import Input, Link
 from ..core.lane import Lane
 from ..core.node import Node, Stage
 from ..core.position import START, Position, StageAnchor, at
@@ -29,6 +30,14 @@ class Repeat(Stage):
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return resume(self._blocks(self.lane_below(lane), cast(RepeatAnchor | None, position["at"])), position, lane)
+
+    def link(self, index: int) -> Link:
+        return Link(has_laps=True, most_laps=self.times)
+
+    def inputs(self, lane: Lane, position: Position) -> list[Input]:
+        anchor = cast(RepeatAnchor | None, position["at"])
+        lap = anchor["lap"] if anchor else lane.inherited_laps.start
+        return [Input(self.lane_below(lane), self.parent_position(position), lap)]
 
     def lane_below(self, lane: Lane) -> Lane:
         # Without an end, a lane with a small share would come round to its rows more often than the others.

@@ -9,6 +9,7 @@ from typing import ClassVar, cast
 
 from ..core.block import Block, resume
 from ..core.inheritance import NOTHING
+from ..core.inputs import Input, Link
 from ..core.lane import Lane
 from ..core.ledger import LedgerWriter
 from ..core.node import Node, Stage
@@ -44,6 +45,16 @@ class ShardByRow(Stage):
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return resume(self._blocks(lane, cast(ShardByRowAnchor | None, position["at"])), position, lane)
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.keeps_numbers
+
+    def link(self, index: int) -> Link:
+        return Link(is_branch=True, numbers_rows=True, is_read_by_all=True)
+
+    def inputs(self, lane: Lane, position: Position) -> list[Input]:
+        return [Input(self.lane_below(lane, self.portions(lane)[0]), self.parent_position(position))]
 
     def portions(self, lane: Lane) -> list[Portion]:
         if inherited := lane.inherited_pass:

@@ -11,6 +11,7 @@ from ..core.arguments import whole_number
 from ..core.block import Block, resume
 from ..core.description import Settings
 from ..core.inheritance import NOTHING
+from ..core.inputs import Input, Link
 from ..core.lane import Lane
 from ..core.ledger import LedgerWriter
 from ..core.node import Node, Stage, is_random
@@ -48,6 +49,12 @@ class TakeInOrder(Stage):
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return resume(self._blocks(lane, cast(TakeAnchor | None, position["at"])), position, lane)
+
+    def link(self, index: int) -> Link:
+        return Link(is_branch=True, numbers_rows=True)
+
+    def inputs(self, lane: Lane, position: Position) -> list[Input]:
+        return [Input(self.lane_below(lane), self.parent_position(position))]
 
     def lane_below(self, lane: Lane) -> Lane:
         """Every lap takes the rows of the first."""

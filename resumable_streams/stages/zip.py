@@ -6,6 +6,7 @@ from typing import ClassVar, cast
 
 from ..core.block import Block, Row, resume
 from ..core.branches import Branches
+from ..core.inputs import Input
 from ..core.lane import Lane
 from ..core.position import START, Position, at
 
@@ -17,11 +18,14 @@ class Zip(Branches):
     kind: ClassVar[str] = "concatenate_columns"
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        anchor = cast(ZipAnchor | None, position["at"]) or [START] * len(self.parents)
-        return resume(self._blocks(lane, anchor), position, lane)
+        return resume(self._blocks(self.inputs(lane, position)), position, lane)
 
-    def _blocks(self, lane: Lane, anchor: ZipAnchor) -> Iterator[Block]:
-        cursors = [parent.cursor(self.lane_for(i, lane), anchor[i]) for i, parent in enumerate(self.parents)]
+    def inputs(self, lane: Lane, position: Position) -> list[Input]:
+        positions = cast(ZipAnchor | None, position["at"]) or [START] * len(self.parents)
+        return [Input(self.lane_for(index, lane), each) for index, each in enumerate(positions)]
+
+    def _blocks(self, inputs: list[Input]) -> Iterator[Block]:
+        cursors = [parent.cursor(each.lane, each.position) for parent, each in zip(self.parents, inputs)]
         while live := [cursor for cursor in cursors if cursor.ready()]:
             start = at([cursor.position() for cursor in cursors])
             count = min(cursor.ready() for cursor in live)
