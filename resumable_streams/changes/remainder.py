@@ -17,12 +17,8 @@ from ..core.node import Node
 from ..core.origins import Stretch
 from ..core.portion import Portion
 from ..core.position import START, CountingAnchor, Position
-from ..errors import StateMismatchError
-from ..sources.files import Files, FilesAnchor
-from ..sources.indexed import Indexed, IndexedAnchor, unread_items
-from ..sources.partition import basename
-from ..sources.span_reader import SpanAnchor, unread_in
-from ..stages.shard_by_row import ShardByRow, ShardByRowAnchor, unread_numbers
+from ..sources.files import Files
+from ..stages.shard_by_row import ShardByRow
 from ..stages.take_in_order import TakeAnchor, TakeInOrder
 from .recovery import Recovery
 from .tree import Branches
@@ -141,7 +137,7 @@ class Remainder:
         route, inherited = readings[0].lane.route, readings[0].lane.inherited_pass
         rest = Rest(route.laps, [], counts, inherited.number if inherited else 0)
         for each in readings:
-            for span, number, portion in _portions(node, each):
+            for span, number, portion in node.unread(each.lane, each.position):
                 rest.portions.append(self._with_entry(portion, each.ledger.get(Stretch(route, span, number))))
         self.rests[route.branches].append(rest)
         # Without a repeat above it, a source reads only the first of the passes that were under way.
@@ -165,42 +161,6 @@ class Remainder:
 def portions_in(inherited: Pass, node: Node) -> list[Portion]:
     whole_file = node.whole_file if isinstance(node, Files) else lambda file: Portion(hi=0)
     return [portion for span in unpacked(inherited, whole_file) for portion in span if portion]
-
-
-def _portions(node: Node, reading: Reading) -> Iterator[tuple[int, int, Portion]]:
-    """With the numbers that the ledger knows them by."""
-    lane, anchor = reading.lane, reading.position["at"]
-    if isinstance(node, Files):
-        yield from _portions_of_files(node, lane, cast(FilesAnchor | None, anchor))
-    elif isinstance(node, Indexed):
-        start = cast(IndexedAnchor | None, anchor) or IndexedAnchor(read=0)
-        for number, portion in unread_items(node.portions(lane), start):
-            yield 0, number, portion.but(row=portion.start)
-    else:
-        portions = cast(ShardByRow, node).portions(lane)
-        for number, portion in unread_numbers(portions, cast(ShardByRowAnchor | None, anchor)):
-            yield 0, number, portion
-
-
-def _portions_of_files(node: Files, lane: Lane, anchor: FilesAnchor | None) -> Iterator[tuple[int, int, Portion]]:
-    first, positions = (anchor.get("generation", 0), anchor["streams"]) if anchor else (0, [])
-    # These count a take's bytes in another way, so a file that they have begun is not cut again.
-    is_inexact = "limit" in node.found or (node.rows[1] is not None and node.found.get("rules", 1) == 1)
-    for generation in range(first, node.generations(lane)) if node.files.shards else ():
-        spans = node.spans(lane, generation)
-        for span, position in zip(spans, positions or [START] * len(spans)):
-            place = cast(SpanAnchor | None, position["at"])
-            if place and "file" in place:
-                names = [basename(part.piece.shard) for part in span.parts[place["piece"] :][:1]]
-                if len(spans) != len(positions) or names != [place["file"].rpartition("/")[2]]:
-                    raise StateMismatchError(
-                        f"{place['file']} is not where the saved run had it, so its source is read in another way now. "
-                        "Load the state with that source as it was, and change it at a later checkpoint."
-                    )
-            for number, portion in unread_in(span, place):
-                if portion.file >= 0:
-                    yield span.number, number, portion.but(reach=portion.hi) if is_inexact else portion
-        positions = []
 
 
 def _anchor_row(position: Position) -> int:

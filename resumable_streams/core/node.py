@@ -12,6 +12,7 @@ from .description import Description, Settings
 from .inputs import Input, Link
 from .lane import Lane
 from .meter import metered
+from .portion import NumberedPortion
 from .position import START, Position, StageAnchor
 from .randomness import key_of
 
@@ -47,7 +48,7 @@ class Node:
 
     @property
     def expansion(self) -> "Node":
-        """The node whose positions this one has. A cast has those of its parent. Ask that node for the next three."""
+        """The node whose positions this one has. A cast has those of its parent. Ask that node for the next four."""
         return self
 
     @property
@@ -62,6 +63,10 @@ class Node:
     def inputs(self, lane: Lane, position: Position) -> list[Input]:
         """Where the lane stands in each parent, when it stands at `position` here."""
         return []
+
+    def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
+        """For a leaf: the portions that the lane has still to read on this pass. The open one starts at `position`."""
+        raise NotImplementedError
 
     @property
     def length(self) -> int | None:

@@ -114,3 +114,11 @@ class Unread:
             mask &= self._share.has(np.arange(first, first + count))
         chosen: list[int] = np.flatnonzero(mask).tolist()
         return chosen
+
+
+class NumberedPortion(NamedTuple):
+    """A portion, with the two numbers by which a lane's ledger knows it."""
+
+    span: int
+    number: int
+    portion: Portion

@@ -13,20 +13,20 @@ from ..core.description import Settings
 from ..core.inheritance import unpacked
 from ..core.lane import Lane
 from ..core.node import Node, within
-from ..core.portion import Portion, Share
+from ..core.portion import NumberedPortion, Portion, Share
 from ..core.position import START, Position, at
 from ..core.randomness import key_of
 from ..core.round_robin import RoundRobin
 from ..core.rules import Rules
 from ..core.skips import SkipCounter
-from ..errors import logger, warn
+from ..errors import StateMismatchError, logger, warn
 from ..formats.base import RULES, InferredFormat, Piece, Reader
 from ..storage.file import ReadAhead
 from ..storage.settings import Shard
 from .counting import Cut, estimate_rows, locate, pieces_between
 from .file_list import FileList
 from .partition import Partition, basename
-from .span_reader import Assigned, Span, SpanReader
+from .span_reader import Assigned, Span, SpanAnchor, SpanReader, unread_in
 
 
 class FilesAnchor(TypedDict, total=False):
@@ -133,6 +133,29 @@ class Files(Node):
     def generations(self, lane: Lane) -> int:
         """How many lists of files the lane reads, one after another. Only a version-1 state can have several."""
         return 1
+
+    def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
+        if not self.files.shards:
+            return
+        anchor = cast(FilesAnchor | None, position["at"]) or FilesAnchor(streams=[], turn=0, given=0)
+        positions = anchor["streams"]
+        # These count a take's bytes in another way, so a file that they have begun is not cut again.
+        is_inexact = "limit" in self.found or (self.rows[1] is not None and self.found.get("rules", 1) == 1)
+        for generation in range(anchor.get("generation", 0), self.generations(lane)):
+            spans = self.spans(lane, generation)
+            for span, in_span in zip(spans, positions or [START] * len(spans)):
+                place = cast(SpanAnchor | None, in_span["at"])
+                if place and "file" in place and (len(spans) != len(positions) or not _is_at_its_file(span, place)):
+                    raise StateMismatchError(
+                        f"{place['file']} is not where the saved run had it, so its source is read in another way now. "
+                        "Load the state with that source as it was, and change it at a later checkpoint."
+                    )
+                for number, portion in unread_in(span, place):
+                    if is_inexact:
+                        portion = portion.but(reach=portion.hi)
+                    if portion.file >= 0:
+                        yield NumberedPortion(span.number, number, portion)
+            positions = []
 
     def portions_for(self, lane: int, lanes: int, files: Iterable[int]) -> list[Portion]:
         """One lane's part of these files."""
@@ -296,6 +319,12 @@ class Files(Node):
 def span_number(generation: int, number: int) -> int:
     """Tells apart, in the ledger, the spans of the lists of files that a version-1 state can have."""
     return (generation << 20) + number
+
+
+def _is_at_its_file(span: Span, place: SpanAnchor) -> bool:
+    if place["piece"] >= len(span.parts):
+        return False
+    return basename(span.parts[place["piece"]].piece.shard) == place["file"].rpartition("/")[2]
 
 
 def _shuffled(pieces: list[Piece], key: int, rules: Rules) -> list[Piece]:

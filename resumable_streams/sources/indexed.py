@@ -12,7 +12,7 @@ from ..core.description import ContentSample, Settings
 from ..core.lane import Lane
 from ..core.node import Node, within
 from ..core.origins import Origin, OriginsInPlace, Place, Stretch
-from ..core.portion import Portion, Step, Unread
+from ..core.portion import NumberedPortion, Portion, Step, Unread
 from ..core.position import Position, at
 from ..core.randomness import Indices, permute
 from .items import ItemLoader
@@ -68,7 +68,7 @@ class Indexed(Node):
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.ledger_writer.rebuilt)
         loader = self.loader(lane)
-        for place, rows in self._unread(lane, anchor):
+        for place, rows in self._unread_rows(lane, anchor):
             while rows:
                 part, offsets = rows[: loader.count], place.offsets()
                 is_run = isinstance(part, range)
@@ -77,9 +77,13 @@ class Indexed(Node):
                 anchor = _moved(lane, anchor, len(part), place.stretch.portion, place.first + part[-1] + 1)
                 yield Block(items, OriginsInPlace(place, part), at(before), at(anchor))
 
-    def _unread(self, lane: Lane, anchor: IndexedAnchor) -> Iterator[tuple[Place, Sequence[int]]]:
+    def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
+        for number, portion in _unread_items(self.portions(lane), _anchor_of(position)):
+            yield NumberedPortion(0, number, portion.but(row=portion.start))
+
+    def _unread_rows(self, lane: Lane, anchor: IndexedAnchor) -> Iterator[tuple[Place, Sequence[int]]]:
         """The rows after `anchor`, in parts. Their offsets are their indices."""
-        for number, portion in unread_items(self.portions(lane), anchor):
+        for number, portion in _unread_items(self.portions(lane), anchor):
             stretch, unread = Stretch(lane.route, 0, number), Unread(portion)
             for first in range(portion.start, portion.hi, _AT_ONCE):
                 rows = np.arange(first, min(portion.hi, first + _AT_ONCE))
@@ -93,7 +97,7 @@ class Indexed(Node):
         if not lane.inherited_pass and count > _LONGEST_BLOCK:
             read = max(anchor["read"], min(anchor["read"] + count, self.portions(lane)[0].hi) - _LONGEST_BLOCK)
             anchor, count = IndexedAnchor(read=read), count - (read - anchor["read"])
-        parts = self._unread(lane, anchor)
+        parts = self._unread_rows(lane, anchor)
         while count and (part := next(parts, None)):
             place, rows = part[0], part[1][:count]
             if rows:
@@ -144,7 +148,7 @@ def next_row(anchor: IndexedAnchor) -> tuple[int, int]:
     return anchor.get("piece", 0), anchor.get("row", anchor["read"])
 
 
-def unread_items(portions: list[Portion], anchor: IndexedAnchor) -> Iterator[tuple[int, Portion]]:
+def _unread_items(portions: list[Portion], anchor: IndexedAnchor) -> Iterator[tuple[int, Portion]]:
     """The portions that have rows after `anchor`, with their numbers. The one that is open begins at the anchor."""
     first, row = next_row(anchor)
     for number, portion in enumerate(portions[first:], first):

@@ -14,7 +14,7 @@ from ..core.lane import Lane
 from ..core.ledger import LedgerWriter
 from ..core.node import Node, Stage
 from ..core.origins import Numbered, Origin, Place, SourceRow, Stretch, uncounted
-from ..core.portion import Portion, Share, Unread
+from ..core.portion import NumberedPortion, Portion, Share, Unread
 from ..core.position import START, CountingAnchor, Position, at
 from ..errors import warn
 
@@ -44,7 +44,7 @@ class ShardByRow(Stage):
     """The parent as it was before any shuffle above, once there is one."""
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        return resume(self._blocks(lane, cast(ShardByRowAnchor | None, position["at"])), position, lane)
+        return resume(self._blocks(lane, position), position, lane)
 
     @property
     def is_leaf(self) -> bool:
@@ -73,8 +73,16 @@ class ShardByRow(Stage):
         lap, cycle, branch, even = (key or 0 for key in portion.keys)
         return replace(below, lap=lap, cycle=cycle, branch=branch, even=bool(even), inherited=NOTHING)
 
-    def _blocks(self, lane: Lane, anchor: ShardByRowAnchor | None) -> Iterator[Block]:
-        for number, portion in unread_numbers(self.portions(lane), anchor):
+    def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
+        anchor = cast(ShardByRowAnchor | None, position["at"])
+        first = anchor.get("piece", 0) if anchor else 0
+        for number, portion in enumerate(self.portions(lane)[first:], first):
+            if anchor and number == first:
+                portion = portion.but(place=anchor["parent"], row=anchor["row"])
+            yield NumberedPortion(0, number, portion)
+
+    def _blocks(self, lane: Lane, position: Position) -> Iterator[Block]:
+        for _, number, portion in self.unread(lane, position):
             row, unread, stretch = portion.row, Unread(portion), Stretch(lane.route, 0, number)
             fixed = {"stride": lane.count, "piece": number} if number else {"stride": lane.count}
             for rows, origins, start, end in self.parent.open(self.lane_below(lane, portion), portion.place or START):
@@ -112,10 +120,3 @@ class ShardByRow(Stage):
         if lanes == 1:
             return None
         return f"{self.reason} numbers the rows of the whole dataset, so each of the {lanes} lanes reads ALL below it"
-
-
-def unread_numbers(portions: list[Portion], anchor: ShardByRowAnchor | None) -> Iterator[tuple[int, Portion]]:
-    """The portions that may have rows after `anchor`, with their numbers. The open one begins at the anchor."""
-    first = anchor.get("piece", 0) if anchor else 0
-    for number, portion in enumerate(portions[first:], first):
-        yield number, portion.but(place=anchor["parent"], row=anchor["row"]) if anchor and number == first else portion
