@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from ..state import checkpoint
 from ..state.counts import Counts, counts_in
 from ..state.merging import merge_states
 from ..state.schema import without_windows
+from ..state.skipping import skip_rows
 from ..state.snapshot import Snapshot
 from ..state.window_files import WindowFiles
 from ..stream import ResumableStream, resumable, warn_of_idle
@@ -30,7 +32,6 @@ from .profile import Profile, Timings
 from .ramp import BatchSize, Ramp
 from .running import NO_BATCH, Reached, Running, batch_seed
 from .saving import try_to_save
-from .skipping import skip_rows
 from .steps import LaneFailed
 from .supply import Workers
 
@@ -397,7 +398,9 @@ class ResumableLoader:
             ramp, place = self._ramp.in_epoch(start.epoch), (start.rows, start.world_size)
             self._stop()
             wanted = ramp.rows_in(batches, *place) * peers.size
-            snapshot, rows = skip_rows(start, wanted, peers, self._tag("skip", start))
+            gather = partial(peers.gather, self._tag("skip", start)) if peers.size > 1 else None
+            snapshot, rows = skip_rows(start, wanted, gather)
+            snapshot = replace(snapshot, rows=start.rows + rows * start.world_size // peers.size)
         passed = ramp.steps_in(rows // peers.size, *place)
         passed += self._keeps_last_rows and rows > ramp.rows_in(passed, *place) * peers.size
         self._run.read_by(Stopped(replace(snapshot, batches=(snapshot.batches or 0) + passed)))

@@ -1,14 +1,11 @@
 """Going from a snapshot of the whole job to a later optimizer step, in one process."""
 
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
-from ...core.round_robin import ENDLESS, shares_of
 from ...errors import ResumableError
+from ...state.skipping import skip_rows
 from ...state.snapshot import Snapshot
 
 _LATER = "Pass a checkpoint from the step's own epoch."
@@ -117,21 +114,8 @@ class Stepping:
 
 
 def advanced(snapshot: Snapshot, count: int) -> Snapshot:
-    """`count` rows on, as after a loader's `skip`, but without a ledger. It is `finished` if there were fewer."""
+    """`count` rows on. It is `finished` if there were fewer."""
     if snapshot.finished:
         return snapshot
-    lanes, sizes = dict(snapshot.lanes), np.full(snapshot.plan.lanes, ENDLESS)
-    while True:
-        shares, turn = shares_of(count, sizes, snapshot.turn)
-        has_ended = False
-        for number, before in lanes.items():
-            passed = before.rows - snapshot.lanes[number].rows
-            if (due := int(shares[number]) - passed) > 0:
-                with closing(snapshot.lane(number)) as lane:
-                    position, moved = snapshot.plan.root.advance(lane, before.position, due)
-                lanes[number] = before._replace(rows=before.rows + moved, position=position)
-                if moved < due:  # the other lanes must make up for it
-                    sizes[number], has_ended = passed + moved, True
-        if not has_ended:
-            moved = int(shares.sum())
-            return replace(snapshot, lanes=lanes, turn=turn, rows=snapshot.rows + moved, finished=moved < count)
+    after, moved = skip_rows(snapshot, count)
+    return replace(after, rows=snapshot.rows + moved, finished=moved < count)
