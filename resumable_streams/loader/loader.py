@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from ..core.arguments import whole_number
 from ..core.process_group import in_process_group
+from ..core.ramp import BatchSize, Ramp
 from ..errors import ResumableError, warn
 from ..reports.progress import Progress, progress_of
 from ..run.lane_reader import LaneReader
@@ -29,7 +30,6 @@ from .model_inputs import CollateFn, ModelInputs
 from .origins import OriginColumn, RowOrigin
 from .peers import NoPeers, Peers, Tag, members_of
 from .profile import Profile, Timings
-from .ramp import BatchSize, Ramp
 from .running import NO_BATCH, Reached, Running, batch_seed
 from .saving import try_to_save
 from .steps import LaneFailed

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from ..core.plan import Plan
 from ..core.process_group import shared_store
+from ..core.ramp import Ramp
 from ..errors import ResumableError
 from ..state.snapshot import Snapshot
 from . import wire
 from .connecting import REASON, meet, open_group
-from .ramp import Ramp
 
 _OPERATIONS = ("iterate", "save", "skip", "gather_state", "resize")
 _NOTE = "note"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..core.block import Block, Row
 from ..core.counters import UNCOLLATED, total
 from ..core.origins import Origin
+from ..core.ramp import Ramp
 from ..core.randomness import key_of
 from ..state.counts import Counts, counts_in
 from ..state.snapshot import Snapshot
@@ -18,7 +19,6 @@ from .collate import Collator, Seed
 from .origins import RowOrigin
 from .peers import NoPeers, Tag
 from .profile import Timings
-from .ramp import Ramp
 from .resizing import MissedResize
 from .steps import LaneFailed, Step, Steps
 from .supply import Workers

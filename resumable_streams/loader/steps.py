@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.block import Row
+from ..core.ramp import Ramp
 from ..core.randomness import Indices
 from ..core.round_robin import ENDLESS, shares_of
 from ..errors import ResumableError, logger
@@ -15,7 +16,6 @@ from ..state.snapshot import Snapshot
 from . import order
 from .peers import NoPeers, Tag
 from .profile import EXCHANGE, OTHER_RANKS, Timings
-from .ramp import Ramp
 from .sizes import AHEAD_BYTES
 from .supply import ChunkRows, HeldRow, Need, Supply, Workers, WorkerSupply
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 
 from ...changes.restore import Wanted, restore
 from ...core.plan import Plan
+from ...core.ramp import BatchSize, Ramp
 from ...errors import ResumableError, warn
 from ...hf.map_style import as_trainer_had_it
 from ...run.run import Run
@@ -34,7 +35,7 @@ class DocumentsArguments(NamedTuple):
 def stepping_from(run: Run, saved: object, arguments: DocumentsArguments) -> Stepping:
     if saved is None:
         start = _first_snapshot(run, arguments.seed)
-        return Stepping(start, arguments.saved_step or 0, _sizes(arguments.global_batch), arguments.drop_last)
+        return Stepping(start, arguments.saved_step or 0, _ramp_of(arguments.global_batch), arguments.drop_last)
     if arguments.seed is not None:
         raise ValueError("seed= is for checkpoint=None. A checkpoint has its own.")
     if "lanes" in arguments.allow and not run.lanes:
@@ -45,10 +46,10 @@ def stepping_from(run: Run, saved: object, arguments: DocumentsArguments) -> Ste
         raise ValueError("The checkpoint does not tell its step. Pass saved_step=: the last step before it was saved.")
     if arguments.global_batch is None and extra.get("has_ramp"):
         raise ValueError("The run ramps its batch size. Pass global_batch= with that ramp, such as {0: 64, 9000: 128}.")
-    sizes = _sizes(extra.get("global_batch") if arguments.global_batch is None else arguments.global_batch)
+    ramp = _ramp_of(extra.get("global_batch") if arguments.global_batch is None else arguments.global_batch)
     plan, lanes, trainer = run.plan, run.lanes, None
     if folder and extra.keys() >= _TRAINER_KEYS:
-        is_as_saved = sizes == {0: extra["global_batch"]} and not arguments.allow
+        is_as_saved = dict(ramp.points) == {0: extra["global_batch"]} and not arguments.allow
         micro_step = _micro_step(folder, state) if is_as_saved else None
         short_steps = plan.root.length is not None or extra.get("takes_short_steps", False)
         trainer = TrainerSteps(micro_step, frozenset(extra["skip_steps"]), extra["steps_skipped"], short_steps)
@@ -56,24 +57,23 @@ def stepping_from(run: Run, saved: object, arguments: DocumentsArguments) -> Ste
         lanes = lanes if "lanes" in arguments.allow else None  # the trainer's own lanes= comes before the stream's
     windows = checkpoint.windows_of(folder) if folder else None
     start = restore(plan, Wanted(lanes), state, arguments.allow, manifest, windows)
-    stepping = Stepping(start, step, sizes, arguments.drop_last, trainer)
-    if not (
-        trainer and arguments.saved_step is None and arguments.global_batch is None
-    ):  # Trainer's own numbers are right
+    stepping = Stepping(start, step, ramp, arguments.drop_last, trainer)
+    has_trainers_own_numbers = trainer and arguments.saved_step is None and arguments.global_batch is None
+    if not has_trainers_own_numbers:
         _warn_of_doubts(stepping, state, extra)
     return stepping
 
 
 def _warn_of_doubts(stepping: Stepping, state: State, extra: checkpoint.Extra) -> None:
     """Wrong numbers give other documents. None is refused, since the run may have changed its batch on the way."""
-    saved, sizes = extra.get("global_batch"), stepping.global_batch
+    saved, sizes = extra.get("global_batch"), dict(stepping.global_batch.points)
     rows = stepping.rows_in(stepping.step + (stepping.trainer.steps_skipped if stepping.trainer else 0), 0)
     if isinstance(saved, int) and saved not in sizes.values():
-        doubt = f"The checkpoint's global batch is {saved}, and global_batch= is {dict(sizes)}."
+        doubt = f"The checkpoint's global batch is {saved}, and global_batch= is {sizes}."
     elif state["epoch"] == 0 and not state["finished"] and rows != state["rows"]:
         doubt = (
             f"The checkpoint is at row {state['rows']:,}, but {stepping.step:,} steps with a global batch of "
-            f"{dict(sizes)} end at row {rows:,}."
+            f"{sizes} end at row {rows:,}."
         )
     else:
         return
@@ -97,17 +97,15 @@ def _first_snapshot(run: Run, seed: int | None) -> Snapshot:
     return Snapshot.start(plan.resolve(run.lanes, 1), 1, run.epoch.get(), range(run.lanes))
 
 
-def _sizes(global_batch: object) -> dict[int, int]:
+def _ramp_of(global_batch: object) -> Ramp:
     if global_batch is None:
         raise ValueError("Pass global_batch=: the rows of one optimizer step, on all ranks and with accumulation.")
-    sizes = cast(dict[int, int], dict(global_batch) if isinstance(global_batch, Mapping) else {0: global_batch})
-    sizes = {int(row) if str(row).isdecimal() else row: size for row, size in sizes.items()}  # JSON's keys are text
-    are_whole = all(isinstance(number, int) for pair in sizes.items() for number in pair)
-    if not (are_whole and 0 in sizes and min(sizes.values()) >= 1):
+    try:
+        return Ramp.of(cast(BatchSize, global_batch))
+    except ValueError:
         raise ValueError(
             f"global_batch must be at least 1, or a ramp by rows such as {{0: 64, 100_000: 128}}; got {global_batch!r}."
-        )
-    return sizes
+        ) from None
 
 
 def _micro_step(folder: Path, state: State) -> int | None:

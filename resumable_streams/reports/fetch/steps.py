@@ -1,9 +1,9 @@
 """Going from a snapshot of the whole job to a later optimizer step, in one process."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ...core.ramp import Ramp
 from ...errors import ResumableError
 from ...state.skipping import skip_rows
 from ...state.snapshot import Snapshot
@@ -29,8 +29,8 @@ class Stepping:
     start: Snapshot
     step: int
     """The last one before `start`."""
-    global_batch: Mapping[int, int]
-    """From some counts of rows on, the rows of each step that begins there. Later epochs keep the last size."""
+    global_batch: Ramp
+    """The rows of each step, on all ranks together."""
     drop_last: bool | None
     trainer: TrainerSteps | None = None
 
@@ -50,7 +50,7 @@ class Stepping:
                 return before, after
             if self.trainer is None:
                 return self._short_last_step(step, before, after)
-            trained, size = self._trained_of(self.trainer, left, step), self.global_batch[0]
+            trained, size = self._trained_of(self.trainer, left, step), self.global_batch.size_at(0)
             if -trained % size >= (self.trainer.micro_step or 1) and not self.trainer.takes_short_steps:
                 raise ResumableError(
                     f"The epoch ends before step {step:,} is full. Before transformers 5.27.1, Trainer adds an epoch's "
@@ -71,15 +71,7 @@ class Stepping:
         return step
 
     def rows_in(self, steps: int, first_row: int) -> int:
-        if self.start.epoch:
-            return steps * self.global_batch[max(self.global_batch)]
-        row = first_row
-        while steps:
-            size = self.global_batch[max(start for start in self.global_batch if start <= row)]
-            change = min((start for start in self.global_batch if start > row), default=None)
-            count = steps if change is None else min(steps, -(-(change - row) // size))
-            row, steps = row + count * size, steps - count
-        return row - first_row
+        return self.global_batch.in_epoch(self.start.epoch).rows_in(steps, first_row, world_size=1)
 
     def _short_last_step(self, step: int, before: Snapshot, after: Snapshot) -> tuple[Snapshot, Snapshot]:
         """The user's own loop decides what becomes of an epoch's last rows, and whether another epoch follows."""
