@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-import numpy as np
-import torch
-
+from .core.equality import same
 from .stream import ResumableStream
 
 
@@ -41,16 +39,3 @@ def assert_resumes(
         if stop + len(rest) != len(rows):
             raise AssertionError(f"Resumed after {stop} rows, the stream has {stop + len(rest)} rows, not {len(rows)}.")
     return rows
-
-
-def same(a: Any, b: Any) -> bool:
-    """Equal in type and value, through containers, arrays and NaN."""
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, (list, tuple)):
-        return len(a) == len(b) and all(map(same, a, b))
-    if isinstance(a, (np.ndarray, torch.Tensor)):
-        return bool(a.dtype == b.dtype) and same(a.tolist(), b.tolist())
-    return bool(a.equals(b) if hasattr(a, "equals") else a == b or (a != a and b != b))

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import resumable_streams as rs
+from resumable_streams.core.equality import same
 from resumable_streams.sources.foreign_state import from_json, to_json
-from resumable_streams.testing import assert_resumes, same
+from resumable_streams.testing import assert_resumes
 from tests.support.data import flat, ids, make_rows, through_json
 from tests.support.iterables import Counting, Sharded, made
 from tests.support.marks import shares_files

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import resumable_streams as rs
-from resumable_streams.testing import assert_resumes, same
+from resumable_streams.core.equality import same
+from resumable_streams.testing import assert_resumes
 from tests.support.data import batch_ids, load, text_rows, write_shards
 from tests.support.tokens import by_words
 

@@ -11,7 +11,8 @@ import pytest
 from datasets import ClassLabel, Features, List, Value
 
 import resumable_streams as rs
-from resumable_streams.testing import assert_resumes, same
+from resumable_streams.core.equality import same
+from resumable_streams.testing import assert_resumes
 from tests.support.data import encode, ids, load, make_rows, text_rows, write_shards
 from tests.support.marks import shares_files, skips_over_1_percent
 

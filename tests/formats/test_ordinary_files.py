@@ -10,7 +10,8 @@ import zstandard
 from datasets import Features, Value
 
 import resumable_streams as rs
-from resumable_streams.testing import assert_resumes, same
+from resumable_streams.core.equality import same
+from resumable_streams.testing import assert_resumes
 from tests.support.data import compress, encode, load, make_rows, write_shards
 from tests.support.marks import quick_first, replays_a_shard, shares_files
 

@@ -14,7 +14,8 @@ import pytest
 from datasets import ClassLabel, Features, List, Value
 
 import resumable_streams as rs
-from resumable_streams.testing import assert_resumes, same
+from resumable_streams.core.equality import same
+from resumable_streams.testing import assert_resumes
 from tests.support.data import COMPRESSED, FORMATS, NEW_DATASETS, encode, ids, load, make_rows, text_rows, write_shards
 from tests.support.marks import replays_a_shard, shares_files
 

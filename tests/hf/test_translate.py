@@ -12,7 +12,8 @@ import pytest
 from datasets import ClassLabel, Features, Value, concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
-from resumable_streams.testing import assert_resumes, same
+from resumable_streams.core.equality import same
+from resumable_streams.testing import assert_resumes
 from tests.support.data import NEW_DATASETS, ids, load, make_rows, write_shards
 from tests.support.marks import numbers_all_rows, quick_first, replays_a_shard, shares_files
 

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Iterable, Sequence
 
 from ...core.block import Row
+from ...core.equality import same
 from ...core.node import Node
 from ...errors import ResumableError
 from .addresses import Address, mapped
-from .equality import are_equal
 from .sources import Source, sources_below
 
 
@@ -39,7 +39,7 @@ def rows_of(sources: Sequence[Source], addresses: Iterable[Address]) -> dict[Add
     for file, wanted in by_file.items():
         for source in owners[file]:
             for address, row in source.rows(file, wanted):
-                if address in rows and not are_equal(rows[address], row, if_unknown=False):
+                if address in rows and not same(rows[address], row):
                     raise _ambiguous(address, owners[file])
                 rows[address] = row
         if missing := next((address for address in wanted if address not in rows), None):

@@ -7,6 +7,7 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from ...core.block import Row
+from ...core.equality import same
 from ...core.node import Node
 from ...core.position import Position
 from ...core.randomness import seeded
@@ -20,7 +21,6 @@ from ...stages.mix.node import Mix
 from ...state.positions import open_files
 from ...storage.settings import Shard, redact
 from .addresses import Address
-from .equality import are_equal
 from .shards import Found, rows_at
 
 _ROWS_COMPARED = 64  # one row alone may be the same by chance
@@ -113,7 +113,7 @@ class FileSource:
         one, other = (
             rows_at(self._reader, each, compared).rows for each in (piece, piece._replace(random_key=1, epoch=1))
         )
-        if not are_equal(one, other, if_unknown=True):
+        if not same(one, other, if_unknown=True):
             raise ResumableError(
                 f"{shard.name} gives other rows with other random numbers or in another epoch, so an origin does not "
                 "tell which row it was. Use stream.documents, which runs the step again."
