@@ -7,8 +7,8 @@ from typing import Literal
 import torch.distributed as dist
 
 from ..core.process_group import in_process_group
-from ..errors import ResumableError, StateMismatchError, logger, warn
-from ..loader.batch_size import accumulation_steps
+from ..errors import ResumableError, StateMismatchError, warn
+from ..loader.batch_size import accumulation_to_keep
 from ..loader.loader import ResumableLoader
 
 OnMissingState = Literal["error", "restart"]
@@ -29,26 +29,11 @@ class Resuming:
 
     def accumulation(self, saved: int, loader: ResumableLoader, present: int, *, is_adjustable: bool) -> int:
         """The gradient accumulation that keeps the global batch of `saved` rows."""
-        step_rows = loader.batch_size * loader.world_size
-        if self.change_global_batch or step_rows * present == saved:
+        if self.change_global_batch:
             return present
-        try:
-            steps = accumulation_steps(saved, loader.batch_size, loader.world_size)
-        except StateMismatchError as error:
-            problem = str(error)
-        else:
-            if is_adjustable:
-                logger.warning(
-                    "Keeping the checkpoint's global batch of %d rows on %d ranks with a micro-batch of %d: "
-                    "gradient accumulation goes from %d to %d.",
-                    *(saved, loader.world_size, loader.batch_size, present, steps),
-                )
-                return steps
-            problem = (
-                f"The checkpoint's global batch is {saved} rows, and this run's is {step_rows * present}. To keep it, "
-                f"accumulate {steps} batches or change the batch size."
-            )
-        raise StateMismatchError(f"{problem} To change it on purpose, pass change_global_batch=True to {self.call}.")
+        return accumulation_to_keep(
+            saved, loader.batch_size, loader.world_size, present, call=self.call, is_adjustable=is_adjustable
+        )
 
     def without_state(self, checkpoint: str) -> None:
         if self.on_missing_state == "error":

@@ -1,6 +1,6 @@
 """Keeping the global batch when the number of ranks changes."""
 
-from ..errors import StateMismatchError
+from ..errors import StateMismatchError, logger
 
 
 def accumulation_steps(global_batch: int, micro_batch: int, world_size: int) -> int:
@@ -25,6 +25,33 @@ def accumulation_steps(global_batch: int, micro_batch: int, world_size: int) -> 
         f"No whole gradient accumulation gives the global batch of {global_batch} rows with a micro-batch of "
         f"{micro_batch} on {world_size} ranks. These fit: {'; or '.join(fits)}."
     )
+
+
+def accumulation_to_keep(
+    saved: int, micro_batch: int, world_size: int, present: int, *, call: str, is_adjustable: bool = True
+) -> int:
+    """The accumulation that keeps a checkpoint's global batch of `saved` rows, where the run has `present`.
+
+    `call` is what takes `change_global_batch=`, for the message of a refusal.
+    """
+    remedy = f"To change it on purpose, pass change_global_batch=True to {call}."
+    try:
+        steps = accumulation_steps(saved, micro_batch, world_size)
+    except StateMismatchError as error:
+        raise StateMismatchError(f"{error} {remedy}") from None
+    if steps == present:
+        return steps
+    if not is_adjustable:
+        raise StateMismatchError(
+            f"The checkpoint's global batch is {saved} rows, and this run's is {micro_batch * world_size * present}. "
+            f"To keep it, accumulate {steps} batches or change the batch size. {remedy}"
+        )
+    logger.warning(
+        "Keeping the checkpoint's global batch of %d rows on %d ranks with a micro-batch of %d: "
+        "gradient accumulation goes from %d to %d.",
+        *(saved, world_size, micro_batch, present, steps),
+    )
+    return steps
 
 
 def _divisors_near(number: int, wanted: int) -> list[int]:
