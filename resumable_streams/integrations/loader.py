@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from itertools import chain
+from functools import cache
 from typing import Any, NoReturn
 
 from resumable_streams_lightning import DataStateCallback, Fit, Taken, is_moved, running
@@ -26,8 +26,9 @@ class ResumableLoader(plain.ResumableLoader):
     def __iter__(self) -> Iterator[Any]:
         """Goes on where the last iteration stopped. After the end, it starts a new pass."""
         # What the loader is read for shows only at the first batch: Lightning calls `iter` to check it, and so does a
-        # generator expression as it is made. `chain` puts that off, and gives an interrupt no place to lose a batch.
-        return chain.from_iterable(map(ResumableLoader._batches, [self]))
+        # generator expression as it is made. So `_batches` is called then, and again if an interrupt cut it short.
+        # No Python code runs between counting a batch and handing it out, where an interrupt could lose it.
+        return map(next, iter(cache(self._batches), None))
 
     def _batches(self) -> Iterator[Any]:
         if running:
