@@ -11,6 +11,10 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="dummy",
     AWS_SECRET_ACCESS_KEY="dummy",
     AWS_EC2_METADATA_DISABLED="true",
+    # Even with token="anon", gcsfs may otherwise ask a metadata server and Google's gRPC service.
+    NO_GCE_CHECK="true",
+    GCSFS_NO_TELEMETRY="1",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
 )

@@ -56,11 +56,7 @@ class Gcs(FileServer):
 
 
 @pytest.fixture
-def gcs(tmp_path, monkeypatch):
-    # Even with token="anon", gcsfs may otherwise ask a metadata server and Google's gRPC service.
-    for name, value in {"NO_GCE_CHECK": "true", "GCSFS_NO_TELEMETRY": "1"}.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+def gcs(tmp_path):
     gcsfs = pytest.importorskip("gcsfs")
     assert gcsfs.GCSFileSystem is gcsfs.core.GCSFileSystem
     with Gcs(tmp_path) as running:
