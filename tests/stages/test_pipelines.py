@@ -347,10 +347,12 @@ def test_origins(tmp_path):
 
     rows = list(stream)
     assert len(rows) == 18 and all(id_at(row["origin"]) == row["id"] for row in rows)
-    for loader in (DataLoader, rs.ResumableLoader):
-        for batch in loader(stream.pack(20, pad_token_id=-1), batch_size=2):
-            for row, origins in zip(batch["input_ids"].tolist(), batch["origin"], strict=True):
-                assert [each for each in dict.fromkeys(row) if each >= 0] == [id_at(origin) for origin in origins]
+    packed = stream.pack(20, pad_token_id=-1)
+    batches = list(rs.ResumableLoader(packed, batch_size=2))
+    pairs = [pair for batch in batches for pair in zip(batch["input_ids"], batch["origin"], strict=True)]
+    assert [origins for _, origins in pairs] == [row["origin"] for row in DataLoader(packed, None, collate_fn=dict)]
+    for row, origins in pairs:
+        assert [each for each in dict.fromkeys(row.tolist()) if each >= 0] == [id_at(origin) for origin in origins]
 
 
 def test_resume_cost_does_not_depend_on_progress(server):

@@ -312,7 +312,6 @@ def test_context_parallelism_is_refused(tmp_path, monkeypatch):
     trainer = ResumableTrainer(tiny_model(), arguments(tmp_path), train_dataset=packed("text", 1))
     loader = register(trainer.accelerator, rs.ResumableLoader(packed("text", 1)))
     monkeypatch.setattr(Accelerator, "parallelism_config", ParallelismConfig(cp_size=2))  # no CPU job can have it
-    monkeypatch.setattr("resumable_streams.integrations.accelerate.refuse_other_ranks", lambda *given: None)
     for start in (trainer.get_train_dataloader, lambda: next(iter(loader))):
         with pytest.raises(rs.ResumableError, match="context parallelism"):
             start()
