@@ -15,7 +15,13 @@ _WORTH_COMPRESSING = 64  # bytes
 
 
 class Bits(NamedTuple):
-    """Bit i of `value` stands for the number `start + i`."""
+    """Bit i of `value` stands for the number `start + i`.
+
+    >>> Bits.of([10, 12])
+    Bits(start=10, value=5)
+    >>> Bits.of([10, 12]).union(Bits.of([11])).numbers().tolist()
+    [10, 11, 12]
+    """
 
     start: int = 0
     value: int = 0

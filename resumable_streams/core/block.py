@@ -12,6 +12,13 @@ from .position import Position
 
 
 class Block(NamedTuple):
+    """The unit in which rows travel between nodes. A place inside it is its start plus a count of rows.
+
+    >>> block = Block(["a", "b", "c"], [0, 1, 2], start={"at": {"row": 0}}, end={"at": {"row": 3}})
+    >>> block.position(2), block.position(3)
+    ({'at': {'row': 0}, 'skip': 2}, {'at': {'row': 3}})
+    """
+
     rows: Any
     """A list of rows; inside `pack`, an array of tokens."""
     origins: Any

@@ -97,7 +97,11 @@ class Portion(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class Unread:
-    """Tells which rows of a portion are to be handed on."""
+    """Tells which rows of a portion are to be handed on.
+
+    >>> Unread(Portion(hi=100, done=Bits.of([0, 2]).text())).among(0, 5)
+    [1, 3, 4]
+    """
 
     def __init__(self, portion: Portion) -> None:
         self._share, self._done = portion.share, Bits.parse(portion.done)

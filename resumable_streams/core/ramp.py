@@ -21,7 +21,12 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Ramp:
-    """Each size holds from the first step that starts at or after its count of rows. A fixed size is one point."""
+    """Each size holds from the first step that starts at or after its count of rows. A fixed size is one point.
+
+    >>> ramp = Ramp.of({0: 2, 5: 4})
+    >>> ramp.size_at(4), ramp.size_at(6), ramp.rows_in(steps=4, start=0, world_size=1)
+    (2, 4, 10)
+    """
 
     points: tuple[tuple[int, int], ...]
     """Counts and sizes, by count, from 0."""

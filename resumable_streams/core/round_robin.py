@@ -49,7 +49,11 @@ def _in_turn(parts: Sequence[Sequence[T]]) -> Sequence[T]:
 
 
 def shares_of(count: int, sizes: Indices, turn: int) -> tuple[Indices, int]:
-    """How many of the next `count` rows each part gives, if they hold `sizes` rows, and the turn after them."""
+    """How many of the next `count` rows each part gives, if they hold `sizes` rows, and the turn after them.
+
+    >>> shares_of(7, np.array([1, 9, 9]), turn=0)
+    (array([1, 3, 3]), 3)
+    """
     count = min(count, int(np.minimum(sizes, count).sum()))
     low, high = 0, count  # the number of rounds that come before the last row's
     while low < high:

@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 
 class Route(NamedTuple):
-    """The way down from the top of a plan. Source 2 of a mix, on the mix's lap 5, has the route `2/5`."""
+    """The way down from the top of a plan. This is source 2 of a mix, on its lap 5:
+
+    >>> Route().into(2).on_lap(5).name
+    '2/5'
+    """
 
     branches: tuple[int, ...] = ()
     """The parent that is taken at each mix and concatenation, and a 0 for each stage that numbers its rows."""

@@ -84,6 +84,14 @@ class ResumableLoader(plain.ResumableLoader):
     ) -> None:
         """Takes this rank's state, the whole job's, a list of every rank's, or those of a StatefulDataLoader.
 
+        >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
+        >>> state = loader.state_dict()
+        >>> next(iter(loader))
+        [0, 1]
+        >>> loader.load_state_dict(state)
+        >>> next(iter(loader))
+        [0, 1]
+
         Args:
             windows: The folder that `gather_state` was given.
         """

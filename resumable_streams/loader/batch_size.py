@@ -7,6 +7,9 @@ def accumulation_steps(global_batch: int, micro_batch: int, world_size: int) -> 
     """The gradient accumulation for which `global_batch == micro_batch * accumulation * world_size`.
 
     That is the equation that DeepSpeed asserts. Raises, with the settings that fit, when no whole number does.
+
+    >>> rs.accumulation_steps(global_batch=512, micro_batch=4, world_size=16)
+    8
     """
     if min(global_batch, micro_batch, world_size) < 1:
         raise ValueError(f"All three sizes must be at least 1, and are {global_batch}, {micro_batch} and {world_size}.")

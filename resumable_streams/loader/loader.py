@@ -44,6 +44,9 @@ class ResumableLoader:
 
     Iteration, `save`, `skip` and `gather_state` are collective. Everything else is local.
 
+    >>> list(rs.ResumableLoader([{"n": 1}, {"n": 2}, {"n": 3}], batch_size=2))
+    [{'n': tensor([1, 2])}, {'n': tensor([3])}]
+
     Args:
         batch_size: Rows for each rank in a step. Or a ramp for epoch 0, from the job's count of rows to the size from
             there on: `{0: 2, 100_000: 4}`.
@@ -309,10 +312,24 @@ class ResumableLoader:
         self._run.report(ended=True)
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's order, as the stream's `set_epoch` does.
+
+        >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
+        >>> loader.set_epoch(1)
+        >>> loader.state_dict()["epoch"]
+        1
+        """
         self.dataset.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's lanes, after the last batch that was yielded. It loads on the same rank of the same world."""
+        """This rank's lanes, after the last batch that was yielded. It loads on the same rank of the same world.
+
+        >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
+        >>> next(iter(loader))
+        [0, 1]
+        >>> loader.state_dict()["rows"]
+        2
+        """
         return dict(self._to_save().state())
 
     def load_state_dict(
@@ -339,6 +356,10 @@ class ResumableLoader:
     def gather_state(self, *, windows: checkpoint.Folder | None = None) -> dict[str, Any]:
         """The whole job's state, on every rank. It loads on any layout.
 
+        >>> loader = rs.ResumableLoader(rs.resumable(range(6), lanes=2))
+        >>> list(loader.gather_state()["lanes"])
+        ['0', '1']
+
         Args:
             windows: A folder in which each rank keeps the windows of its open gzip and zstd files. Without it they are
                 in the state up to 64 MB for the job, and a resume decodes the other files from their start.
@@ -362,6 +383,9 @@ class ResumableLoader:
 
         Each rank writes the windows of its own open gzip and zstd files beside it.
 
+        >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
+        >>> loader.save("checkpoint", extra={"step": 0})
+
         Args:
             extra: JSON to keep with the state; `load` returns it.
             write: Whether this rank writes the state. By default rank 0; for local disks, set it on one a node.
@@ -383,13 +407,27 @@ class ResumableLoader:
             raise error
 
     def load(self, folder: checkpoint.Folder, allow: Collection[str] = ()) -> dict[str, Any]:
-        """Go on from what `save` wrote, on any layout. Returns its `extra`."""
+        """Go on from what `save` wrote, on any layout. Returns its `extra`.
+
+        >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
+        >>> next(iter(loader))
+        [0, 1]
+        >>> loader.save("checkpoint", extra={"step": 1})
+        >>> resumed = rs.ResumableLoader(range(6), batch_size=4, collate_fn=list)
+        >>> resumed.load("checkpoint"), list(resumed)
+        ({'step': 1}, [[2, 3, 4, 5]])
+        """
         state, manifest, extra = checkpoint.read(folder)
         self.load_state_dict(state, allow, manifest, windows=folder)
         return extra
 
     def skip(self, batches: int) -> int:
-        """Pass `batches` micro-steps without collating or running trailing plain maps. Returns how many there were."""
+        """Pass `batches` micro-steps without collating or running trailing plain maps. Returns how many there were.
+
+        >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
+        >>> loader.skip(2), list(loader)
+        (2, [[4, 5]])
+        """
         batches = whole_number("batches", batches)
         if batches < 0:
             raise ValueError(f"A loader cannot go back ({batches} batches). Load an earlier state.")
@@ -407,7 +445,12 @@ class ResumableLoader:
         return passed
 
     def peek(self) -> Any:
-        """A batch of this rank's next rows, which stay unread. It is the next batch unless rows move between ranks."""
+        """A batch of this rank's next rows, which stay unread. It is the next batch unless rows move between ranks.
+
+        >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
+        >>> loader.peek(), next(iter(loader))
+        ([0, 1], [0, 1])
+        """
         snapshot = self._next_pass()
         if self._running and self._running.ramp == self._ramp and (upcoming := self._running.upcoming_batch()):
             return upcoming()
@@ -418,7 +461,12 @@ class ResumableLoader:
         return collate(inputs, self._origin_column, rows, seed) if rows else None
 
     def progress(self) -> Progress:
-        """The whole job's. The other ranks' counts are those of the last agreement, at most some 20 steps ago."""
+        """The whole job's. The other ranks' counts are those of the last agreement, at most some 20 steps ago.
+
+        >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
+        >>> loader.skip(1), loader.progress().rows
+        (1, 2)
+        """
         snapshot = self.snapshot()
         plan, (epoch, others) = snapshot.plan, self._others_counts
         if self._running and (heard := self._running.others_counts()):
@@ -430,6 +478,11 @@ class ResumableLoader:
 
     def profile(self, *, show: bool | None = None, reset: bool = False) -> Profile:
         """This rank's time by source and stage, and how long its training loop has waited for batches.
+
+        >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
+        >>> batches = list(loader)
+        >>> loader.profile(show=False).steps  # the wait for the first batch is counted apart
+        2
 
         Args:
             show: Whether to print it. By default only rank 0 does.
@@ -445,7 +498,15 @@ class ResumableLoader:
         return profile
 
     def close(self) -> None:
-        """Stop the workers and leave the other ranks. The position is kept."""
+        """Stop the workers and leave the other ranks. The position is kept.
+
+        >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
+        >>> next(iter(loader))
+        [0, 1]
+        >>> loader.close()
+        >>> list(loader)
+        [[2, 3], [4, 5]]
+        """
         self._leave("closed its loader while others went on. All ranks must leave the loop at the same step.")
 
     def _leave(self, why: str) -> None:

@@ -86,13 +86,28 @@ class StatefulStream(IterableDataset[Row]):
         return Layout(world_size, workers, partial(_own_lanes, rank, world_size, number, workers), _OTHER_LAYOUT)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON, for the place after the last row that was handed out."""
+        """Plain JSON, for the place after the last row that was handed out.
+
+        >>> stream = rs.resumable([{"n": 1}, {"n": 2}, {"n": 3}])
+        >>> next(iter(stream))
+        {'n': 1}
+        >>> stream.state_dict()["rows"]
+        1
+        """
         return dict(self.run.snapshot(self._layout()).state())
 
     def load_state_dict(
         self, state: object, allow: Collection[str] = (), manifest: Mapping[str, str] | None = None
     ) -> None:
         """Go on from `state` at the next iteration. A refusal leaves the stream as it was.
+
+        >>> rows = [{"n": 1}, {"n": 2}, {"n": 3}]
+        >>> stream, resumed = rs.resumable(rows), rs.resumable(rows)
+        >>> next(iter(stream))
+        {'n': 1}
+        >>> resumed.load_state_dict(stream.state_dict())
+        >>> list(resumed)
+        [{'n': 2}, {'n': 3}]
 
         Args:
             allow: Changes made on purpose: any of "pipeline", "lanes", "files" and "weights". See docs/changes.md.
@@ -112,7 +127,14 @@ class StatefulStream(IterableDataset[Row]):
         return self.run.epoch.get()
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. A loaded state goes on unless `epoch` is later than its own."""
+        """Choose the next pass's order. A loaded state goes on unless `epoch` is later than its own.
+
+        >>> stream = rs.resumable([{"n": n} for n in range(100)]).shuffle(seed=0)
+        >>> first = list(stream)
+        >>> stream.set_epoch(1)
+        >>> list(stream) == first
+        False
+        """
         loader = accelerates_loader()
         if loader is not None and is_sharding(loader):  # it calls this as each pass begins
             shard = loader.dataset
@@ -123,11 +145,25 @@ class StatefulStream(IterableDataset[Row]):
             self.run.epoch.request(epoch)
 
     def manifest(self) -> dict[str, str]:
-        """The file lists, as JSON. A state holds only a short one, so keep this beside it for allow={"files"}."""
+        """The file lists, as JSON. A state holds only a short one, so keep this beside it for allow={"files"}.
+
+        >>> from datasets import load_dataset
+        >>> dataset = load_dataset("json", data_files="data.jsonl", split="train", streaming=True)
+        >>> stream = rs.resumable(dataset)
+        >>> state, manifest = stream.state_dict(), stream.manifest()
+        >>> rs.resumable(dataset).load_state_dict(state, allow={"files"}, manifest=manifest)
+        """
         return self.run.manifest()
 
     def progress(self) -> Progress:
-        """What this process's lanes have handed out."""
+        """What this process's lanes have handed out.
+
+        >>> stream = rs.resumable([{"n": 1}, {"n": 2}, {"n": 3}])
+        >>> next(iter(stream))
+        {'n': 1}
+        >>> round(stream.progress().share, 2)
+        0.33
+        """
         snapshot = self.run.snapshot(self._layout())
         plan = snapshot.plan
         counts = counts_in(plan.description, snapshot.lanes.values())
@@ -135,11 +171,20 @@ class StatefulStream(IterableDataset[Row]):
         return progress_of(plan.description, plan.lanes, snapshot.rows, [counts], is_over=is_over)
 
     def explain(self) -> str:
-        """How each source and stage resumes, and what that costs."""
+        """How each source and stage resumes, and what that costs.
+
+        >>> print(rs.resumable([{"n": 1}, {"n": 2}]).explain())
+        1 lane
+        map-style source of 2 items: the state is a count, and no passed item is loaded
+        """
         return self.run.plan_for(self._layout()).explain()
 
     def estimate(self) -> Estimate:
-        """About how many rows and tokens one epoch has, from footers and a sample of at most 50 MB."""
+        """About how many rows and tokens one epoch has, from footers and a sample of at most 50 MB.
+
+        >>> rs.resumable([{"n": 1}, {"n": 2}]).repeat(3).estimate().rows
+        6
+        """
         plan = self.run.plan_for(self._layout())
         return estimate(plan.root, plan.lanes)
 

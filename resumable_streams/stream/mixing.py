@@ -41,6 +41,11 @@ def mix(
 ) -> ResumableStream:
     """Draw from named sources so that their rows, or their tokens, keep to the weights. One that ends starts again.
 
+    >>> from itertools import islice
+    >>> mixed = rs.mix({"web": [{"text": "w"}], "code": [{"text": "c"}]}, {"web": 3, "code": 1}, by="rows")
+    >>> "".join(sorted(row["text"] for row in islice(mixed, 8)))
+    'ccwwwwww'
+
     Args:
         sources: Wrapped streams, or anything that `resumable` takes. Their columns may differ.
         weights: By name, or a `Schedule` of them. They need not add up to 1.

@@ -70,6 +70,11 @@ class ResumableStream(StatefulStream):
         features: Any = None,
         fn_kwargs: Mapping[str, Any] | None = None,
     ) -> "ResumableStream":
+        """Add to each row the columns that `function` gives. The arguments are those of `datasets`.
+
+        >>> list(rs.resumable([{"n": 3}]).map(lambda row: {"square": row["n"] ** 2}))
+        [{'n': 3, 'square': 9}]
+        """
         stage = Map(
             parents=(self.run.plan.root,),
             to_batch=self._to_batch,
@@ -93,6 +98,11 @@ class ResumableStream(StatefulStream):
         batch_size: int | None = 1000,
         fn_kwargs: Mapping[str, Any] | None = None,
     ) -> "ResumableStream":
+        """Keep the rows for which `function` is true. The arguments are those of `datasets`.
+
+        >>> list(rs.resumable([{"n": 1}, {"n": 2}]).filter(lambda row: row["n"] > 1))
+        [{'n': 2}]
+        """
         stage = Filter(
             parents=(self.run.plan.root,),
             to_batch=self._to_batch,
@@ -112,22 +122,46 @@ class ResumableStream(StatefulStream):
         buffer_size: int = 1000,
         max_buffer_input_shards: int = DEFAULT_STREAMS,
     ) -> "ResumableStream":
-        """`buffer_size` and `max_buffer_input_shards` hold per lane. Map-style data is shuffled in full."""
+        """`buffer_size` and `max_buffer_input_shards` hold per lane. Map-style data is shuffled in full.
+
+        >>> rows = [row["n"] for row in rs.resumable([{"n": n} for n in range(100)]).shuffle(seed=0)]
+        >>> rows != sorted(rows) == list(range(100))
+        True
+        """
         chosen = seed_of(generator or np.random.default_rng(seed))
         return self._then(shuffle(self._unformatted, chosen, buffer_size, max_buffer_input_shards))
 
     def take(self, n: int) -> "ResumableStream":
+        """The first `n` rows. Before a shuffle they are the same rows on any lanes, so they suit a hold-out set.
+
+        >>> list(rs.resumable([{"n": 1}, {"n": 2}, {"n": 3}]).take(2))
+        [{'n': 1}, {'n': 2}]
+        """
         return self._then(take(self._unformatted, n))
 
     def skip(self, n: int) -> "ResumableStream":
+        """All rows but those of `take(n)`. It must come before a shuffle.
+
+        >>> list(rs.resumable([{"n": 1}, {"n": 2}, {"n": 3}]).skip(2))
+        [{'n': 3}]
+        """
         return self._then(select.skip(self._unformatted, n))
 
     def repeat(self, num_times: int | None) -> "ResumableStream":
+        """Pass over the rows `num_times` times, or without an end for None.
+
+        >>> [row["n"] for row in rs.resumable([{"n": 1}, {"n": 2}]).repeat(2)]
+        [1, 2, 1, 2]
+        """
         refuse_schedules(self._unformatted, "repeat")
         return self._then(repeat(self._unformatted, num_times))
 
     def batch(self, batch_size: int, drop_last_batch: bool = False) -> "ResumableStream":
-        """Rows of lists. Each lane makes its own batches."""
+        """Rows of lists. Each lane makes its own batches.
+
+        >>> list(rs.resumable([{"n": 1}, {"n": 2}, {"n": 3}]).batch(2))
+        [{'n': [1, 2]}, {'n': [3]}]
+        """
         batch_size = whole_number("batch_size", batch_size, least=1)
         stage = Map(
             parents=(self._unformatted,), function=batch, size=batch_size, batched=True, drop_last_batch=drop_last_batch
@@ -135,7 +169,11 @@ class ResumableStream(StatefulStream):
         return self._then(stage, self.row_type.changed(lambda old: {name: datasets.List(old[name]) for name in old}))
 
     def select_columns(self, column_names: str | Sequence[str]) -> "ResumableStream":
-        """The readers then neither fetch nor check other columns, unless a map or filter lies between."""
+        """Keep only these columns. Readers neither fetch nor check the others, unless a map or filter lies between.
+
+        >>> list(rs.resumable([{"text": "a", "url": "b"}]).select_columns("text"))
+        [{'text': 'a'}]
+        """
         names = list(_names(column_names) or ())
         self.row_type.require("select_columns", names)
         parent = column_changes.reading_only(self._unformatted, Columns(only=frozenset(names)))
@@ -144,15 +182,30 @@ class ResumableStream(StatefulStream):
         return self._then(self._convert(parent, transform, f"select {names}"), row_type)
 
     def remove_columns(self, column_names: str | Sequence[str]) -> "ResumableStream":
+        """Leave these columns out.
+
+        >>> list(rs.resumable([{"text": "a", "url": "b"}]).remove_columns("url"))
+        [{'text': 'a'}]
+        """
         names = list(_names(column_names) or ())
         self.row_type.require("remove_columns", names)
         parent = column_changes.reading_only(self._unformatted, Columns(excluded=frozenset(names)))
         return self._renamed(parent, column_changes.Renaming({}, names))
 
     def rename_column(self, original_column_name: str, new_column_name: str) -> "ResumableStream":
+        """Give one column another name.
+
+        >>> list(rs.resumable([{"content": "a"}]).rename_column("content", "text"))
+        [{'text': 'a'}]
+        """
         return self.rename_columns({original_column_name: new_column_name})
 
     def rename_columns(self, column_mapping: Mapping[str, str]) -> "ResumableStream":
+        """Give several columns other names.
+
+        >>> list(rs.resumable([{"q": "a"}]).rename_columns({"q": "prompt"}))
+        [{'prompt': 'a'}]
+        """
         self.row_type.require("rename_columns", column_mapping)
         taken = [*(self.column_names or ()), *column_mapping.values()]
         if clashes := [name for name in column_mapping.values() if taken.count(name) > 1]:
@@ -169,7 +222,11 @@ class ResumableStream(StatefulStream):
         return Convert(parents=(parent,), transform=transform, columns=columns, skip_bad=self.row_type.skips_bad)
 
     def with_format(self, type: str | None = None) -> "ResumableStream":
-        """Give tensors or arrays, such as with "torch" or "numpy". Later maps and filters get them too."""
+        """Give tensors or arrays, such as with "torch" or "numpy". Later maps and filters get them too.
+
+        >>> list(rs.resumable([{"ids": [1, 2]}]).with_format("torch"))
+        [{'ids': tensor([1, 2])}]
+        """
         chosen = tensor_format(type)
         if chosen is None and self.row_type.was_formatted:
             raise ValueError("The dataset had a format when it was wrapped. Call with_format(None) before wrapping.")
@@ -179,6 +236,9 @@ class ResumableStream(StatefulStream):
         self, tokenizer: Any, column: str = "text", *, add_special_tokens: bool | None = None
     ) -> "ResumableStream":
         """Replace `column` by "input_ids", the ids of `tokenizer(text)` as an int64 array, never padded or truncated.
+
+        >>> list(rs.resumable([{"text": "hi"}]).tokenize(lambda texts: [list(text.encode()) for text in texts]))
+        [{'input_ids': array([104, 105])}]
 
         Args:
             tokenizer: One of transformers or `tokenizers`, or a function from a list of strings to lists of ids.
@@ -192,6 +252,13 @@ class ResumableStream(StatefulStream):
         self, tokenizer: Any, column: ChatColumn = MESSAGES, *, train_on: TrainOn = "assistant"
     ) -> "ResumableStream":
         """Replace a conversation by "input_ids", those of `apply_chat_template`, and by "labels".
+
+        >>> from transformers import AutoTokenizer
+        >>> tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> messages = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "Four."}]
+        >>> (row,) = rs.resumable([{"messages": messages}]).tokenize_chat(tokenizer)
+        >>> tokenizer.decode(row["labels"][row["labels"] != -100], skip_special_tokens=True)
+        'Four.'
 
         Args:
             tokenizer: One of transformers, with a chat template.
@@ -231,6 +298,10 @@ class ResumableStream(StatefulStream):
 
         A token gets no loss if its row's "labels", "completion_mask", "assistant_masks" or "loss_mask" says so.
 
+        >>> documents = rs.resumable([{"input_ids": [1, 2]}, {"input_ids": [3, 4, 5, 6]}])
+        >>> [row["input_ids"].tolist() for row in documents.pack(4, eos_token_id=0)]
+        [[1, 2, 0, 3], [4, 5, 6, 0]]
+
         Args:
             eos_token_id: The token after each document that does not end with it already. By default that of the
                 tokenizer of `tokenize`, and none for ids that were made elsewhere. None means none.
@@ -268,6 +339,13 @@ class ResumableStream(StatefulStream):
     def fetch(self, origins: object, *, source: str | None = None) -> Any:
         """The whole source rows behind `origins`, in their shape: a row for an origin, and a list for a list.
 
+        >>> from datasets import load_dataset
+        >>> dataset = load_dataset("json", data_files="data.jsonl", split="train", streaming=True)
+        >>> stream = rs.resumable(dataset, origin_column="origin").map(lambda row: {"text": row["text"].upper()})
+        >>> first, *_ = stream
+        >>> first["text"], stream.fetch(first["origin"])
+        ('A', {'text': 'a'})
+
         Args:
             origins: What `origin_column` holds for a row or a batch, or any lists of that.
             source: The name of a source of the mix, where several could have an origin.
@@ -287,6 +365,11 @@ class ResumableStream(StatefulStream):
         allow: Collection[str] = (),
     ) -> list[Document]:
         """The source rows that all ranks had in an optimizer step after `checkpoint`. See docs/spikes.md.
+
+        >>> from datasets import load_dataset
+        >>> dataset = load_dataset("json", data_files="data.jsonl", split="train", streaming=True)
+        >>> [each.row for each in rs.resumable(dataset, lanes=1).documents(None, step=2, global_batch=1)]
+        [{'text': 'b'}]
 
         Args:
             checkpoint: A folder of Trainer, Accelerate or `loader.save`; a state; or None for the start of the epoch.

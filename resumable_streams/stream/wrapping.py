@@ -27,6 +27,11 @@ def resumable(
 ) -> ResumableStream:
     """Wrap a dataset so that it resumes exactly and at once.
 
+    >>> from datasets import load_dataset
+    >>> dataset = load_dataset("json", data_files="data.jsonl", split="train", streaming=True)
+    >>> [row["text"] for row in rs.resumable(dataset)]
+    ['a', 'b', 'c']
+
     Args:
         dataset: A `datasets` stream, map-style data, or an iterable with `state_dict` and `load_state_dict`.
         lanes: How many fixed parts the data is divided into. The order depends on this and not on ranks or workers.
