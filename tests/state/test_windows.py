@@ -21,7 +21,7 @@ from tests.support.ranks import results_on_ranks
 
 ROWS, FILES = 300, 4
 LACKING = "missing or damaged.*exact, but slow"
-SMALL = {"storage.chunks.CHUNK": 4096, "storage.gzip.CHECKPOINT_EVERY": 12_000}
+SMALL = {"storage.chunks.CHUNK": 4096, "storage.compression.gzip.CHECKPOINT_EVERY": 12_000}
 
 
 def scale_down(patch):

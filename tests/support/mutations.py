@@ -43,13 +43,13 @@ _OTHER_IDS = 100_000  # the sound files' rows start here
 
 # Small files then take the paths of large ones: page seeks, many tables and reads, restarts inside gzip.
 SCALED_DOWN = {
-    "formats.parquet_groups._SMALL_GROUP": 0,
-    "formats.parquet_groups._WORTH_SEEKING": 0,
-    "formats.parquet_groups._BATCH_BYTES": 2000,
-    "formats.parquet_groups.FIRST_READ": 700,
-    "formats.arrow._SLICE": 1000,
+    "formats.parquet.row_groups._SMALL_GROUP": 0,
+    "formats.parquet.row_groups._WORTH_SEEKING": 0,
+    "formats.parquet.row_groups._BATCH_BYTES": 2000,
+    "formats.parquet.row_groups.FIRST_READ": 700,
+    "formats.arrow.reader._SLICE": 1000,
     "storage.chunks.CHUNK": 4096,
-    "storage.gzip.CHECKPOINT_EVERY": 12_000,
+    "storage.compression.gzip.CHECKPOINT_EVERY": 12_000,
 }
 
 
