@@ -19,6 +19,7 @@ from ..formats.json.rows import RowDecoder
 from ..formats.values import MisfitError
 from ..storage.settings import redact
 from . import private
+from .readers import special_columns
 
 Parts = Iterator[tuple[object, pa.Table | list[Row]]]
 _ROWS = 256
@@ -62,12 +63,10 @@ def _records_in(builder: Any, file: str) -> list[object] | None:
 
 def _decoder(reader: Reader, builder: Any, records: list[object]) -> RowDecoder:
     """Without features, the types are a guess from the head of this file, as for JSON Lines."""
-    features = builder.info.features or {}
     if reader.schema is None:
         with suppress(pa.ArrowInvalid):  # no one schema fits, so all values stay as they are
             reader = replace(reader, schema=schema_of_samples(list(_head(reader, records))))
-    special = frozenset(name for name, feature in features.items() if private.require_storage_cast(feature))
-    return RowDecoder(reader, special, private.table_cast)
+    return RowDecoder(reader, special_columns(builder.info.features), private.table_cast)
 
 
 def _head(reader: Reader, records: list[object]) -> Iterator[bytes]:

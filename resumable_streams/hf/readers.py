@@ -56,7 +56,7 @@ def _json(builder: Any, common: Common, fallback: Fallback) -> Reader:
         errors=config.encoding_errors,
         cast=private.table_cast,
         documents=fallback("a JSON document rather than JSON Lines"),
-        special=_special(features),
+        special=special_columns(features),
     )
 
 
@@ -113,7 +113,7 @@ def _parquet(builder: Any, common: Common, fallback: Fallback) -> Reader:
         **{**common, "skip_bad": common["skip_bad"] or getattr(config, "on_bad_files", "error") != "error"},
         schema=schema_of(builder.info.features),
         cast=private.table_cast,
-        special=_special(builder.info.features),
+        special=special_columns(builder.info.features),
         columns=config.columns and list(config.columns),
         filter=pq.filters_to_expression(config.filters) if isinstance(config.filters, list) else config.filters,
     )
@@ -121,7 +121,7 @@ def _parquet(builder: Any, common: Common, fallback: Fallback) -> Reader:
 
 def _arrow(builder: Any, common: Common, fallback: Fallback) -> Reader:
     features = builder.info.features
-    return Arrow(**common, schema=schema_of(features), cast=private.table_cast, special=_special(features))
+    return Arrow(**common, schema=schema_of(features), cast=private.table_cast, special=special_columns(features))
 
 
 def _webdataset(builder: Any, common: Common, fallback: Fallback) -> Reader:
@@ -131,12 +131,13 @@ def _webdataset(builder: Any, common: Common, fallback: Fallback) -> Reader:
     return WebDataset(
         **{**common, "declared": declared},
         schema=schema_of(features),
-        special=_special(features),
+        special=special_columns(features),
         decode=partial(_decode_sample, builder),
     )
 
 
-def _special(features: Any) -> frozenset[str]:
+def special_columns(features: Any) -> frozenset[str]:
+    """Those whose values only `datasets` can cast, such as images and class labels."""
     return frozenset(name for name, feature in (features or {}).items() if private.require_storage_cast(feature))
 
 

@@ -86,9 +86,8 @@ class Replay(Reader):
         pairs, row = self._generate(builder)(**shard.recipe), 0
         while True:
             if hasattr(builder, "storage_options"):
-                private.extend_dataset_builder_for_streaming(
-                    builder
-                )  # its `open` holds the credentials of the last load
+                # Its `open` holds the credentials of the last load.
+                private.extend_dataset_builder_for_streaming(builder)
             try:
                 with generators.in_use() if generators else nullcontext():
                     # A generator may go on to change the dict that it gave.
@@ -110,17 +109,19 @@ class Replay(Reader):
             yield part
             row += len(part)
 
+    def _is_builder(self, name: str) -> bool:
+        return getattr(self.generate, "__qualname__", "").startswith(f"{name}.")
+
     @property
     def _keeps_json_values(self) -> bool:
-        return self.rules >= 3 and getattr(self.generate, "__qualname__", "").startswith("Json.")
+        return self.rules >= 3 and self._is_builder("Json")
 
     def _has_csv_header(self, builder: Any) -> bool:
-        is_csv = getattr(self.generate, "__qualname__", "").startswith("Csv.")
-        return is_csv and not builder.config.names and builder.config.usecols is None
+        return self._is_builder("Csv") and not builder.config.names and builder.config.usecols is None
 
     def _generate(self, builder: Any) -> Callable[..., Iterator[tuple[Any, Any]]]:
         """The JSON builder's generator fails on a key or a type that drifts, so it gets a cast that does not."""
-        if self.rules == 1 or not self.generate.__qualname__.startswith("Json."):
+        if self.rules == 1 or not self._is_builder("Json"):
             return self.generate
         lenient = copy.copy(builder)
         lenient._cast_table = partial(self._cast_json, builder._cast_table)
