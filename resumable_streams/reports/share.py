@@ -112,7 +112,7 @@ class Shares:
         names, passes, parents = node["names"], self._passes_of_sources(node, route), node["from"]
         schedule = Schedule.of(node["schedule"])
         if self._has_run_out:  # a position after a source's last row need not show that it is the last
-            final = schedule.at(max(schedule.points))
+            final = schedule.last_shares
             ended = zip(names, passes, node["max_epochs"])
             passes = [max(round(done), most) if most and name in final else done for name, done, most in ended]
         self.epochs |= zip(names, map(float, passes))

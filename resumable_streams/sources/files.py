@@ -91,7 +91,7 @@ class Files(Node):
         return SkipCounter(self.files.summary["root"] or "a source")
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        anchor = cast(FilesAnchor | None, position["at"]) or FilesAnchor(streams=[], turn=0, given=0)
+        anchor = _anchor_of(position)
         if self.window and self.generations(lane) == 1:
             blocks = self._open_spans(lane, anchor, self.window + position.get("skip", 0))
         else:
@@ -137,7 +137,7 @@ class Files(Node):
     def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
         if not self.files.shards:
             return
-        anchor = cast(FilesAnchor | None, position["at"]) or FilesAnchor(streams=[], turn=0, given=0)
+        anchor = _anchor_of(position)
         positions = anchor["streams"]
         # These count a take's bytes in another way, so a file that they have begun is not cut again.
         is_inexact = "limit" in self.found or (self.rows[1] is not None and self.found.get("rules", 1) == 1)
@@ -319,6 +319,10 @@ class Files(Node):
 def span_number(generation: int, number: int) -> int:
     """Tells apart, in the ledger, the spans of the lists of files that a version-1 state can have."""
     return (generation << 20) + number
+
+
+def _anchor_of(position: Position) -> FilesAnchor:
+    return cast(FilesAnchor | None, position["at"]) or FilesAnchor(streams=[], turn=0, given=0)
 
 
 def _is_at_its_file(span: Span, place: SpanAnchor) -> bool:

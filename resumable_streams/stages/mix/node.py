@@ -63,7 +63,7 @@ class Mix(Mixture):
 
     @property
     def is_endless(self) -> bool:
-        last = self.schedule.at(max(self.schedule.points))
+        last = self.schedule.last_shares
         sources = zip(self.names, self.parents, self.max_epochs)
         return any(last.get(name) and (limit is None or parent.is_endless) for name, parent, limit in sources)
 

@@ -47,6 +47,11 @@ class Schedule:
     def names(self) -> set[str]:
         return {name for weights in self.points.values() for name in weights}
 
+    @property
+    def last_shares(self) -> dict[str, float]:
+        """Each source's share from the last point on."""
+        return self.at(max(self.points))
+
     def at(self, count: float) -> dict[str, float]:
         """Each source's share of the rows or tokens at this count."""
         point = bisect_right(self._counts, count) - 1
