@@ -57,7 +57,7 @@ class Cursor:
         return rows
 
     def upcoming(self, count: int) -> list[Row]:
-        """Up to `count` rows of the next block that has some, without passing anything. None at the end or an error."""
+        """Up to `count` rows of the next block that has some, without passing any. Empty at the end or an error."""
         self.read_ahead(1)
         return self.look(count) or next((list(block.rows[:count]) for block in self._ahead if block.rows), [])
 

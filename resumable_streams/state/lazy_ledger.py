@@ -88,17 +88,15 @@ class LedgerTracker:
     def __call__(self, block: Block) -> Block:
         before, given = self._lazy_ledger, block.origins
         updates, amounts = (given.updates, given.amounts) if isinstance(given, CountedUpdates) else (given, ())
-        lazy_ledger = BlockLedger(before, updates, self._counters, amounts)
+        of_block = BlockLedger(before, updates, self._counters, amounts)
         if block.rows:
             if before and self._length >= _MOST_UPDATES:
                 before.beyond(self._plan, block.start)
                 self._length = 0
-            self._lazy_ledger, self._counters = (
-                LazyLedger(before or {}, updates),
-                lazy_ledger.counters_after(len(block.rows)),
-            )
+            self._lazy_ledger = LazyLedger(before or {}, updates)
+            self._counters = of_block.counters_after(len(block.rows))
             self._length += len(block.rows)
-        return Block(block.rows, lazy_ledger, block.start, block.end)
+        return Block(block.rows, of_block, block.start, block.end)
 
 
 def _beyond(ledger: Ledger, low_water: LowWater) -> Ledger:
