@@ -80,7 +80,7 @@ def cost_of_a_change():
 def without_ledger(call):
     """Runs `call` with the ledger switched off at the top of each lane, and in states."""
     with (
-        mock.patch("resumable_streams.core.ledger.LedgerWriter.updates", lambda self, origins: ()),
+        mock.patch("resumable_streams.ledger.writer.LedgerWriter.updates", lambda self, origins: ()),
         mock.patch.object(LedgerTracker, "__call__", lambda self, block: block._replace(origins=_NoLedger)),
     ):
         call()

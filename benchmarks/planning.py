@@ -8,16 +8,16 @@ from functools import partial
 import numpy as np
 
 from resumable_streams.changes.restore import Wanted, restore
-from resumable_streams.core.bits import Bits
-from resumable_streams.core.ledger import LedgerEntry
-from resumable_streams.core.origins import Stretch
 from resumable_streams.core.plan import Plan
 from resumable_streams.core.position import START, at
-from resumable_streams.core.route import Route
 from resumable_streams.formats.text import Text
+from resumable_streams.ledger.bits import Bits
+from resumable_streams.ledger.origins import Stretch
+from resumable_streams.ledger.route import Route
+from resumable_streams.ledger.writer import LedgerEntry
 from resumable_streams.loader import order, wire
-from resumable_streams.sources.file_list import FileList
-from resumable_streams.sources.files import Files
+from resumable_streams.sources.files.file_list import FileList
+from resumable_streams.sources.files.node import Files
 from resumable_streams.stages.shuffle import shuffle
 from resumable_streams.state.lane_snapshot import LaneSnapshot
 from resumable_streams.state.lazy_ledger import LazyLedger

@@ -13,8 +13,8 @@ import torch
 from .core.description import FileSummary, sources_of
 from .errors import DataChangedError, ResumableError
 from .reports.progress import progress_of
-from .sources.file_list import change_of, short_tag, unpack
-from .sources.span_reader import SpanAnchor
+from .sources.files.file_list import change_of, short_tag, unpack
+from .sources.files.span_reader import SpanAnchor
 from .state import checkpoint
 from .state.counts import counts_in
 from .state.lane_snapshot import LaneSnapshot

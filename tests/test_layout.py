@@ -8,8 +8,10 @@ import resumable_streams
 PACKAGE = Path(resumable_streams.__file__).parent
 LAYERS = [
     "errors",
+    "randomness",
     "storage",
     "formats",
+    "ledger",
     "core",
     "sources",
     "stages",

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..core.inheritance import Pass, in_order, packed
 from ..core.node import Node
 from ..core.plan import Plan
-from ..core.portion import Portion, Step
-from ..core.randomness import key_of
-from ..core.route import Route
-from ..sources.files import Files
+from ..ledger.assignments import Pass, in_order, packed
+from ..ledger.route import Route
+from ..ledger.slices import Portion, Step
+from ..randomness import key_of
+from ..sources.files.node import Files
 from ..sources.indexed import Indexed
 from ..stages.take_in_order import TakeInOrder
 from .dealing import Dealer

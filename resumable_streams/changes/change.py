@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ..core.counters import total
 from ..core.description import Description
-from ..core.inheritance import Absent, Inheritance
 from ..core.plan import Plan, digest
-from ..core.portion import Portion
-from ..core.randomness import key_of
-from ..sources.files import Files
+from ..ledger.assignments import Absent, Inheritance
+from ..ledger.counters import total
+from ..ledger.slices import Portion
+from ..randomness import key_of
+from ..sources.files.node import Files
 from ..state.counts import counts_in
 from ..state.lane_snapshot import LaneSnapshot
 from ..state.snapshot import Snapshot

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import cast
 
-from ..core.counters import INNER_SOURCE, NONE, PACKED, SOURCE, TOKENIZED, Counters, total
 from ..core.description import Description
+from ..ledger.counters import INNER_SOURCE, NONE, PACKED, SOURCE, TOKENIZED, Counters, total
 from ..stages.mix.mixer import MixAnchor
 from ..stages.mix.node import Mix
 from ..state.lane_snapshot import LaneSnapshot

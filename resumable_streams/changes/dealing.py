@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..core.portion import Portion
+from ..ledger.slices import Portion
 from .portions import cut, shared
 
 _AFFORDABLE = 32 << 20  # bytes, read by all hands together

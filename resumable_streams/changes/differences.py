@@ -6,11 +6,11 @@ from typing import NamedTuple, cast
 
 from ..core.description import Description
 from ..errors import DataChangedError, StateMismatchError
-from ..sources.file_list import change_of
-from ..sources.files import Files
-from ..sources.span_reader import SpanAnchor
+from ..sources.files.file_list import change_of
+from ..sources.files.node import Files
+from ..sources.files.span_reader import SpanAnchor
 from ..stages.concat import Concat
-from ..stages.interleave import Interleave
+from ..stages.interleave.node import Interleave
 from ..stages.mix.schedule import Schedule
 from ..stages.shard_by_row import ShardByRow
 from ..stages.shuffle import Shuffle

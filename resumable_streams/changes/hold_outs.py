@@ -7,7 +7,7 @@ from ..core.node import Node, is_random, walk
 from ..core.plan import digest
 from ..core.rules import Rules
 from ..errors import DataChangedError, StateMismatchError
-from ..sources.files import Files, FilesResolved
+from ..sources.files.node import Files, FilesResolved
 from ..stages.repeat import Repeat
 from ..stages.select import Select
 from ..stages.shard_by_row import ShardByRow

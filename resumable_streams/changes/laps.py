@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..core.route import Route
+from ..ledger.route import Route
 from .tree import Level
 
 Laps = tuple[int, ...]

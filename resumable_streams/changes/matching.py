@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ..core.description import Description, FileSummary, sources_of
 from ..core.node import Node, walk
 from ..core.plan import digest
-from ..core.route import route_named
 from ..errors import DataChangedError, warn
-from ..sources.file_list import FileList, listed_in
-from ..sources.files import Files
+from ..ledger.route import route_named
+from ..sources.files.file_list import FileList, listed_in
+from ..sources.files.node import Files
 from ..state.lane_snapshot import LaneSnapshot
 from ..state.positions import open_files
 from ..storage.anchors import Mark
@@ -87,7 +87,7 @@ def _absent(lanes: Mapping[int, LaneSnapshot]) -> list[SavedSource]:
     found: dict[tuple[str, int], SavedSource] = {}
     for number, lane in lanes.items():
         for entry in lane.inherited.absent:
-            description = entry.description
+            description = cast(Description, entry.source)
             source = found.setdefault((digest(description), entry.copy), SavedSource(description, name=entry.name))
             source.absent[number] = entry
     return list(found.values())

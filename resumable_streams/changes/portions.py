@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..core.bits import NO_BITS, Bits
-from ..core.portion import Portion, Share
+from ..ledger.bits import NO_BITS, Bits
+from ..ledger.slices import Portion, Share
 
 _NEAR = 1 << 15  # rows of each lane, between lanes that share a file
 _SCALE = 1 << 30

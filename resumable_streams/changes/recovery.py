@@ -8,12 +8,12 @@ from weakref import WeakSet
 
 from ..core.cursor import Cursor
 from ..core.lane import Lane
-from ..core.ledger import Ledger, LedgerWriter, merge
 from ..core.node import Node
 from ..core.position import Position, at
 from ..core.rebuilding import Rebuilding
 from ..errors import BadDataError, DataChangedError, StateMismatchError
-from ..sources.files import Files, FilesAnchor
+from ..ledger.writer import Ledger, LedgerWriter, merge
+from ..sources.files.node import Files, FilesAnchor
 from ..stages.pack.base import Pack
 from ..stages.shard_by_row import ShardByRow
 from ..state.version1.changed_files import skips_by_span

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, cast
 
-from ..core.bits import Bits
 from ..core.cursor import Cursor
-from ..core.inheritance import Pass, unpacked
 from ..core.inputs import Input
 from ..core.lane import Lane
-from ..core.ledger import NO_ENTRY, Ledger, LedgerEntry, LedgerWriter, merge
 from ..core.node import Node
-from ..core.origins import Stretch
-from ..core.portion import Portion
 from ..core.position import START, CountingAnchor, Position
-from ..sources.files import Files
+from ..ledger.assignments import Pass, unpacked
+from ..ledger.bits import Bits
+from ..ledger.origins import Stretch
+from ..ledger.slices import Portion
+from ..ledger.writer import NO_ENTRY, Ledger, LedgerEntry, LedgerWriter, merge
+from ..sources.files.node import Files
 from ..stages.shard_by_row import ShardByRow
 from ..stages.take_in_order import TakeAnchor, TakeInOrder
 from .recovery import Recovery

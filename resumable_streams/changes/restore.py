@@ -4,15 +4,15 @@ import gc
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ..core.description import Description, sources_of
 from ..core.node import Node, walk
 from ..core.plan import Plan
 from ..errors import StateMismatchError, logger, warn
 from ..formats.base import RULES
-from ..sources.files import Files
-from ..stages.interleave import Interleave
+from ..sources.files.node import Files
+from ..stages.interleave.node import Interleave
 from ..stages.select import Select
 from ..stages.shard_by_row import ShardByRow
 from ..state.defaults import report_kept_defaults, with_present_rules, with_saved_defaults
@@ -173,7 +173,7 @@ class _Restoring:
     def _snapshot(self, plan: Plan, lanes: Mapping[int, LaneSnapshot], new_lists: Mapping[str, str]) -> Snapshot:
         state, known = self._state, {**self._manifest, **new_lists}
         entries = [entry for lane in lanes.values() for entry in lane.inherited.absent]
-        absent = [source for entry in entries for source in sources_of(entry.description)]
+        absent = [source for entry in entries for source in sources_of(cast(Description, entry.source))]
         digests = [each["files"]["digest"] for each in absent if "files" in each]
         plan = replace(plan, absent_files={digest: known[digest] for digest in digests if digest in known})
         turn = state["turn"] if plan.lanes == state["lane_count"] else state["rows"] % plan.lanes

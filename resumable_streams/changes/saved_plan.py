@@ -7,13 +7,13 @@ from ..core.description import Description
 from ..core.node import Node, walk
 from ..core.rules import Rules
 from ..formats.base import Reader
-from ..sources.file_list import FileList
-from ..sources.files import Files
+from ..sources.files.file_list import FileList
+from ..sources.files.node import Files
+from ..sources.files.span_reader import GONE
 from ..sources.indexed import Indexed
-from ..sources.span_reader import GONE
 from ..stages.concat import Concat
 from ..stages.convert import Convert
-from ..stages.interleave import Interleave
+from ..stages.interleave.node import Interleave
 from ..stages.map import Map
 from ..stages.mix.node import Mix
 from ..stages.mix.schedule import Schedule

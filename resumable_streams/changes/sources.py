@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..core.description import Description, FileSummary, sources_of
-from ..core.inheritance import Absent
 from ..core.node import Node
-from ..sources.file_list import unpack
+from ..ledger.assignments import Absent
+from ..sources.files.file_list import unpack
 from ..stages.concat import Concat
 from ..stages.convert import Convert
 from ..stages.group import Group
-from ..stages.interleave import Interleave
+from ..stages.interleave.node import Interleave
 from ..stages.map import Map
 from ..stages.mix.node import Mix
 from ..stages.select import Select

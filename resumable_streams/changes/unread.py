@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..core.description import Description
-from ..core.inheritance import Absent, Pass, packed, unpacked
-from ..core.portion import Portion
 from ..errors import warn
-from ..sources.file_list import FileList
-from ..sources.files import Files
+from ..ledger.assignments import Absent, Pass, packed, unpacked
+from ..ledger.slices import Portion
+from ..sources.files.file_list import FileList
+from ..sources.files.node import Files
 from .laps import pass_number, times_of
 from .matching import Claim, Matching
 from .portions import joined

@@ -3,9 +3,9 @@
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from ..core.ledger import NO_ENTRY, LedgerWriter
 from ..core.node import Node, walk
 from ..errors import BadDataError, DataChangedError, StateMismatchError
+from ..ledger.writer import NO_ENTRY, LedgerWriter
 from ..stages.convert import Convert
 from ..stages.group import Group
 from ..stages.map import Filter, Map

@@ -2,7 +2,7 @@
 
 from ..core.description import Description
 from ..stages.convert import Convert
-from ..stages.interleave import Interleave
+from ..stages.interleave.node import Interleave
 from ..stages.map import Filter, Map
 from ..stages.mix.node import Mix
 from ..stages.pack.base import Pack

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from ..errors import StateMismatchError, warn
 from ..formats.base import Row as Row
+from ..ledger.origins import Origin
 from .lane import Lane
-from .origins import Origin
 from .position import Position
 
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+from ..ledger.origins import Origin
 from .block import Block, Row, Taken, resume
 from .cursor import Cursor
 from .dropping import DropWatch
 from .lane import Lane
 from .node import Stage
-from .origins import Origin
 from .position import START, BlockwiseAnchor, Position, at
 
 

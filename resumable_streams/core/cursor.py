@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
+from ..ledger.origins import Origin
+from ..ledger.writer import LedgerWriter
 from .block import Block, Row, Taken
-from .ledger import LedgerWriter
-from .origins import Origin
 from .position import Position
 
 _WRITTEN_AT_ONCE = 1 << 16

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ..errors import ResumableError
-from .counters import SOURCE, amounts_of
+from ..ledger.counters import SOURCE, amounts_of
+from ..ledger.origins import Origin, source_rows
 from .lane import Lane
-from .origins import Origin, source_rows
 
 _FEWEST_ROWS = 20_000  # a filter that draws random numbers can drop several laps of a small source by chance
 

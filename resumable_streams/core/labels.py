@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from .route import Route
+from ..ledger.route import Route
 
 if TYPE_CHECKING:
     from .node import Node

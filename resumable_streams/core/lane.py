@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 from weakref import WeakSet
 
+from ..ledger.assignments import NOTHING, Inheritance, Pass
+from ..ledger.route import Route, route_named
+from ..ledger.writer import LedgerWriter
+from ..randomness import key_of
 from ..storage.file import ReadAhead
-from .inheritance import NOTHING, Inheritance, Pass
-from .ledger import LedgerWriter
-from .randomness import key_of
 from .rebuilding import Rebuilding
-from .route import Route, route_named
 from .rules import Rules
 
 _EMPTY_CYCLES = 20  # a filter that draws random numbers can empty a few cycles by chance

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, cast
 
+from ..ledger.slices import NumberedPortion
+from ..randomness import key_of
 from .block import Block
 from .cursor import Cursor
 from .defaults import Defaults
@@ -12,9 +14,7 @@ from .description import Description, Settings
 from .inputs import Input, Link
 from .lane import Lane
 from .meter import metered
-from .portion import NumberedPortion
 from .position import START, Position, StageAnchor
-from .randomness import key_of
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

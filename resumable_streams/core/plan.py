@@ -11,14 +11,14 @@ import xxhash
 from torch.utils.data import get_worker_info
 
 from ..errors import ResumableError, logger
+from ..ledger.assignments import NOTHING, Inheritance
+from ..ledger.origins import with_origin_column
+from ..ledger.writer import LedgerWriter
 from .block import Block
 from .description import Description
-from .inheritance import NOTHING, Inheritance
 from .lane import Lane
-from .ledger import LedgerWriter
 from .meter import Meter
 from .node import Node, walk
-from .origins import with_origin_column
 from .position import Position
 from .process_group import in_process_group, shared_store
 from .rules import Rules

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .randomness import key_of
+from ..randomness import key_of
 
 BatchSize = int | Mapping[int, int] | Mapping[float, int]
 

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..ledger.origins import Origin
+from ..randomness import Indices
 from .block import Row
 from .cursor import Cursor
-from .origins import Origin
-from .randomness import Indices
 
 T = TypeVar("T")
 ENDLESS = 1 << 48

@@ -8,10 +8,10 @@ from ..core.node import Node
 from ..formats.base import Row
 from ..formats.columns import ALL_COLUMNS, Columns
 from ..formats.values import MisfitError
-from ..sources.files import Files
+from ..sources.files.node import Files
 from ..stages.concat import Concat
 from ..stages.convert import Convert
-from ..stages.interleave import Interleave
+from ..stages.interleave.node import Interleave
 from ..stages.repeat import Repeat
 from ..stages.shuffle import Shuffle
 from . import private

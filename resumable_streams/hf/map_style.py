@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 
 from ..core.description import ContentSample
-from ..core.randomness import key_of
+from ..randomness import key_of
 from ..sources.indexed import Indexed
 from .known_columns import features_summary
 

@@ -12,11 +12,11 @@ from typing import Any, ClassVar, cast
 
 import pyarrow as pa
 
-from ..core.randomness import Generators, key_of
 from ..errors import DataChangedError, ResumableError, StorageError, bad_data, warn
 from ..formats.base import Anchor, InferredFormat, Piece, Reader, Records, Row, rows_of
 from ..formats.csv.header import check_header
 from ..formats.values import MisfitError, holds
+from ..randomness import Generators, key_of
 from ..sources.glance import glance
 from ..storage.backends.filesystems import own_event_loop
 from ..storage.file import File, ReadAhead

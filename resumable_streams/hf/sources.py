@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import datasets
 
-from ..core.randomness import key_of
 from ..errors import ResumableError
 from ..formats.base import Reader
 from ..formats.columns import Columns
 from ..formats.parquet.reader import Parquet
 from ..formats.tar.reader import WebDataset
-from ..sources.file_list import NOMINAL_SIZE, FileList
-from ..sources.files import Files
+from ..randomness import key_of
+from ..sources.files.file_list import NOMINAL_SIZE, FileList
+from ..sources.files.node import Files
 from ..stages.map import name_of
 from ..storage.listing import list_shards
 from ..storage.settings import Limits, Retry, Shard, Store

@@ -12,14 +12,14 @@ import torch
 from ..core.node import Node
 from ..errors import ResumableError, warn
 from ..formats.columns import ALL_COLUMNS, Columns
-from ..sources.files import Files
+from ..sources.files.node import Files
 from ..sources.stateful import is_stateful, stateful_source
 from ..stages import select
 from ..stages.bad_rows import Transform
 from ..stages.concat import Concat
 from ..stages.convert import Convert
 from ..stages.group import Group
-from ..stages.interleave import Interleave
+from ..stages.interleave.node import Interleave
 from ..stages.map import Filter, Map, batch_of, block_size
 from ..stages.repeat import repeat
 from ..stages.shard_by_row import ShardByRow

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..core.block import Row
-from ..core.origins import Origin, error_at
 from ..errors import BadDataError, ResumableError, logger
 from ..formats.values import is_about_the_value
+from ..ledger.origins import Origin, error_at
 from ..stages.marks import is_sequence
 from ..stages.tokenize.base import TOKENS
 from .default_collation import CollationError

@@ -13,8 +13,8 @@ import cloudpickle
 import torch
 
 from ..core.block import Row
-from ..core.randomness import key_of, seeded
 from ..errors import ResumableError
+from ..randomness import key_of, seeded
 from . import wire
 from .children import Children, portable
 from .model_inputs import ModelInputs

@@ -3,8 +3,8 @@
 import numpy as np
 import numpy.typing as npt
 
-from ..core.randomness import Indices
 from ..core.round_robin import ENDLESS
+from ..randomness import Indices
 
 LIVE, ENDED, FAILED = range(3)
 _STATUSES = 4

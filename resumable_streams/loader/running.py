@@ -8,10 +8,10 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from ..core.block import Block, Row
-from ..core.counters import UNCOLLATED, total
-from ..core.origins import Origin
 from ..core.ramp import Ramp
-from ..core.randomness import key_of
+from ..ledger.counters import UNCOLLATED, total
+from ..ledger.origins import Origin
+from ..randomness import key_of
 from ..state.counts import Counts, counts_in
 from ..state.snapshot import Snapshot
 from .bad_rows import BadRowsInBatches

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..core.block import Row
 from ..core.ramp import Ramp
-from ..core.randomness import Indices
 from ..core.round_robin import ENDLESS, shares_of
 from ..errors import ResumableError, logger
+from ..randomness import Indices
 from ..state.snapshot import Snapshot
 from . import order
 from .peers import NoPeers, Tag

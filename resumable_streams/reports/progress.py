@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..core.counters import CUT, DROPPED, NONE, PACKED, PADDED, UNCOLLATED
 from ..core.description import Description
-from ..core.route import Route
+from ..ledger.counters import CUT, DROPPED, NONE, PACKED, PADDED, UNCOLLATED
+from ..ledger.route import Route
 from ..state.counts import Counts, summed
 from .share import Shares, size_of
 

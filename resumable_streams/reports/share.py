@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from ..core.counters import INNER_SOURCE, NONE, SOURCE
 from ..core.description import Description, sources_of
 from ..core.node import within
-from ..core.route import Route
+from ..ledger.counters import INNER_SOURCE, NONE, SOURCE
+from ..ledger.route import Route
 from ..stages.concat import Concat
-from ..stages.interleave import Interleave
+from ..stages.interleave.node import Interleave
 from ..stages.mix.node import Mix
 from ..stages.mix.schedule import Schedule
 from ..stages.repeat import Repeat

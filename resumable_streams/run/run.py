@@ -14,7 +14,7 @@ from ..changes.restore import Wanted, restore
 from ..core.node import walk
 from ..core.plan import Plan
 from ..errors import ResumableError, logger, warn
-from ..sources.files import Files
+from ..sources.files.node import Files
 from ..state.defaults import Beginning
 from ..state.snapshot import Snapshot
 from ..state.window_files import WindowFiles

@@ -1,7 +1,7 @@
 """Telling whether a user's code gives the same row again."""
 
 from ..core.block import Row
-from ..core.randomness import key_of
+from ..randomness import key_of
 
 
 def glance(row: Row) -> int:

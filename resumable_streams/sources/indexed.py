@@ -11,10 +11,10 @@ from ..core.block import Block
 from ..core.description import ContentSample, Settings
 from ..core.lane import Lane
 from ..core.node import Node, within
-from ..core.origins import Origin, OriginsInPlace, Place, Stretch
-from ..core.portion import NumberedPortion, Portion, Step, Unread
 from ..core.position import Position, at
-from ..core.randomness import Indices, permute
+from ..ledger.origins import Origin, OriginsInPlace, Place, Stretch
+from ..ledger.slices import NumberedPortion, Portion, Step, Unread
+from ..randomness import Indices, permute
 from .items import ItemLoader
 
 _AT_ONCE = 4096  # indices permuted

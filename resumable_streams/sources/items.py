@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..core.block import Row
-from ..core.randomness import seeded, watched
+from ..randomness import seeded, watched
 
 _CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor)
 _MOST_ITEMS = 4096

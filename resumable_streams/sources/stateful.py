@@ -10,13 +10,13 @@ from typing import Any, ClassVar, cast
 import msgspec
 from torch.utils.data._utils import worker
 
-from ..core.randomness import key_of, seeded
 from ..errors import ResumableError
 from ..formats.base import Anchor, InferredFormat, Piece, Reader, Records, Row, RowOptions
+from ..randomness import key_of, seeded
 from ..storage.file import ReadAhead
 from ..storage.settings import Shard, Store
-from .file_list import NOMINAL_SIZE, FileList
-from .files import Files
+from .files.file_list import NOMINAL_SIZE, FileList
+from .files.node import Files
 from .foreign_state import from_json, to_json
 from .glance import closer_glance
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from ..core.block import Block, Row
-from ..core.counters import mix_names
 from ..core.dropping import DropWatch
 from ..core.lane import Lane
-from ..core.origins import Origin, error_at, source_rows
 from ..core.position import Position
 from ..errors import logger
 from ..formats.values import MisfitError
+from ..ledger.counters import mix_names
+from ..ledger.origins import Origin, error_at, source_rows
 
 Transform = Callable[[list[Row]], list[Row]]
 """Raises MisfitError if a row has a value that it cannot take, and leaves the given rows as they are."""

@@ -10,7 +10,7 @@ from ..core.inputs import Input
 from ..core.lane import Lane
 from ..core.node import Node, walk
 from ..core.position import START, Position, at
-from .interleave import Interleave
+from .interleave.node import Interleave
 
 
 class ConcatAnchor(TypedDict):

@@ -18,11 +18,11 @@ from ..core.blockwise import Blockwise, Built, counting_anchor
 from ..core.description import Settings
 from ..core.lane import Lane
 from ..core.node import Node
-from ..core.origins import error_at
 from ..core.position import START, CountingAnchor, Position
-from ..core.randomness import seeded
 from ..errors import BadDataError, ResumableError
 from ..formats.values import MisfitError
+from ..ledger.origins import error_at
+from ..randomness import seeded
 from .alignment import has_moved_values
 from .shard_by_row import ShardByRow
 

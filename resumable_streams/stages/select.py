@@ -12,10 +12,10 @@ from ..core.block import Block, Row, resume
 from ..core.description import Description, Settings
 from ..core.lane import Lane
 from ..core.node import Node, Stage, is_random, walk, within
-from ..core.origins import SourceRow, source_rows
 from ..core.position import START, CountingAnchor, Position, at
-from ..core.randomness import key_of
 from ..errors import BadDataError, ResumableError, warn
+from ..ledger.origins import SourceRow, source_rows
+from ..randomness import key_of
 from .concat import Concat
 from .convert import Convert
 from .map import Map

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
 from ..core.block import Block, resume
-from ..core.inheritance import NOTHING
 from ..core.inputs import Input, Link
 from ..core.lane import Lane
-from ..core.ledger import LedgerWriter
 from ..core.node import Node, Stage
-from ..core.origins import Numbered, Origin, Place, SourceRow, Stretch, uncounted
-from ..core.portion import NumberedPortion, Portion, Share, Unread
 from ..core.position import START, CountingAnchor, Position, at
 from ..errors import warn
+from ..ledger.assignments import NOTHING
+from ..ledger.origins import Numbered, Origin, Place, SourceRow, Stretch, uncounted
+from ..ledger.slices import NumberedPortion, Portion, Share, Unread
+from ..ledger.writer import LedgerWriter
 
 NOMINAL_SIZE = 1 << 30
 

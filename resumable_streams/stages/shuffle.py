@@ -16,8 +16,8 @@ from ..core.description import Settings
 from ..core.lane import Lane
 from ..core.node import Node, walk
 from ..core.position import Position
-from ..core.randomness import stratified_permutation
-from ..sources.files import Files
+from ..randomness import stratified_permutation
+from ..sources.files.node import Files
 from ..sources.indexed import Indexed
 from .convert import Convert
 from .map import Map

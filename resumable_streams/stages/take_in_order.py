@@ -10,16 +10,16 @@ import numpy as np
 from ..core.arguments import whole_number
 from ..core.block import Block, resume
 from ..core.description import Settings
-from ..core.inheritance import NOTHING
 from ..core.inputs import Input, Link
 from ..core.lane import Lane
-from ..core.ledger import LedgerWriter
 from ..core.node import Node, Stage, is_random
-from ..core.origins import Numbered, Place, Stretch
 from ..core.position import START, CountingAnchor, Position, at
 from ..core.rebuilding import Rebuilding
 from ..core.round_robin import ENDLESS, shares_of
 from ..errors import warn
+from ..ledger.assignments import NOTHING
+from ..ledger.origins import Numbered, Place, Stretch
+from ..ledger.writer import LedgerWriter
 from .select import MOST_ROWS_COUNTED, Select, counted
 
 _MOST_LANES_COUNTED = 256

@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, cast
 
-from ..core.bits import Bits
-from ..core.counters import DROPPED, Counters, total
 from ..core.description import Description
-from ..core.inheritance import Pass
-from ..core.portion import Portion
 from ..core.position import CountingAnchor
-from ..core.route import Route, route_named
-from ..sources.files import Files, FilesAnchor
+from ..ledger.assignments import Pass
+from ..ledger.bits import Bits
+from ..ledger.counters import DROPPED, Counters, total
+from ..ledger.route import Route, route_named
+from ..ledger.slices import Portion
+from ..sources.files.node import Files, FilesAnchor
+from ..sources.files.span_reader import SpanAnchor
 from ..sources.indexed import Indexed, IndexedAnchor
-from ..sources.span_reader import SpanAnchor
 from ..stages.pack.base import Pack, PackAnchor
 from ..stages.select import COUNTED
 from ..stages.take_in_order import TakeInOrder

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import msgspec
 
 from ..core.block import Block
-from ..core.counters import Counters
 from ..core.description import Description
-from ..core.inheritance import NOTHING, Inheritance, Pass, WholeFiles
-from ..core.portion import Portion
 from ..core.position import START, Position
-from ..core.route import Route, route_named
+from ..ledger.assignments import NOTHING, Inheritance, Pass, WholeFiles
+from ..ledger.counters import Counters
+from ..ledger.route import Route, route_named
+from ..ledger.slices import Portion
 from .lazy_ledger import LazyLedger, from_saved, to_saved
 from .positions import LowWater
 from .schema import LaneState

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from ..core.bits import Bits
 from ..core.block import Block
-from ..core.counters import Amounts, Counters, added
 from ..core.description import Description
-from ..core.ledger import CountedUpdates, Ledger, LedgerEntry, LedgerUpdate, enter
-from ..core.origins import Stretch
 from ..core.position import Position
-from ..core.route import route_named
+from ..ledger.bits import Bits
+from ..ledger.counters import Amounts, Counters, added
+from ..ledger.origins import Stretch
+from ..ledger.route import route_named
+from ..ledger.writer import CountedUpdates, Ledger, LedgerEntry, LedgerUpdate, enter
 from .positions import LowWater
 
 _MOST_UPDATES = 8192  # that wait to be added up

@@ -4,13 +4,13 @@ from typing import NamedTuple, cast
 
 from ..core.description import Description
 from ..core.position import Position, StageAnchor
-from ..core.route import Route
-from ..sources.files import Files, FilesAnchor, span_number
+from ..ledger.route import Route
+from ..sources.files.node import Files, FilesAnchor, span_number
+from ..sources.files.span_reader import SpanAnchor
 from ..sources.indexed import Indexed, IndexedAnchor, next_row
-from ..sources.span_reader import SpanAnchor
 from ..stages.concat import Concat, ConcatAnchor
 from ..stages.convert import Convert
-from ..stages.interleave import Interleave
+from ..stages.interleave.node import Interleave
 from ..stages.mix.node import Mix
 from ..stages.mixture import places_in
 from ..stages.repeat import Repeat, RepeatAnchor

@@ -5,11 +5,11 @@ from typing import TypedDict, cast
 
 import msgspec
 
-from ..core.counters import Counters
 from ..core.description import Description
 from ..core.plan import digest
 from ..core.position import Position
 from ..errors import StateMismatchError
+from ..ledger.counters import Counters
 from .windows import Windows
 
 FORMAT = "resumable_streams"

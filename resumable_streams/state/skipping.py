@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.counters import total
 from ..core.round_robin import ENDLESS, shares_of
+from ..ledger.counters import total
 from .lane_snapshot import LaneSnapshot
 from .lazy_ledger import LazyLedger
 from .snapshot import Snapshot

@@ -11,7 +11,7 @@ import pytest
 from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
-from resumable_streams.core.ledger import enter
+from resumable_streams.ledger.writer import enter
 from resumable_streams.testing import assert_resumes
 from tests.support.data import NEW_DATASETS, encode, flat, ids, load, make_rows, through_json, write_shards
 from tests.support.marks import leaves_shards_in_order, numbers_all_rows, shares_files, skips_over_1_percent

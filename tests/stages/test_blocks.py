@@ -10,8 +10,8 @@ import torch
 from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
-from resumable_streams.core.origins import MixedOrigins
-from resumable_streams.stages.interleave import Interleaver
+from resumable_streams.ledger.origins import MixedOrigins
+from resumable_streams.stages.interleave.node import Interleaver
 from resumable_streams.testing import assert_resumes
 from tests.support.data import ids, load, write_shards
 from tests.support.tokens import by_words, worded

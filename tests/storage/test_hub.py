@@ -320,7 +320,7 @@ def test_a_state_without_tags_fits_a_bucket(hub, monkeypatch):
     write_shards(hub.root / "bucket", "jsonl", [4, 4])
     dataset = load(f"{IN_BUCKET}/*.jsonl")
     with monkeypatch.context() as patch:
-        patch.setattr("resumable_streams.sources.file_list.short_tag", lambda tag: "")
+        patch.setattr("resumable_streams.sources.files.file_list.short_tag", lambda tag: "")
         stream = rs.resumable(dataset)
         list(islice(stream, 3))
         state = stream.state_dict()

@@ -9,7 +9,7 @@ from weakref import WeakSet
 import pytest
 
 import resumable_streams as rs
-from resumable_streams.sources.files import Files
+from resumable_streams.sources.files.node import Files
 from resumable_streams.storage.file import FIRST_READ, PROCESS_BUDGET, File, ReadAhead
 from resumable_streams.storage.ranges import Ranges
 from resumable_streams.storage.settings import Shard, Store

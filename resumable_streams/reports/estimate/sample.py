@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...core.block import Row
-from ...core.origins import Counted, Divided, Numbered, Origin, Part, Place, Stretch
-from ...core.route import Route
+from ...ledger.origins import Counted, Divided, Numbered, Origin, Part, Place, Stretch
+from ...ledger.route import Route
 
 
 class Cluster(NamedTuple):

@@ -10,10 +10,10 @@ import numpy as np
 
 from ...core.block import Row
 from ...core.lane import Lane
-from ...core.randomness import permute
 from ...errors import BadDataError, LimitError, ResumableError
 from ...formats.base import Piece, Reader
-from ...sources.files import Files
+from ...randomness import permute
+from ...sources.files.node import Files
 from ...sources.indexed import Indexed
 from ...sources.items import bytes_in
 from ...storage.chunks import CHUNK

@@ -11,10 +11,10 @@ from ...core.lane import Lane
 from ...core.node import Node, Stage, walk, within
 from ...core.position import START, Position
 from ...errors import ResumableError
-from ...sources.files import Files
+from ...sources.files.node import Files
 from ...sources.indexed import Indexed
 from ...stages.concat import Concat
-from ...stages.interleave import Interleave
+from ...stages.interleave.node import Interleave
 from ...stages.mix.node import Mix
 from ...stages.mix.source import Unit
 from ...stages.pack.base import Pack

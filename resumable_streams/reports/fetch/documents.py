@@ -12,11 +12,11 @@ from typing import NamedTuple
 from ...core.block import Block, Row
 from ...core.lane import Lane
 from ...core.node import Node
-from ...core.origins import SourceRow, source_rows
 from ...core.position import Position
 from ...errors import StateMismatchError
+from ...ledger.origins import SourceRow, source_rows
 from ...run.run import Run
-from ...sources.files import Files
+from ...sources.files.node import Files
 from ...sources.indexed import Indexed
 from ...stages.convert import Convert
 from ...state.snapshot import Snapshot

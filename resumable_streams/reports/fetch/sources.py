@@ -10,12 +10,12 @@ from ...core.block import Row
 from ...core.equality import same
 from ...core.node import Node
 from ...core.position import Position
-from ...core.randomness import seeded
 from ...errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, bad_data, warn
 from ...formats.base import Anchor, InferredFormat, Piece, Reader
 from ...formats.columns import ALL_COLUMNS
 from ...formats.values import MisfitError
-from ...sources.files import Files
+from ...randomness import seeded
+from ...sources.files.node import Files
 from ...sources.indexed import Indexed
 from ...stages.mix.node import Mix
 from ...state.positions import open_files

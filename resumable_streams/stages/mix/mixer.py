@@ -11,10 +11,10 @@ from typing import TypedDict
 import numpy as np
 
 from ...core.block import Block
-from ...core.counters import CountedOrigins, Marks
-from ...core.origins import MixedOrigins, in_order
 from ...core.position import at
-from ...core.randomness import Indices
+from ...ledger.counters import CountedOrigins, Marks
+from ...ledger.origins import MixedOrigins, in_order
+from ...randomness import Indices
 from .schedule import Phase, Schedule
 from .source import MixSource, SourceAnchor
 

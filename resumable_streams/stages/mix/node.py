@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
 from ...core.block import Block, resume
-from ...core.counters import INNER_SOURCE, SOURCE
 from ...core.description import Settings
 from ...core.lane import Lane
 from ...core.node import Node, walk
 from ...core.position import Position
-from ...core.randomness import key_of
+from ...ledger.counters import INNER_SOURCE, SOURCE
+from ...randomness import key_of
 from ..mixture import Mixture
 from ..tokenize.base import Tokenize
 from .mixer import MixAnchor, Mixer

@@ -14,10 +14,10 @@ from ...core.block import Row
 from ...core.cursor import Cursor
 from ...core.lane import Lane
 from ...core.node import Node
-from ...core.origins import Origin, error_at
 from ...core.position import START
-from ...core.randomness import Indices, key_of, permute
 from ...errors import ResumableError, logger
+from ...ledger.origins import Origin, error_at
+from ...randomness import Indices, key_of, permute
 from ..mixture import SourcePlace
 
 _MOST_ROWS_AT_ONCE = 2048

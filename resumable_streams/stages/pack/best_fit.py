@@ -12,10 +12,10 @@ from ...core.description import Settings
 from ...core.dropping import DropWatch
 from ...core.lane import Lane
 from ...core.node import Node, walk
-from ...core.origins import Origin
 from ...core.position import START, Position, at
-from ...core.randomness import key_of, stratified_permutation
 from ...errors import warn
+from ...ledger.origins import Origin
+from ...randomness import key_of, stratified_permutation
 from ..mix.node import Mix
 from .base import Pack, PackAnchor
 from .documents import Document, Fragment, fragment_of

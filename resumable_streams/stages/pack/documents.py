@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.block import Row
-from ...core.origins import Divided, Origin, Part
 from ...formats.values import MisfitError
+from ...ledger.origins import Divided, Origin, Part
 from ..bad_rows import UnusableRowError
 from ..marks import (
     ATTENTION_MASK,

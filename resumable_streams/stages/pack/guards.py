@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sized
 from typing import NoReturn, cast
 
 from ...core.block import Block, Row
-from ...core.counters import mix_names
-from ...core.origins import Origin, error_at
+from ...ledger.counters import mix_names
+from ...ledger.origins import Origin, error_at
 from ..marks import ATTENTION_MASK, IGNORED_LABEL, MARKS, is_sequence
 from .packing import Packing
 

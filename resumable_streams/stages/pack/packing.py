@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from ...core.counters import mix_names
 from ...core.defaults import RULES, Defaults
 from ...core.description import Description, Settings
-from ...core.origins import Origin
+from ...ledger.counters import mix_names
+from ...ledger.origins import Origin
 from ..marks import LABELS
 
 Overflow = Literal["split", "truncate", "drop"]

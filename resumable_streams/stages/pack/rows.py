@@ -6,9 +6,9 @@ from itertools import accumulate
 import numpy as np
 
 from ...core.block import Row
-from ...core.counters import CUT, DROPPED, PACKED, PADDED
 from ...core.lane import Lane
-from ...core.origins import Counted, Origin, Part
+from ...ledger.counters import CUT, DROPPED, PACKED, PADDED
+from ...ledger.origins import Counted, Origin, Part
 from ..marks import IGNORED_LABEL, LABELS, Array
 from .documents import Fragment
 from .packing import Packing

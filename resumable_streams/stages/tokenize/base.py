@@ -13,15 +13,15 @@ import numpy as np
 import numpy.typing as npt
 
 from ...core.block import Block, Row
-from ...core.counters import TOKENIZED
 from ...core.cursor import Cursor
 from ...core.description import Description
 from ...core.lane import Lane
 from ...core.node import Node
-from ...core.origins import Counted
 from ...core.position import START, Position
 from ...errors import ResumableError
 from ...formats.values import MisfitError, is_about_the_value
+from ...ledger.counters import TOKENIZED
+from ...ledger.origins import Counted
 from ..bad_rows import Transform, UnusableRowError
 from ..convert import Convert
 from .encoders import Encoder, Ids

@@ -13,8 +13,8 @@ from ...core.block import Block
 from ...core.lane import Lane
 from ...core.position import Position, at
 from ...formats.base import Piece
-from ...sources.files import Files, FilesAnchor, FilesResolved
-from ...sources.span_reader import GONE
+from ...sources.files.node import Files, FilesAnchor, FilesResolved
+from ...sources.files.span_reader import GONE
 from ...storage.settings import Shard
 
 

@@ -6,7 +6,7 @@ from typing import TypedDict, cast
 
 from ...core.block import Block
 from ...core.lane import Lane
-from ...stages.interleave import Interleave, InterleaveAnchor, Interleaver
+from ...stages.interleave.node import Interleave, InterleaveAnchor, Interleaver
 
 
 class Era(TypedDict):

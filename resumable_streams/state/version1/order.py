@@ -9,9 +9,9 @@ from ...core.branches import BranchesResolved
 from ...core.node import Node, walk
 from ...core.plan import Plan
 from ...core.rules import Rules
-from ...sources.files import Files
+from ...sources.files.node import Files
 from ...sources.indexed import Indexed
-from ...stages.interleave import Interleave
+from ...stages.interleave.node import Interleave
 from ...stages.shard_by_row import ShardByRow
 
 RULES = Rules(

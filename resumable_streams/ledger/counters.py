@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ..randomness import Indices
 from .origins import Counted, Divided, Numbered, Origin, Part
-from .randomness import Indices
 
 Counters = Mapping[str, tuple[float, float]]
 """Rows and tokens by counter. A document of which half is in a packed row counts as half a row."""

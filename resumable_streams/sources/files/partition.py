@@ -5,9 +5,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
-from ..core.randomness import key_of
-from ..formats.base import Piece
-from ..storage.settings import Shard
+from ...formats.base import Piece
+from ...randomness import key_of
+from ...storage.settings import Shard
 
 _EVEN_GRAIN = 8  # an even partition moves a cut by at most an eighth of a share
 Numbered = tuple[int, Piece]  # all or part of the piece with this number

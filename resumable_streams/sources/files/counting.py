@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
-from ..errors import BadDataError, LimitError, logger, warn
-from ..formats.base import Piece, Reader
-from ..storage.file import ReadAhead
-from ..storage.settings import Shard
+from ...errors import BadDataError, LimitError, logger, warn
+from ...formats.base import Piece, Reader
+from ...storage.file import ReadAhead
+from ...storage.settings import Shard
 
 Cut = list[int]  # a shard's index, and an offset in it
 

@@ -8,17 +8,17 @@ from typing import ClassVar, TypedDict, cast
 
 import numpy as np
 
-from ..core.block import Block, Row, resume
-from ..core.branches import BranchesResolved
-from ..core.cursor import Cursor
-from ..core.description import Settings
-from ..core.lane import Lane
-from ..core.node import Node
-from ..core.origins import MixedOrigins, Origin, in_order
-from ..core.position import START, Position, at
-from ..core.randomness import Indices, uniform, uniforms
-from ..errors import warn
-from .mixture import Mixture, SourcePlace
+from ...core.block import Block, Row, resume
+from ...core.branches import BranchesResolved
+from ...core.cursor import Cursor
+from ...core.description import Settings
+from ...core.lane import Lane
+from ...core.node import Node
+from ...core.position import START, Position, at
+from ...errors import warn
+from ...ledger.origins import MixedOrigins, Origin, in_order
+from ...randomness import Indices, uniform, uniforms
+from ..mixture import Mixture, SourcePlace
 
 
 class InterleaveSource(SourcePlace):

@@ -9,9 +9,9 @@ from functools import cached_property
 
 import xxhash
 
-from ..core.description import FileSummary
-from ..storage.listing import hub_revision
-from ..storage.settings import Shard
+from ...core.description import FileSummary
+from ...storage.listing import hub_revision
+from ...storage.settings import Shard
 
 NOMINAL_SIZE = 1 << 20  # of a shard that is no file
 _LONGEST_INLINE = 600  # characters of a file list that a state carries itself

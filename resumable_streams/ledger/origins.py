@@ -9,9 +9,9 @@ import numpy as np
 
 from ..errors import BadDataError, ResumableError, bad_data
 from ..formats.base import Reader, Row
-from .randomness import Indices
+from ..formats.skips import SkipCounter
+from ..randomness import Indices
 from .route import Route
-from .skips import SkipCounter
 
 T = TypeVar("T")
 _FEW_ROWS = 64

@@ -7,22 +7,22 @@ from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import ClassVar, TypedDict, cast
 
-from ..core.block import Block, Row, resume
-from ..core.cursor import Cursor
-from ..core.description import Settings
-from ..core.inheritance import unpacked
-from ..core.lane import Lane
-from ..core.node import Node, within
-from ..core.portion import NumberedPortion, Portion, Share
-from ..core.position import START, Position, at
-from ..core.randomness import key_of
-from ..core.round_robin import RoundRobin
-from ..core.rules import Rules
-from ..core.skips import SkipCounter
-from ..errors import StateMismatchError, logger, warn
-from ..formats.base import RULES, InferredFormat, Piece, Reader
-from ..storage.file import ReadAhead
-from ..storage.settings import Shard
+from ...core.block import Block, Row, resume
+from ...core.cursor import Cursor
+from ...core.description import Settings
+from ...core.lane import Lane
+from ...core.node import Node, within
+from ...core.position import START, Position, at
+from ...core.round_robin import RoundRobin
+from ...core.rules import Rules
+from ...errors import StateMismatchError, logger, warn
+from ...formats.base import RULES, InferredFormat, Piece, Reader
+from ...formats.skips import SkipCounter
+from ...ledger.assignments import unpacked
+from ...ledger.slices import NumberedPortion, Portion, Share
+from ...randomness import key_of
+from ...storage.file import ReadAhead
+from ...storage.settings import Shard
 from .counting import Cut, estimate_rows, locate, pieces_between
 from .file_list import FileList
 from .partition import Partition, basename

@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple, TypedDict, cast
 
-from ..core.block import Block, Row, resume
-from ..core.lane import Lane
-from ..core.origins import OriginsInPlace, Place, Stretch
-from ..core.portion import Portion, Unread
-from ..core.position import Position, at
-from ..core.skips import SkipCounter
-from ..errors import BadDataError, LimitError, WrongOptionError, logger
-from ..formats.base import Anchor, Piece, Reader, Records
-from ..storage.activity import this_thread
-from ..storage.anchors import marked_range
-from ..storage.background import Task
-from ..storage.chunks import CHUNK
-from ..storage.file import ReadAhead
-from ..storage.settings import protocol_of, redact
+from ...core.block import Block, Row, resume
+from ...core.lane import Lane
+from ...core.position import Position, at
+from ...errors import BadDataError, LimitError, WrongOptionError, logger
+from ...formats.base import Anchor, Piece, Reader, Records
+from ...formats.skips import SkipCounter
+from ...ledger.origins import OriginsInPlace, Place, Stretch
+from ...ledger.slices import Portion, Unread
+from ...storage.activity import this_thread
+from ...storage.anchors import marked_range
+from ...storage.background import Task
+from ...storage.chunks import CHUNK
+from ...storage.file import ReadAhead
+from ...storage.settings import protocol_of, redact
 
 GONE = "gone"  # the recipe of a shard that a version-1 state lists, and that has been removed or changed
 _LONGEST_CATCH_UP = 4 << 20

@@ -4,14 +4,13 @@ States hold these classes, so their field names are fixed.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
+from ..randomness import key_of
 from .bits import Bits
-from .description import Description
-from .portion import Portion
-from .randomness import key_of
+from .slices import Portion
 
 WholeFiles = tuple[int, int]
 """A range of a pass's `files`, in their order."""
@@ -43,10 +42,6 @@ class Absent(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     copy: int = 0
     """Tells apart sources with the same description."""
     name: str = ""
-
-    @property
-    def description(self) -> Description:
-        return cast(Description, self.source)
 
 
 class Inheritance(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from .randomness import Indices
+from ..randomness import Indices
 
 Mask = npt.NDArray[np.bool_]
 _WORTH_COMPRESSING = 64  # bytes

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from ..randomness import GOLDEN, Indices
 from .bits import Bits, Mask
-from .randomness import GOLDEN, Indices
 
 
 class Share(NamedTuple):

@@ -1,0 +1,1 @@
+"""Which source rows a lane has handed on, and which it has still to read."""

@@ -1,0 +1,1 @@
+"""`interleave_datasets`, and the shuffled concatenation."""
