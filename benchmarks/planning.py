@@ -12,7 +12,7 @@ from resumable_streams.core.plan import Plan
 from resumable_streams.core.position import START, at
 from resumable_streams.formats.text import Text
 from resumable_streams.ledger.bits import Bits
-from resumable_streams.ledger.origins import Stretch
+from resumable_streams.ledger.origins import SliceId
 from resumable_streams.ledger.route import Route
 from resumable_streams.ledger.writer import LedgerEntry
 from resumable_streams.loader import order, wire
@@ -34,13 +34,13 @@ def reading(plan, index, rng):
     streams, ledger = [], {}
     for span in plan.root.parent.spans(plan.lane(index, 0)):
         number = len(span.parts) // 2
-        portion, piece, _ = span.parts[number]
-        into = portion.size // 2
-        place = {"offset": portion.lo + into, "mark": [portion.lo + into, 131072, f"{rng.getrandbits(64):016x}"]}
+        slice_, piece, _ = span.parts[number]
+        into = slice_.size // 2
+        place = {"offset": slice_.lo + into, "mark": [slice_.lo + into, 131072, f"{rng.getrandbits(64):016x}"]}
         counts = {"piece": number, "read": into, "into": into, "row": into // 2700, "bad_rows": 0, "bad_files": 0}
         streams.append(at(counts | {"file": piece.shard.url, "size": piece.shard.size, "place": place}))
         done = Bits(into // 2700, rng.getrandbits(1000))
-        ledger[Stretch(Route(), span.number, number)] = LedgerEntry(done, reach=portion.lo + into + 2_700_000)
+        ledger[SliceId(Route(), span.number, number)] = LedgerEntry(done, reach=slice_.lo + into + 2_700_000)
     files = at({"streams": streams, "turn": 0, "live": list(range(len(streams))), "given": 10**6})
     position = {"at": {"parent": files, "row": 10**6}, "of": [10_000, 10_000], "skip": 5000}
     return LaneSnapshot(10**6 + 5000, position, LazyLedger(ledger))

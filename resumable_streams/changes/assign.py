@@ -1,4 +1,4 @@
-"""Assigning the unread portions of each source to the lanes of the new plan."""
+"""Assigning the unread slices of each source to the lanes of the new plan."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,17 +7,17 @@ import msgspec
 
 from ..core.node import Node
 from ..core.plan import Plan
-from ..ledger.assignments import Pass, in_order, packed
+from ..ledger.assignments import Assignment, in_order, packed
 from ..ledger.route import Route
-from ..ledger.slices import Portion, Step
+from ..ledger.slices import Slice, Step
 from ..randomness import key_of
 from ..sources.files.node import Files
 from ..sources.indexed import Indexed
 from ..stages.take_in_order import TakeInOrder
 from .dealing import Dealer
+from .joining import cut, joined
 from .laps import LapTable, times_of
-from .portions import cut, joined
-from .remainder import Rest
+from .remainder import Remainder
 from .tree import Leaf
 from .unread import is_untouched
 
@@ -26,18 +26,18 @@ class MatchedSource(NamedTuple):
     """A source of the new plan, with the passes over it that were under way."""
 
     leaf: Leaf
-    rests: list[Rest]
-    added: list[Portion]
-    """The new files among their portions."""
+    rests: list[Remainder]
+    added: list[Slice]
+    """The new files among their slices."""
     returns: bool
 
 
 class AssignmentBuilder:
-    """Collects, for each new lane, the portions that it will read after a change."""
+    """Collects, for each new lane, the slices that it will read after a change."""
 
     def __init__(self, plan: Plan, lanes: Sequence[int], key: int, saved_lanes: int) -> None:
         self._plan, self.lanes, self._key, self._saved_lanes = plan, lanes, key, saved_lanes
-        self.passes: list[dict[str, Pass]] = [{} for _ in lanes]
+        self.passes: list[dict[str, Assignment]] = [{} for _ in lanes]
         self.table = LapTable()
         self.takes: dict[str, int] = {}
         self.indices: dict[str, int] = {}
@@ -46,24 +46,24 @@ class AssignmentBuilder:
         placed = self.table.place(matched.leaf.levels, [rest.number for rest in matched.rests])
         finished = len(placed) - len(matched.rests)
         for laps in placed[:finished]:
-            self._add_pass(matched.leaf, laps, Rest(laps), [])
+            self._add_pass(matched.leaf, laps, Remainder(laps), [])
         for laps, rest in zip(placed[finished:], matched.rests):
             self._add_pass(matched.leaf, laps, rest, matched.added)
 
-    def _add_pass(self, leaf: Leaf, laps: tuple[int, ...], rest: Rest, added: list[Portion]) -> None:
+    def _add_pass(self, leaf: Leaf, laps: tuple[int, ...], rest: Remainder, added: list[Slice]) -> None:
         node, count = leaf.node, 1 if leaf.is_read_by_all else len(self.lanes)
         source = _source(node, key_of(self._key, self._plan.seed, node.salt, *laps))
-        portions, added_bytes = source.ordered(rest.portions), sum(each.size for each in added)
+        slices, added_bytes = source.ordered(rest.slices), sum(each.size for each in added)
         if source.order is None:  # without a shuffle, new files come after the others
             new = {each.file for each in added}
-            portions.sort(key=lambda each: each.file in new)
-        size = sum(each.size for each in portions)
+            slices.sort(key=lambda each: each.file in new)
+        size = sum(each.size for each in slices)
         # In a mix a lane ends, or loses the mixture, when its part of one source runs out early.
         has_other_lanes = self._plan.lanes != self._saved_lanes
-        may_share = has_other_lanes or bool(leaf.levels) or len(portions) < count or not isinstance(node, Files)
+        may_share = has_other_lanes or bool(leaf.levels) or len(slices) < count or not isinstance(node, Files)
         dealer = Dealer(source.splits, may_share)
         is_growing = count > self._saved_lanes and isinstance(node, Files)
-        hands = dealer.deal_to_more(portions, count) if is_growing else dealer.deal(portions, count)
+        hands = dealer.deal_to_more(slices, count) if is_growing else dealer.deal(slices, count)
         total = source.total * len(self.lanes) // self._plan.lanes
         for index, own in enumerate(self.passes):
             hand = hands[index % count]
@@ -82,7 +82,7 @@ class AssignmentBuilder:
             )
         self._go_on_counting(leaf, laps, rest)
 
-    def _go_on_counting(self, leaf: Leaf, laps: tuple[int, ...], rest: Rest) -> None:
+    def _go_on_counting(self, leaf: Leaf, laps: tuple[int, ...], rest: Remainder) -> None:
         takes, indices = iter(rest.counts.takes), iter(rest.counts.indices)
         for node, branches, depth in reversed(leaf.counters):
             route = Route(branches, laps[:depth])
@@ -104,25 +104,25 @@ class _Source(NamedTuple):
     total: int
     spans: int = 1
 
-    def splits(self, portion: Portion) -> bool:
+    def splits(self, slice_: Slice) -> bool:
         if not isinstance(self.node, Files):
             return isinstance(self.node, Indexed)
-        is_compressed = bool(portion.place and portion.place.get("codec"))  # although its name does not say so
-        return self.node.splits(self.node.files.shards[portion.file]) and not is_compressed
+        is_compressed = bool(slice_.place and slice_.place.get("codec"))  # although its name does not say so
+        return self.node.splits(self.node.files.shards[slice_.file]) and not is_compressed
 
-    def is_whole(self, portion: Portion) -> bool:
-        if not isinstance(self.node, Files) or not is_untouched(portion):
+    def is_whole(self, slice_: Slice) -> bool:
+        if not isinstance(self.node, Files) or not is_untouched(slice_):
             return False
-        piece = self.node.selection[portion.file]
-        return (portion.lo, portion.hi) == (piece.lo, piece.hi)
+        piece = self.node.selection[slice_.file]
+        return (slice_.lo, slice_.hi) == (piece.lo, piece.hi)
 
-    def ordered(self, portions: list[Portion]) -> list[Portion]:
+    def ordered(self, slices: list[Slice]) -> list[Slice]:
         node = self.node
-        portions = joined(portions, lambda file: node.files.shards[file].size if isinstance(node, Files) else 0)
+        slices = joined(slices, lambda file: node.files.shards[file].size if isinstance(node, Files) else 0)
         if isinstance(node, Indexed) and self.order is not None:
-            return [part for each in portions for part in _permuted(each, self.order)]
-        places = {file: place for place, file in enumerate(in_order({each.file for each in portions}, self.order))}
-        return sorted(portions, key=lambda each: places[each.file])
+            return [part for each in slices for part in _permuted(each, self.order)]
+        places = {file: place for place, file in enumerate(in_order({each.file for each in slices}, self.order))}
+        return sorted(slices, key=lambda each: places[each.file])
 
 
 def _source(node: Node, key: int) -> _Source:
@@ -134,13 +134,13 @@ def _source(node: Node, key: int) -> _Source:
     return _Source(node, None, 0)
 
 
-def _permuted(portion: Portion, key: int) -> list[Portion]:
+def _permuted(slice_: Slice, key: int) -> list[Slice]:
     """Map-style data that was not shuffled before. A pass that was keeps its order, or its state would grow."""
-    if portion.share or any(step.key is not None for step in portion.order):
-        return [portion]
-    parts = cut(portion, 0) if portion.done else (portion,)
+    if slice_.share or any(step.key is not None for step in slice_.order):
+        return [slice_]
+    parts = cut(slice_, 0) if slice_.done else (slice_,)
     if parts is None:
-        return [portion]
+        return [slice_]
     *head, rest = parts
     size = rest.hi - rest.lo
-    return [*head, Portion(hi=size, order=(Step(rest.lo, 1, key, size), *rest.order))]
+    return [*head, Slice(hi=size, order=(Step(rest.lo, 1, key, size), *rest.order))]

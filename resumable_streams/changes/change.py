@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from ..core.description import Description
 from ..core.plan import Plan, digest
-from ..ledger.assignments import Absent, Inheritance
+from ..ledger.assignments import Absent, Carryover
 from ..ledger.counters import total
-from ..ledger.slices import Portion
+from ..ledger.slices import Slice
 from ..randomness import key_of
 from ..sources.files.node import Files
 from ..state.counts import counts_in
@@ -19,7 +19,7 @@ from .counting_on import carried, outermost_mix, scheduled
 from .laps import laps_of, times_of
 from .matching import Claim, Match, Matching
 from .recovery import Recovery
-from .remainder import Reading, Remainder
+from .remainder import Reading, RemainderFinder
 from .saved_plan import SavedPlan
 from .sources import SavedSource
 from .tree import leaves_of
@@ -44,11 +44,11 @@ class Change:
     def lanes(self, old: Sequence[int], new: Sequence[int]) -> dict[int, LaneSnapshot]:
         """Deal what the lanes `old` have not read to the lanes `new`. That is all lanes, or one lane to itself."""
         saved = self._saved
-        remainder = Remainder(saved.plan.root, [self._reading(number) for number in old], self.recovery)
+        remainder = RemainderFinder(saved.plan.root, [self._reading(number) for number in old], self.recovery)
         self.partly_used += remainder.partly_used
         passes = {each: passes_of(each, self._saved_leaves, remainder, list(old)) for each in self._matching.saved}
         passes = {source: found for source, found in passes.items() if found}
-        changes = 1 + max(saved.lanes[number].inherited.changes for number in old)
+        changes = 1 + max(saved.lanes[number].carryover.changes for number in old)
         builder = AssignmentBuilder(self._plan, new, key_of(saved.epoch, changes), saved.plan.lanes)
         sources = [matched for match in self._matching.matches for matched in self._matched_sources(match, passes, new)]
         # The source that is furthest behind decides the lap. One that returns joins the others on theirs.
@@ -67,7 +67,7 @@ class Change:
         return {
             number: LaneSnapshot(
                 saved.lanes[number].rows if len(old) == len(new) else len(range(index, rows, len(new))),
-                inherited=Inheritance(
+                carryover=Carryover(
                     changes=changes,
                     passes=builder.passes[index],
                     laps=builder.table.laps,
@@ -98,7 +98,7 @@ class Change:
         """Each leaf of a present source that has a past, with what is unread of it."""
         saved, branches = match.saved, match.source.branches
         for index, leaf in enumerate(each for each in self._leaves if each.branches[: len(branches)] == branches):
-            added: list[Portion] = []
+            added: list[Slice] = []
             if saved in passes and saved and not isinstance(match.node, Files):
                 found = passes[saved][index]
                 if isinstance(leaf.node, Files):  # the rest after a `skip`, whose files are as they were
@@ -114,12 +114,12 @@ class Change:
                 rests = [replace(each, number=rests[0].number + ahead) for ahead, each in enumerate(rests)]
             yield MatchedSource(leaf, rests, added, returns=not saved or bool(saved.absent))
 
-    def _added(self, node: Files, claims: list[Claim], lanes: Sequence[int]) -> list[Portion]:
+    def _added(self, node: Files, claims: list[Claim], lanes: Sequence[int]) -> list[Slice]:
         known = {file for claim in claims for file in claim.places}
         files = [file for file in node.selection if file not in known]
         if len(lanes) == self._plan.lanes:
             return list(map(node.whole_file, files))
-        return node.portions_for(lanes[0], self._plan.lanes, files)
+        return node.slices_for(lanes[0], self._plan.lanes, files)
 
     def _absent(self, passes: Mapping[SavedSource, list[Passes]], lanes: Sequence[int]) -> list[list[Absent]]:
         entries: list[list[Absent]] = [[] for _ in lanes]

@@ -55,4 +55,4 @@ def scheduled(saved: Description, lanes: Sequence[LaneSnapshot], lane_count: int
 def _drawn(plan: Description, lane: LaneSnapshot) -> float:
     anchors = (visit.position["at"] for visit in walk_position(plan, lane.position) if visit.kind == Mix.kind)
     anchor = cast(MixAnchor | None, next(anchors, None))
-    return anchor["count"] if anchor else lane.inherited.scheduled
+    return anchor["count"] if anchor else lane.carryover.scheduled

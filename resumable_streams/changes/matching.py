@@ -86,7 +86,7 @@ def match_sources(
 def _absent(lanes: Mapping[int, LaneSnapshot]) -> list[SavedSource]:
     found: dict[tuple[str, int], SavedSource] = {}
     for number, lane in lanes.items():
-        for entry in lane.inherited.absent:
+        for entry in lane.carryover.absent:
             description = cast(Description, entry.source)
             source = found.setdefault((digest(description), entry.copy), SavedSource(description, name=entry.name))
             source.absent[number] = entry
@@ -201,7 +201,7 @@ def _inherited_marks(saved: SavedSource, lanes: Mapping[int, LaneSnapshot]) -> I
     passes = [each for entry in saved.absent.values() for each in entry.passes[0]] or [
         each
         for lane in lanes.values()
-        for name, each in lane.inherited.passes.items()
+        for name, each in lane.carryover.passes.items()
         if not saved.absent and route_named(name).branches == saved.branches
     ]
     for item in (item for each in passes for span in each.spans for item in span):

@@ -1,4 +1,4 @@
-"""What the lanes of a saved run have not read: for each source and each pass under way, a list of portions."""
+"""What the lanes of a saved run have not read: for each source and each pass under way, a list of slices."""
 
 import sys
 from collections import defaultdict
@@ -12,10 +12,10 @@ from ..core.inputs import Input
 from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, CountingAnchor, Position
-from ..ledger.assignments import Pass, unpacked
+from ..ledger.assignments import Assignment, unpacked
 from ..ledger.bits import Bits
-from ..ledger.origins import Stretch
-from ..ledger.slices import Portion
+from ..ledger.origins import SliceId
+from ..ledger.slices import Slice
 from ..ledger.writer import NO_ENTRY, Ledger, LedgerEntry, LedgerWriter, merge
 from ..sources.files.node import Files
 from ..stages.shard_by_row import ShardByRow
@@ -44,24 +44,24 @@ class Counts(NamedTuple):
 
 
 @dataclass
-class Rest:
+class Remainder:
     """What is unread of one pass over a source."""
 
     laps: tuple[int, ...]
-    portions: list[Portion] = field(default_factory=list)
+    slices: list[Slice] = field(default_factory=list)
     counts: Counts = field(default_factory=Counts)
     number: int = 0
     """How many passes came before, where `laps` does not tell."""
 
 
-class Remainder:
+class RemainderFinder:
     def __init__(self, root: Node, readings: list[Reading], recovery: Recovery) -> None:
-        self.rests: dict[Branches, list[Rest]] = defaultdict(list)
+        self.rests: dict[Branches, list[Remainder]] = defaultdict(list)
         """By source, with the earliest pass first. A source that cannot be worked out has none."""
         self.partly_used = 0
         """How many rows have had some of their outputs handed on, but not all."""
         self._recovery = recovery
-        self._routes = {stretch.route for each in readings for stretch in each.ledger}
+        self._routes = {slice_id.route for each in readings for slice_id in each.ledger}
         self._visit(root, readings, Counts())
 
     def _visit(self, node: Node, readings: list[Reading], counts: Counts) -> None:
@@ -94,7 +94,7 @@ class Remainder:
             for route in self._routes
             if route.branches[: len(branches)] == branches and route.laps[: len(outer)] == outer != route.laps
         ]
-        last = max(*laps, *in_ledger, *(each.lane.inherited_laps.stop - 1 for each in places))
+        last = max(*laps, *in_ledger, *(each.lane.laps_under_way.stop - 1 for each in places))
         for lap in range(max(min(laps), last + 1 - _MOST_LAPS), last + 1):
             on_lap = [
                 Reading(each.lane.on_lap(lap), each.position if own == lap else START, reading.ledger)
@@ -114,7 +114,7 @@ class Remainder:
         ledger: Ledger = {}
         for each in readings:
             merge(ledger, each.ledger)
-        numbers = ledger.get(Stretch(slowest.lane.route, 0, 0), NO_ENTRY).done
+        numbers = ledger.get(SliceId(slowest.lane.route, 0, 0), NO_ENTRY).done
         done, reached = set(numbers.numbers().tolist()), {each.lane.share: row for each, row in zip(readings, rows)}
         stop = max(*rows, numbers.stop) if len(readings) == lanes else sys.maxsize  # the others have read to the end
         ledger_writer = LedgerWriter()
@@ -134,33 +134,33 @@ class Remainder:
         return Reading(lane, position, ledger)
 
     def _visit_leaf(self, node: Node, readings: list[Reading], counts: Counts) -> None:
-        route, inherited = readings[0].lane.route, readings[0].lane.inherited_pass
-        rest = Rest(route.laps, [], counts, inherited.number if inherited else 0)
+        route, carryover = readings[0].lane.route, readings[0].lane.assignment
+        rest = Remainder(route.laps, [], counts, carryover.number if carryover else 0)
         for each in readings:
-            for span, number, portion in node.unread(each.lane, each.position):
-                rest.portions.append(self._with_entry(portion, each.ledger.get(Stretch(route, span, number))))
+            for span, number, slice_ in node.unread(each.lane, each.position):
+                rest.slices.append(self._with_entry(slice_, each.ledger.get(SliceId(route, span, number))))
         self.rests[route.branches].append(rest)
         # Without a repeat above it, a source reads only the first of the passes that were under way.
         for ahead in count(1):
-            later = [each.lane.inherited.passes.get(route.on_lap(ahead).name) for each in readings]
+            later = [each.lane.carryover.passes.get(route.on_lap(ahead).name) for each in readings]
             if later[0] is None:
                 break
-            portions = [portion for each in later if each for portion in portions_in(each, node)]
-            self.rests[route.branches].append(Rest(route.laps, portions, counts, later[0].number))
+            slices = [slice_ for each in later if each for slice_ in slices_in(each, node)]
+            self.rests[route.branches].append(Remainder(route.laps, slices, counts, later[0].number))
 
-    def _with_entry(self, portion: Portion, entry: LedgerEntry | None) -> Portion:
-        if entry is None and not portion.done:
-            return portion
+    def _with_entry(self, slice_: Slice, entry: LedgerEntry | None) -> Slice:
+        if entry is None and not slice_.done:
+            return slice_
         entry = entry or NO_ENTRY
-        done = Bits.parse(portion.done).union(entry.done).since(portion.row)
-        self.partly_used += entry.begun.since(portion.row).without(done).size
-        reach = max(portion.reach, done.stop if portion.order else entry.reach)
-        return portion.but(done=done.text(), reach=reach, row_bytes=entry.row_bytes or portion.row_bytes)
+        done = Bits.parse(slice_.done).union(entry.done).since(slice_.row)
+        self.partly_used += entry.begun.since(slice_.row).without(done).size
+        reach = max(slice_.reach, done.stop if slice_.order else entry.reach)
+        return slice_.but(done=done.text(), reach=reach, row_bytes=entry.row_bytes or slice_.row_bytes)
 
 
-def portions_in(inherited: Pass, node: Node) -> list[Portion]:
-    whole_file = node.whole_file if isinstance(node, Files) else lambda file: Portion(hi=0)
-    return [portion for span in unpacked(inherited, whole_file) for portion in span if portion]
+def slices_in(carryover: Assignment, node: Node) -> list[Slice]:
+    whole_file = node.whole_file if isinstance(node, Files) else lambda file: Slice(hi=0)
+    return [slice_ for span in unpacked(carryover, whole_file) for slice_ in span if slice_]
 
 
 def _anchor_row(position: Position) -> int:
@@ -169,17 +169,17 @@ def _anchor_row(position: Position) -> int:
 
 def _handed_on(reading: Reading) -> Bits:
     """The rows of a stage that numbers them, from its anchor on."""
-    return reading.ledger.get(Stretch(reading.lane.route, 0, 0), NO_ENTRY).done.since(_anchor_row(reading.position))
+    return reading.ledger.get(SliceId(reading.lane.route, 0, 0), NO_ENTRY).done.since(_anchor_row(reading.position))
 
 
 def _owed(node: TakeInOrder, reading: Reading) -> int:
     lane, anchor = reading.lane, cast(TakeAnchor | None, reading.position["at"])
     even = len(range(lane.share, node.count, lane.count))
-    share = anchor["share"] if anchor else lane.inherited.takes.get(lane.route.name, even)
+    share = anchor["share"] if anchor else lane.carryover.takes.get(lane.route.name, even)
     return share - _anchor_row(reading.position) - _handed_on(reading).size
 
 
 def _next_index(readings: list[Reading]) -> int:
     lane = readings[0].lane
-    first = lane.inherited.indices.get(lane.route.into(0).name, 0)
+    first = lane.carryover.indices.get(lane.route.into(0).name, 0)
     return first + max(max(_anchor_row(each.position), _handed_on(each).stop) for each in readings)

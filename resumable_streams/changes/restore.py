@@ -172,7 +172,7 @@ class _Restoring:
 
     def _snapshot(self, plan: Plan, lanes: Mapping[int, LaneSnapshot], new_lists: Mapping[str, str]) -> Snapshot:
         state, known = self._state, {**self._manifest, **new_lists}
-        entries = [entry for lane in lanes.values() for entry in lane.inherited.absent]
+        entries = [entry for lane in lanes.values() for entry in lane.carryover.absent]
         absent = [source for entry in entries for source in sources_of(cast(Description, entry.source))]
         digests = [each["files"]["digest"] for each in absent if "files" in each]
         plan = replace(plan, absent_files={digest: known[digest] for digest in digests if digest in known})

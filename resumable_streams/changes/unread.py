@@ -7,14 +7,14 @@ import msgspec
 
 from ..core.description import Description
 from ..errors import warn
-from ..ledger.assignments import Absent, Pass, packed, unpacked
-from ..ledger.slices import Portion
+from ..ledger.assignments import Absent, Assignment, packed, unpacked
+from ..ledger.slices import Slice
 from ..sources.files.file_list import FileList
 from ..sources.files.node import Files
+from .joining import joined
 from .laps import pass_number, times_of
 from .matching import Claim, Matching
-from .portions import joined
-from .remainder import Remainder, Rest
+from .remainder import Remainder, RemainderFinder
 from .sources import SavedSource
 from .tree import Leaf
 
@@ -24,12 +24,12 @@ _ALL = 1 << 62
 class Passes(NamedTuple):
     """The passes under way over one leaf. Each has its `number`."""
 
-    rests: list[Rest]
+    rests: list[Remainder]
     inner_times: list[int | None] | None = None
     """The laps of each level but the outermost. The numbers mean the same only under the same ones."""
 
 
-def passes_of(saved: SavedSource, leaves: list[Leaf], remainder: Remainder, lanes: list[int]) -> list[Passes]:
+def passes_of(saved: SavedSource, leaves: list[Leaf], remainder: RemainderFinder, lanes: list[int]) -> list[Passes]:
     """One for each leaf of the source."""
     if saved.absent:
         return _of_absent(saved, [saved.absent[lane] for lane in lanes if lane in saved.absent])
@@ -42,27 +42,27 @@ def passes_of(saved: SavedSource, leaves: list[Leaf], remainder: Remainder, lane
 
 
 def _of_absent(saved: SavedSource, entries: list[Absent]) -> list[Passes]:
-    def rest(parts: tuple[Pass, ...]) -> Rest:
+    def rest(parts: tuple[Assignment, ...]) -> Remainder:
         spans = [span for each in parts for span in unpacked(each, _whole)]
-        return Rest((), [portion for span in spans for portion in span if portion], number=parts[0].number)
+        return Remainder((), [slice_ for span in spans for slice_ in span if slice_], number=parts[0].number)
 
     return [Passes(list(map(rest, zip(*of_leaf)))) for of_leaf in zip(*(entry.passes for entry in entries))]
 
 
-def _whole(file: int) -> Portion:
+def _whole(file: int) -> Slice:
     """Stands for all of a file whose size is not at hand."""
-    return Portion(file=file, hi=_ALL)
+    return Slice(file=file, hi=_ALL)
 
 
-def _renumbered(node: Files, claim: Claim, rest: Rest) -> list[Portion]:
+def _renumbered(node: Files, claim: Claim, rest: Remainder) -> list[Slice]:
     keeps_rules, result = _numbers_by_rules_1(claim.saved, node), []
-    for portion in rest.portions:
-        file = claim.places[portion.file]
+    for slice_ in rest.slices:
+        file = claim.places[slice_.file]
         if file is None or not (piece := node.selection.get(file)):
             continue
-        if portion.lo < piece.hi or not piece.hi:
-            portion = portion.but(file=file, lo=max(portion.lo, piece.lo), hi=min(portion.hi, piece.hi))
-            result.append(portion.but(rules=1) if keeps_rules and (portion.done or portion.share) else portion)
+        if slice_.lo < piece.hi or not piece.hi:
+            slice_ = slice_.but(file=file, lo=max(slice_.lo, piece.lo), hi=min(slice_.hi, piece.hi))
+            result.append(slice_.but(rules=1) if keeps_rules and (slice_.done or slice_.share) else slice_)
     return result
 
 
@@ -73,19 +73,19 @@ def _numbers_by_rules_1(saved: SavedSource, node: Files) -> bool:
     return has_moved_on and (node.reader.skip_bad or saved.description.get("skips", False))
 
 
-def for_files(node: Files, claims: list[tuple[Claim, Passes]], added: list[Portion]) -> Passes:
+def for_files(node: Files, claims: list[tuple[Claim, Passes]], added: list[Slice]) -> Passes:
     """A file that has come from another source goes on here, pass by pass. `added` is read on every pass."""
     first, rests = claims[0][1], []
     for ahead in range(max(len(passes.rests) for _, passes in claims)):
-        portions = list(added)
+        slices = list(added)
         for claim, passes in claims:
             if ahead < len(passes.rests):
-                portions += _renumbered(node, claim, passes.rests[ahead])
+                slices += _renumbered(node, claim, passes.rests[ahead])
             else:
-                portions += map(node.whole_file, sorted(node.selection.keys() & claim.places))
+                slices += map(node.whole_file, sorted(node.selection.keys() & claim.places))
         beyond = max(0, ahead + 1 - len(first.rests))
         rest = first.rests[ahead - beyond]
-        rests.append(replace(rest, portions=portions, number=rest.number + beyond))
+        rests.append(replace(rest, slices=slices, number=rest.number + beyond))
     return first._replace(rests=rests)
 
 
@@ -93,7 +93,7 @@ class Leaving(NamedTuple):
     """A source that has left the plan, or some of its files."""
 
     description: Description
-    rests: list[list[Rest]]
+    rests: list[list[Remainder]]
     files: FileList | None
 
 
@@ -112,7 +112,7 @@ def leaving(saved: SavedSource, passes: list[Passes], matching: Matching, *, kno
         return Leaving(description, [each.rests for each in passes], None)
     root, shards, rests = description["files"]["root"], saved.shards or [], passes[0].rests
     if not claims:
-        rests = [replace(each, portions=_whole_files_marked(each.portions, saved)) for each in rests]
+        rests = [replace(each, slices=_whole_files_marked(each.slices, saved)) for each in rests]
         return Leaving(_without_history(description), [rests], None)
     gone = set(range(len(shards)))
     for match, claim in claims:
@@ -121,17 +121,17 @@ def leaving(saved: SavedSource, passes: list[Passes], matching: Matching, *, kno
         known = match.earlier if match.saved is saved and match.earlier else shards
         gone -= {file for file, place in enumerate(claim.places) if place is not None or known[file].name in names}
     rests = [
-        replace(each, portions=_whole_files_marked([part for part in each.portions if part.file in gone], saved))
+        replace(each, slices=_whole_files_marked([part for part in each.slices if part.file in gone], saved))
         for each in rests
     ]
     if knows_all_lanes:  # a file that nobody has begun is the same as a new one
-        gone -= set.intersection(*({part.file for part in each.portions if part.hi == _ALL} for each in rests))
+        gone -= set.intersection(*({part.file for part in each.slices if part.hi == _ALL} for each in rests))
     if not gone:
         return None
     numbers = {file: number for number, file in enumerate(sorted(gone))}
     files = FileList(root, [shards[file]._replace(tag="") for file in numbers])
     rests = [
-        replace(each, portions=[part.but(file=numbers[part.file]) for part in each.portions if part.file in gone])
+        replace(each, slices=[part.but(file=numbers[part.file]) for part in each.slices if part.file in gone])
         for each in rests
     ]
     kept: Any = {
@@ -146,17 +146,17 @@ def _without_history(description: Description) -> Description:
     return {**description, "facts": facts}
 
 
-def _whole_files_marked(portions: list[Portion], saved: SavedSource) -> list[Portion]:
+def _whole_files_marked(slices: list[Slice], saved: SavedSource) -> list[Slice]:
     if not (shards := saved.shards):
-        return portions
+        return slices
     return [
         _whole(each.file) if (each.lo, each.hi) == (0, shards[each.file].size) and is_untouched(each) else each
-        for each in joined(portions, lambda file: shards[file].size)
+        for each in joined(slices, lambda file: shards[file].size)
     ]
 
 
-def is_untouched(portion: Portion) -> bool:
-    return not (portion.is_begun or portion.share or portion.outer or portion.order)
+def is_untouched(slice_: Slice) -> bool:
+    return not (slice_.is_begun or slice_.share or slice_.outer or slice_.order)
 
 
 def absent_entry(source: Leaving, name: str, copy: int, lane: int, lanes: int) -> Absent:
@@ -164,7 +164,7 @@ def absent_entry(source: Leaving, name: str, copy: int, lane: int, lanes: int) -
     passes = [
         [
             msgspec.structs.replace(
-                packed([rest.portions[lane::lanes]], None, lambda each: each.hi == _ALL), number=rest.number
+                packed([rest.slices[lane::lanes]], None, lambda each: each.hi == _ALL), number=rest.number
             )
             for rest in rests
         ]

@@ -42,8 +42,8 @@ def still_fits(snapshot: Snapshot, number: int, *, strictly: bool = False) -> bo
             raise
         except StateMismatchError:
             return False
-    for stretch, saved in (lazy_ledger.whole() if lazy_ledger else {}).items():
-        found = lane.ledger_writer.pending.get(stretch, NO_ENTRY)
+    for slice_id, saved in (lazy_ledger.whole() if lazy_ledger else {}).items():
+        found = lane.ledger_writer.pending.get(slice_id, NO_ENTRY)
         if saved.done.union(saved.begun).without(found.done.union(found.begun)).value:
             return False
         if strictly and saved.done.without(found.done).value:

@@ -24,7 +24,7 @@ class DropWatch:
             return
         self._rows += len(origins)
         for place, _ in source_rows(list(origins)):
-            branches, (lap, *_) = place.stretch.route
+            branches, (lap, *_) = place.slice_id.route
             first, last = self._laps.get(branches, (lap, lap))
             self._laps[branches] = (min(first, lap), max(last, lap))
         # In as many laps as there are lanes, this lane has had every row of a source.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from weakref import WeakSet
 
-from ..ledger.assignments import NOTHING, Inheritance, Pass
+from ..ledger.assignments import NOTHING, Assignment, Carryover
 from ..ledger.route import Route, route_named
 from ..ledger.writer import LedgerWriter
 from ..randomness import key_of
@@ -32,7 +32,7 @@ class Lane:
     even: bool = False
     """Whether every lane needs an equal share of each source, even at the price of reading some bytes twice."""
     route: Route = field(default=Route(), compare=False)
-    inherited: Inheritance = field(default=NOTHING, compare=False)
+    carryover: Carryover = field(default=NOTHING, compare=False)
     ledger_writer: LedgerWriter = field(default_factory=LedgerWriter, compare=False)
     rebuilding: Rebuilding = field(default_factory=Rebuilding, compare=False)
     open_files: WeakSet[ReadAhead] = field(default_factory=WeakSet, compare=False)
@@ -46,23 +46,23 @@ class Lane:
     @property
     def identity(self) -> int:
         """For random numbers that differ from lane to lane. Row counts start again at a change, so this must differ."""
-        return key_of(self.index, self.inherited.changes) if self.inherited.changes else self.index
+        return key_of(self.index, self.carryover.changes) if self.carryover.changes else self.index
 
     @property
-    def inherited_pass(self) -> Pass | None:
-        return self.inherited.passes.get(self.route.name)
+    def assignment(self) -> Assignment | None:
+        return self.carryover.passes.get(self.route.name)
 
     @property
-    def inherited_below(self) -> list[Pass]:
+    def assignments_below(self) -> list[Assignment]:
         """The passes that it was dealt of all the sources below this place in the plan."""
         branches, laps = self.route
-        routes = ((route_named(name), each) for name, each in self.inherited.passes.items())
+        routes = ((route_named(name), each) for name, each in self.carryover.passes.items())
         return [each for (path, on), each in routes if path[: len(branches)] == branches and on[: len(laps)] == laps]
 
     @property
-    def inherited_laps(self) -> range:
+    def laps_under_way(self) -> range:
         """The laps that were under way at the last change. The lane starts at the first."""
-        first, last = self.inherited.laps.get(self.route.name, (0, -1))
+        first, last = self.carryover.laps.get(self.route.name, (0, -1))
         return range(first, last + 1)
 
     def on_lap(self, lap: int) -> "Lane":
@@ -82,7 +82,7 @@ class Lane:
 
     def is_source_empty(self, lap: int, empty_laps: int) -> bool:
         """Whether to give up on a source, when the last `empty_laps` laps up to `lap` have given no row."""
-        empty_laps = min(empty_laps, lap + 1 - self.inherited_laps.stop)  # others may have read an inherited lap's rows
+        empty_laps = min(empty_laps, lap + 1 - self.laps_under_way.stop)  # others may have read an inherited lap's rows
         if not self.rules.rotates_shares:
             return empty_laps > 0
         never_gave_a_row = empty_laps > lap

@@ -65,7 +65,7 @@ class Node:
         return []
 
     def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
-        """For a leaf: the portions that the lane has still to read on this pass. The open one starts at `position`."""
+        """For a leaf: the slices that the lane has still to read on this pass. The open one starts at `position`."""
         raise NotImplementedError
 
     @property

@@ -11,7 +11,7 @@ import xxhash
 from torch.utils.data import get_worker_info
 
 from ..errors import ResumableError, logger
-from ..ledger.assignments import NOTHING, Inheritance
+from ..ledger.assignments import NOTHING, Carryover
 from ..ledger.origins import with_origin_column
 from ..ledger.writer import LedgerWriter
 from .block import Block
@@ -67,9 +67,9 @@ class Plan:
         logger.info("The data is divided into %d lanes.", lanes)
         return replace(plan, root=plan.root.resolve(lanes), lanes=lanes)
 
-    def lane(self, index: int, epoch: int, inherited: Inheritance = NOTHING, *, recovering: bool = False) -> Lane:
+    def lane(self, index: int, epoch: int, carryover: Carryover = NOTHING, *, recovering: bool = False) -> Lane:
         ledger_writer = LedgerWriter(recovering=recovering)
-        return Lane(index, self.lanes, epoch, self.seed, self.rules, inherited=inherited, ledger_writer=ledger_writer)
+        return Lane(index, self.lanes, epoch, self.seed, self.rules, carryover=carryover, ledger_writer=ledger_writer)
 
     def open(self, lane: Lane, position: Position, meter: Meter | None = None) -> Iterator[Block]:
         """The top of a lane. Its blocks have ledger updates in place of origins. Only `origin_column` keeps those."""

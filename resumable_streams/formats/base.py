@@ -1,4 +1,4 @@
-"""The interface of a file format: a `Reader` turns a `Piece` of a file into `Records`."""
+"""The interface of a file format: a `Reader` turns an `Extent` of a file into `Records`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -58,24 +58,24 @@ class RowOptions(TypedDict, total=False):
     """A user's iterable: into how many parts it divides its rows."""
 
 
-class Piece(NamedTuple):
+class Extent(NamedTuple):
     """The part of one shard that a lane reads: the records whose first byte lies from `lo` up to `hi`.
 
-    The pieces of a shard meet end to end, so each record belongs to exactly one of them.
+    The extents of a shard meet end to end, so each record belongs to exactly one of them.
     """
 
     shard: Shard
     lo: int
     hi: int
     grain: int = 0
-    """A row group of at most this many bytes goes whole to one piece, so that two lanes do not both decode it."""
+    """A row group of at most this many bytes goes whole to one extent, so that two lanes do not both decode it."""
     first: int = 0
     stop: int | None = None
     """Only records with offsets from `first` up to `stop` are selected, by `take` and `skip`."""
     turns: int = 1
     """With 3, three lanes read the whole shard and take its rows in turn. `lo` and `hi` say which third this has."""
     outer: tuple[int, int, int] | None = None
-    """The `lo`, `hi` and `grain` of the piece that this one was cut from when the run changed."""
+    """The `lo`, `hi` and `grain` of the extent that this one was cut from when the run changed."""
     file: int = 0
     """The shard's number in its source's list."""
     random_key: int | None = None
@@ -84,9 +84,9 @@ class Piece(NamedTuple):
     """For the `set_epoch` of a user's iterable."""
 
     def rows_of(self, start: int, end: int, total: int) -> range:
-        """Which of the rows from `start` to `end`, one row group of a shard with `total` rows, are in this piece.
+        """Which of the rows from `start` to `end`, one row group of a shard with `total` rows, are in this extent.
 
-        Rows of Parquet and Arrow have no first byte, so they count as spread evenly over the file. The piece from byte
+        Rows of Parquet and Arrow have no first byte, so they count as spread evenly over the file. The extent from byte
         0 to 500 of a 1,000-byte file gets the first half of its rows.
         """
         first, stop = self.first, total if self.stop is None else self.stop
@@ -106,19 +106,19 @@ class Piece(NamedTuple):
         return range(*(edges.get(byte, min(high, max(low, cut(byte, 0)))) for byte in (self.lo, self.hi)))
 
     def byte_after(self, row: int, total: int) -> int:
-        """The first byte at which a piece can start without the rows before `row`. See `rows_of`."""
+        """The first byte at which an extent can start without the rows before `row`. See `rows_of`."""
         stop = total if self.stop is None else self.stop
         return -(-self.shard.size * (row - self.first) // (stop - self.first))
 
 
 class Records(NamedTuple):
-    """Consecutive rows of one piece, with the place where reading goes on after them."""
+    """Consecutive rows of one extent, with the place where reading goes on after them."""
 
     rows: list[Row]
     anchor: Anchor | None
-    """Pass this to `read` to get the rows after these. It is None when the piece is known to end here."""
+    """Pass this to `read` to get the rows after these. It is None when the extent is known to end here."""
     consumed: int
-    """About how many bytes of the shard lie before the end of these rows. A piece that starts there has none."""
+    """About how many bytes of the shard lie before the end of these rows. An extent that starts there has none."""
     offsets: Callable[[], Sequence[int]] = list
     """Gives each row's offset; offsets rise within a file. It is a function because few streams need them."""
     bad: Sequence[int] = ()
@@ -148,20 +148,20 @@ class Reader:
     hides_sources: str | None = None
     """For a reader of a whole stream: why the sources in that stream cannot be seen, and the remedy."""
 
-    def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
-        """The piece's rows after `anchor`.
+    def read(self, extent: Extent, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
+        """The extent's rows after `anchor`.
 
         Without an anchor, the first `Records` has no rows. Its anchor lets a state identify the file before any row is
         read.
         """
-        if self.lacks_bytes(piece.shard):
-            raise File(piece.shard, self.store).damaged(
+        if self.lacks_bytes(extent.shard):
+            raise File(extent.shard, self.store).damaged(
                 0, "the file has 0 bytes, so it was never written or is cut off"
             )
-        if piece.shard.size:
-            file = File(piece.shard, self.store, read_ahead)
+        if extent.shard.size:
+            file = File(extent.shard, self.store, read_ahead)
             try:
-                yield from self.read_file(file, piece, anchor)
+                yield from self.read_file(file, extent, anchor)
             finally:
                 file.close()
 
@@ -169,7 +169,7 @@ class Reader:
         """Whether the shard has 0 bytes and should not. Plain text may be empty, and under rules 1 any file may."""
         return not shard.size and self.rules > 1 and self.seeks and bool(self.binary or codec_by_name(shard.name))
 
-    def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+    def read_file(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
         """Like `read`, on a file that is open and not empty. Each format implements this."""
         raise NotImplementedError
 
@@ -177,7 +177,7 @@ class Reader:
         """The offsets of all the shard's rows, in parts."""
         if (rows := self.rows_in(shard)) is not None:
             return iter([range(rows)])
-        return (records.offsets() for records in self.read(Piece(shard, 0, shard.size), None, ReadAhead()))
+        return (records.offsets() for records in self.read(Extent(shard, 0, shard.size), None, ReadAhead()))
 
     def rows_in(self, shard: Shard, read_ahead: ReadAhead | None = None) -> int | None:
         """The number of the shard's rows, if a footer tells it."""

@@ -14,7 +14,7 @@ from ..errors import BadDataError, WrongOptionError, bad_data
 from ..storage.file import File
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream, codec_by_name, is_utf8, sniff_codec
-from .base import Anchor, Piece, Reader, Records, Row
+from .base import Anchor, Extent, Reader, Records, Row
 from .seeking import Entry, Seeker, looking_back
 from .values import MisfitError
 
@@ -29,7 +29,7 @@ StartsRecord = Callable[[bytes, int], bool]
 
 
 class Lines(NamedTuple):
-    """Whole lines that start at `offset`. `last` tells whether the piece ends with them."""
+    """Whole lines that start at `offset`. `last` tells whether the extent ends with them."""
 
     offset: int
     data: bytes
@@ -103,42 +103,42 @@ class LineReader(TextualReader):
                 return Entry(stop=last + 1)
         return None
 
-    def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+    def read_file(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
         start = None
         if anchor:
-            stream = ByteStream(file, anchor, piece.hi, self.encoding, self.errors)
+            stream = ByteStream(file, anchor, extent.hi, self.encoding, self.errors)
         else:
             # A file may be compressed, or be one JSON document, although its name does not say so. It cannot be split
-            # then, so its first piece reads all of it and the others read nothing.
-            leads, enters = piece.lo <= piece.first, piece.lo and not sniff_codec(file)
+            # then, so its first extent reads all of it and the others read nothing.
+            leads, enters = extent.lo <= extent.first, extent.lo and not sniff_codec(file)
             if not (leads or enters):
                 return
-            stream, head, start = self._enter(file, piece) if enters else (*self.open_start(file, piece.hi), None)
+            stream, head, start = self._enter(file, extent) if enters else (*self.open_start(file, extent.hi), None)
             if (other := self.reader_for(head)) is not self:
                 if leads:
-                    yield from other.read(piece, None, file.read_ahead)
+                    yield from other.read(extent, None, file.read_ahead)
                 return
-        # A piece that ends inside the byte order mark still owns the first line.
-        stop = piece.hi if anchor or piece.lo else max(piece.hi, stream.offset + 1)
+        # An extent that ends inside the byte order mark still owns the first line.
+        stop = extent.hi if anchor or extent.lo else max(extent.hi, stream.offset + 1)
         for lines in record_blocks(stream, start, stop if stream.plain else None, self.starts_record):
             if not anchor:
-                yield Records([], anchor := stream.anchor(lines.offset), piece.lo)
+                yield Records([], anchor := stream.anchor(lines.offset), extent.lo)
             rows = self.parse_block(lines.data) if len(lines.data) <= self.store.limits.record_bytes else None
             if rows is None:
                 yield from self._one_by_one(stream, lines)
             else:
                 yield Records(rows, _after(stream, lines), stream.consumed, partial(self.row_offsets, lines, len(rows)))
 
-    def _enter(self, file: File, piece: Piece) -> tuple[ByteStream, bytes, int | None]:
-        """A stream from just before the piece, the file's first bytes, and where to look for the first record."""
+    def _enter(self, file: File, extent: Extent) -> tuple[ByteStream, bytes, int | None]:
+        """A stream from just before the extent, the file's first bytes, and where to look for the first record."""
         head = file.kept(0, 256).removeprefix(codecs.BOM_UTF8)
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             self.open_start(file, 0)
-        if self.starts_record and piece.lo == piece.first:
+        if self.starts_record and extent.lo == extent.first:
             # The last row that `skip` passes starts here, and the next one may be on the same line.
-            return ByteStream(file, {"offset": piece.first - 1}, piece.hi), head, None
+            return ByteStream(file, {"offset": extent.first - 1}, extent.hi), head, None
         context = CONTEXT if self.starts_record else 1
-        return ByteStream(file, {"offset": max(0, piece.lo - context)}, piece.hi), head, piece.lo
+        return ByteStream(file, {"offset": max(0, extent.lo - context)}, extent.hi), head, extent.lo
 
     def _one_by_one(self, stream: ByteStream, lines: Lines) -> Iterator[Records]:
         rows: list[Row] = []
@@ -197,7 +197,7 @@ def record_blocks(
 ) -> Iterator[Lines]:
     """Whole records, from the first line at or after `start` that starts one, up to the first at or after `stop`.
 
-    Without `start`, the stream is already at the start of a record. One piece's `stop` is the next one's `start`, and
+    Without `start`, the stream is already at the start of a record. One extent's `stop` is the next one's `start`, and
     both apply the same rule to it, so no record is lost or read twice.
     """
     held: list[bytes] = []  # lines of a record that may go on

@@ -15,7 +15,7 @@ _LONGEST_LOOK_BACK = 64 << 20
 
 
 class Entry(NamedTuple):
-    """Where to begin reading. The last two are as in `Piece`."""
+    """Where to begin reading. The last two are as in `Extent`."""
 
     anchor: Anchor | None = None
     """None is the start of the file."""

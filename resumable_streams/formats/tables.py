@@ -12,7 +12,7 @@ from ..storage.chunks import Damage
 from ..storage.file import File
 from .arrow_errors import summary_of
 from .arrow_values import Convert, Failure, as_stored, each_value, or_else, toward_guess, without_other_keys
-from .base import Anchor, Cast, Piece, Reader, Records, Row, rows_of
+from .base import Anchor, Cast, Extent, Reader, Records, Row, rows_of
 from .values import MisfitError
 
 
@@ -24,9 +24,9 @@ class TableReader(Reader):
     special: frozenset[str] = frozenset()
     """The columns whose features have a cast of their own, as from a path to an image or from a name to a label."""
 
-    def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
-        blocks = self.read_tables(file, piece, anchor)
-        byte = anchor.get("offset", piece.lo) if anchor else piece.lo
+    def read_file(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
+        blocks = self.read_tables(file, extent, anchor)
+        byte = anchor.get("offset", extent.lo) if anchor else extent.lo
         while True:
             try:
                 records = next(blocks, None)
@@ -38,7 +38,7 @@ class TableReader(Reader):
             yield records
             anchor, byte = records.anchor, records.consumed
 
-    def read_tables(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+    def read_tables(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
         """Like `read_file`, but it may raise `Damage`."""
         raise NotImplementedError
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, cast
 import pyarrow as pa
 
 from ..errors import DataChangedError, ResumableError, StorageError, bad_data, warn
-from ..formats.base import Anchor, InferredFormat, Piece, Reader, Records, Row, rows_of
+from ..formats.base import Anchor, Extent, InferredFormat, Reader, Records, Row, rows_of
 from ..formats.csv.header import check_header
 from ..formats.values import MisfitError, holds
 from ..randomness import Generators, key_of
@@ -51,13 +51,13 @@ class Replay(Reader):
         warn(f"Exact, but not immediate ({shard.name}): {self.cost(shard)}.")
         return {}
 
-    def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
-        shard, target, row = piece.shard, anchor["row"] if anchor else 0, 0
+    def read(self, extent: Extent, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
+        shard, target, row = extent.shard, anchor["row"] if anchor else 0, 0
         last = cast(ReplayAnchor, anchor)["last"] if anchor else None
         # A change of the pipeline gives a run the present rules, under which the same JSON record has other values.
         tag = {"rules": self.rules} if self._keeps_json_values else {}
         can_compare = not tag or "rules" in (anchor or {})
-        for part in _without_credentials(self._parts(shard, piece.random_key), shard):
+        for part in _without_credentials(self._parts(shard, extent.random_key), shard):
             first, row = row, row + len(part)
             if can_compare and first < target <= row and last != glance(_rows(part[target - first - 1 :][:1])[0]):
                 raise self._differs(shard, f"gives another row {target:,}")

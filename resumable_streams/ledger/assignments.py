@@ -10,17 +10,17 @@ import msgspec
 
 from ..randomness import key_of
 from .bits import Bits
-from .slices import Portion
+from .slices import Slice
 
 WholeFiles = tuple[int, int]
 """A range of a pass's `files`, in their order."""
 
 
-class Pass(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+class Assignment(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A lane's part of what is unread of one pass over one source."""
 
-    spans: list[list[Portion | WholeFiles | None]]
-    """None stands for a portion that has been read since."""
+    spans: list[list[Slice | WholeFiles | None]]
+    """None stands for a slice that has been read since."""
     files: str = ""
     """As `Bits`, the numbers of the files that nobody has begun."""
     order: int | None = None
@@ -37,19 +37,19 @@ class Absent(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A source that has left the plan, or files that have left their source. Each lane keeps a part of the rest."""
 
     source: dict[str, Any]
-    passes: list[list[Pass]]
+    passes: list[list[Assignment]]
     """One list, or two for a `skip` that reads the head of its source apart from the rest."""
     copy: int = 0
     """Tells apart sources with the same description."""
     name: str = ""
 
 
-class Inheritance(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+class Carryover(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Its mappings are by the name of a route."""
 
     changes: int = 0
     """How many changes the lane has been through in this epoch."""
-    passes: dict[str, Pass] = {}
+    passes: dict[str, Assignment] = {}
     laps: dict[str, tuple[int, int]] = {}
     """For a repeat, or a source of a mix: the first and the last lap that were under way."""
     takes: dict[str, int] = {}
@@ -63,37 +63,37 @@ class Inheritance(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True)
     bad_files: int = 0
 
 
-NOTHING = Inheritance()
+NOTHING = Carryover()
 
 
 def in_order(files: Iterable[int], order: int | None) -> list[int]:
     return sorted(files) if order is None else sorted(files, key=lambda file: key_of(order, file))
 
 
-def packed(spans: list[list[Portion]], order: int | None, is_whole: Callable[[Portion], bool]) -> Pass:
+def packed(spans: list[list[Slice]], order: int | None, is_whole: Callable[[Slice], bool]) -> Assignment:
     """A pass in which the whole files take a bit each."""
-    files = {portion.file for span in spans for portion in span if is_whole(portion)}
+    files = {slice_.file for span in spans for slice_ in span if is_whole(slice_)}
     places = {file: place for place, file in enumerate(in_order(files, order))}
-    packed_spans: list[list[Portion | WholeFiles | None]] = []
+    packed_spans: list[list[Slice | WholeFiles | None]] = []
     for span in spans:
-        items: list[Portion | WholeFiles | None] = []
-        for portion in span:
-            if not is_whole(portion):
-                items.append(portion)
-            elif items and isinstance(run := items[-1], tuple) and run[1] == places[portion.file]:
+        items: list[Slice | WholeFiles | None] = []
+        for slice_ in span:
+            if not is_whole(slice_):
+                items.append(slice_)
+            elif items and isinstance(run := items[-1], tuple) and run[1] == places[slice_.file]:
                 items[-1] = (run[0], run[1] + 1)
             else:
-                items.append((places[portion.file], places[portion.file] + 1))
+                items.append((places[slice_.file], places[slice_.file] + 1))
         packed_spans.append(items)
-    return Pass(spans=packed_spans, files=Bits.of(list(files)).text(), order=order if files else None)
+    return Assignment(spans=packed_spans, files=Bits.of(list(files)).text(), order=order if files else None)
 
 
-def unpacked(inherited: Pass, whole_file: Callable[[int], Portion]) -> list[list[Portion | None]]:
-    """The pass's spans, with a portion for each whole file."""
-    files = in_order(Bits.parse(inherited.files).numbers().tolist(), inherited.order)
-    spans: list[list[Portion | None]] = []
-    for items in inherited.spans:
-        span: list[Portion | None] = []
+def unpacked(carryover: Assignment, whole_file: Callable[[int], Slice]) -> list[list[Slice | None]]:
+    """The pass's spans, with a slice for each whole file."""
+    files = in_order(Bits.parse(carryover.files).numbers().tolist(), carryover.order)
+    spans: list[list[Slice | None]] = []
+    for items in carryover.spans:
+        span: list[Slice | None] = []
         for item in items:
             span += map(whole_file, files[slice(*item)]) if isinstance(item, tuple) else [item]
         spans.append(span)

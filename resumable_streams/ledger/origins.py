@@ -17,22 +17,22 @@ T = TypeVar("T")
 _FEW_ROWS = 64
 
 
-class Stretch(NamedTuple):
-    """One portion that a lane reads: the ledger has a bitmap for each."""
+class SliceId(NamedTuple):
+    """One slice that a lane reads: the ledger has a bitmap for each."""
 
     route: Route
     span: int
-    portion: int
+    number: int
 
 
 class Place:
     """Consecutive rows that a source gave as one block. Map-style data has no file and no reader."""
 
-    __slots__ = ("_offsets", "file", "first", "reach", "reader", "row_bytes", "skips", "stretch")
+    __slots__ = ("_offsets", "file", "first", "reach", "reader", "row_bytes", "skips", "slice_id")
 
     def __init__(
         self,
-        stretch: Stretch,
+        slice_id: SliceId,
         first: int,
         reach: int = 0,
         row_bytes: float = 0.0,
@@ -45,7 +45,7 @@ class Place:
 
         `row_bytes` is the mean size of the stretch's rows so far, by which progress counts rows in bytes.
         """
-        self.stretch, self.first, self.reach, self._offsets = stretch, first, reach, offsets
+        self.slice_id, self.first, self.reach, self._offsets = slice_id, first, reach, offsets
         self.row_bytes, self.file, self.reader, self.skips = row_bytes, file, reader, skips
 
     def offsets(self) -> Sequence[int]:
@@ -56,7 +56,7 @@ class Place:
 
     def __reduce__(self) -> tuple[object, ...]:
         # Only the ledger needs a place in another process.
-        return Place, (self.stretch, self.first, self.reach, self.row_bytes)
+        return Place, (self.slice_id, self.first, self.reach, self.row_bytes)
 
 
 SourceRow = tuple[Place, int]  # the int counts from the place's first row

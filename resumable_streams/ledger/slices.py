@@ -1,4 +1,4 @@
-"""A portion: the rows of one file, or of another sequence of rows, that a lane has still to read."""
+"""A slice: the rows of one file, or of another sequence of rows, that a lane has still to read."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -44,20 +44,20 @@ class Step(NamedTuple):
     size: int
 
 
-class Portion(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+class Slice(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A file's rows are numbered from 0 at `lo`, bad records included. States hold these field names."""
 
     file: int = 0
     """The file's number in its source's list."""
     lo: int = 0
     hi: int
-    """The range of bytes, as in `Piece`. Map-style data counts rows instead."""
+    """The range of bytes, as in `Extent`. Map-style data counts rows instead."""
     outer: tuple[int, int, int] | None = None
-    """As in `Piece`."""
+    """As in `Extent`."""
     share: Share | None = None
 
     place: Any = None
-    """The anchor at which reading goes on, if the portion is begun."""
+    """The anchor at which reading goes on, if the slice is begun."""
     row: int = 0
     """The number of the row at `place`."""
     at: int = 0
@@ -92,19 +92,19 @@ class Portion(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
             size = size * (self.share.hi - self.share.lo) // self.share.scale
         return max(size, self.hi > self.lo)
 
-    def but(self, **changes: object) -> "Portion":
+    def but(self, **changes: object) -> "Slice":
         return msgspec.structs.replace(self, **changes)
 
 
 class Unread:
-    """Tells which rows of a portion are to be handed on.
+    """Tells which rows of a slice are to be handed on.
 
-    >>> Unread(Portion(hi=100, done=Bits.of([0, 2]).text())).among(0, 5)
+    >>> Unread(Slice(hi=100, done=Bits.of([0, 2]).text())).among(0, 5)
     [1, 3, 4]
     """
 
-    def __init__(self, portion: Portion) -> None:
-        self._share, self._done = portion.share, Bits.parse(portion.done)
+    def __init__(self, slice_: Slice) -> None:
+        self._share, self._done = slice_.share, Bits.parse(slice_.done)
 
     def has_all_from(self, row: int) -> bool:
         return self._share is None and row >= self._done.stop
@@ -121,8 +121,8 @@ class Unread:
 
 
 class NumberedPortion(NamedTuple):
-    """A portion, with the two numbers by which a lane's ledger knows it."""
+    """A slice, with the two numbers by which a lane's ledger knows it."""
 
     span: int
     number: int
-    portion: Portion
+    slice_: Slice

@@ -15,8 +15,8 @@ from .origins import (
     OriginsInPlace,
     Part,
     Place,
+    SliceId,
     SourceRow,
-    Stretch,
     uncounted,
 )
 
@@ -27,13 +27,13 @@ class LedgerEntry(NamedTuple):
     """Rows with several outputs, of which at least one has gone."""
     reach: int = 0
     row_bytes: float = 0.0
-    """These two are as in `Portion`."""
+    """These two are as in `Slice`."""
 
     def union(self, other: "LedgerEntry") -> "LedgerEntry":
         return LedgerEntry(self.done.union(other.done), self.begun.union(other.begun), *max(self[2:], other[2:]))
 
 
-Ledger = dict[Stretch, LedgerEntry]
+Ledger = dict[SliceId, LedgerEntry]
 NO_ENTRY = LedgerEntry()
 LedgerUpdate = SourceRow | Ledger
 """What handing on one row adds to the ledger. Usually that is the one source row which it was made from."""
@@ -65,19 +65,19 @@ def enter(ledger: Ledger, updates: Sequence[LedgerUpdate]) -> None:
                 merge(ledger, cast(Ledger, update))
     for place, value in bits.items():
         entry = LedgerEntry(Bits(place.first, value), NO_BITS, place.reach, place.row_bytes)
-        ledger[place.stretch] = entry.union(ledger[place.stretch]) if place.stretch in ledger else entry
+        ledger[place.slice_id] = entry.union(ledger[place.slice_id]) if place.slice_id in ledger else entry
 
 
 def merge(ledger: Ledger, other: Ledger) -> None:
-    for stretch, entry in other.items():
-        ledger[stretch] = entry.union(ledger[stretch]) if stretch in ledger else entry
+    for slice_id, entry in other.items():
+        ledger[slice_id] = entry.union(ledger[slice_id]) if slice_id in ledger else entry
 
 
 def _ledger_of(done: list[SourceRow], begun: list[SourceRow]) -> Ledger:
     ledger: Ledger = {}
     if begun:
         enter(ledger, begun)
-        ledger = {stretch: LedgerEntry(begun=entry.done) for stretch, entry in ledger.items()}
+        ledger = {slice_id: LedgerEntry(begun=entry.done) for slice_id, entry in ledger.items()}
     enter(ledger, done)
     return ledger
 

@@ -12,8 +12,8 @@ from ..core.description import ContentSample, Settings
 from ..core.lane import Lane
 from ..core.node import Node, within
 from ..core.position import Position, at
-from ..ledger.origins import Origin, OriginsInPlace, Place, Stretch
-from ..ledger.slices import NumberedPortion, Portion, Step, Unread
+from ..ledger.origins import Origin, OriginsInPlace, Place, SliceId
+from ..ledger.slices import NumberedPortion, Slice, Step, Unread
 from ..randomness import Indices, permute
 from .items import ItemLoader
 
@@ -27,7 +27,7 @@ class _Read(TypedDict):
 
 
 class IndexedAnchor(_Read, total=False):
-    """After a change, it also has the number of the open portion and that of its next row."""
+    """After a change, it also has the number of the open slice and that of its next row."""
 
     piece: int
     row: int
@@ -54,16 +54,16 @@ class Indexed(Node):
     def estimate_length(self) -> float:
         return self.length
 
-    def portions(self, lane: Lane) -> list[Portion]:
+    def slices(self, lane: Lane) -> list[Slice]:
         """What the lane reads on this pass."""
-        if inherited := lane.inherited_pass:
-            return [each if isinstance(each, Portion) else Portion(hi=0) for each in inherited.spans[0]]
+        if carryover := lane.assignment:
+            return [each if isinstance(each, Slice) else Slice(hi=0) for each in carryover.spans[0]]
         size = len(range(lane.share, self.length, lane.count))
         # A share keeps its items through a cycle, in a new order on each lap.
         in_share = self.key(lane, lane.share) if self.shuffle and lane.lap != lane.cycle else None
         overall = self.key(lane.at_cycle_start()) if self.shuffle else None
         order = (Step(lane.share, lane.count, in_share, size), Step(self.rows[0], 1, overall, self.length))
-        return [Portion(hi=size, order=order)]
+        return [Slice(hi=size, order=order)]
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.ledger_writer.rebuilt)
@@ -74,35 +74,35 @@ class Indexed(Node):
                 is_run = isinstance(part, range)
                 items = loader.load(offsets[part[0] : part[-1] + 1] if is_run else [offsets[row] for row in part])
                 part, rows, before = part[: len(items)], rows[len(items) :], anchor
-                anchor = _moved(lane, anchor, len(part), place.stretch.portion, place.first + part[-1] + 1)
+                anchor = _moved(lane, anchor, len(part), place.slice_id.number, place.first + part[-1] + 1)
                 yield Block(items, OriginsInPlace(place, part), at(before), at(anchor))
 
     def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
-        for number, portion in _unread_items(self.portions(lane), _anchor_of(position)):
-            yield NumberedPortion(0, number, portion.but(row=portion.start))
+        for number, slice_ in _unread_items(self.slices(lane), _anchor_of(position)):
+            yield NumberedPortion(0, number, slice_.but(row=slice_.start))
 
     def _unread_rows(self, lane: Lane, anchor: IndexedAnchor) -> Iterator[tuple[Place, Sequence[int]]]:
         """The rows after `anchor`, in parts. Their offsets are their indices."""
-        for number, portion in _unread_items(self.portions(lane), anchor):
-            stretch, unread = Stretch(lane.route, 0, number), Unread(portion)
-            for first in range(portion.start, portion.hi, _AT_ONCE):
-                rows = np.arange(first, min(portion.hi, first + _AT_ONCE))
-                place = Place(stretch, first, row_bytes=1, offsets=partial(_indices, portion, rows))
+        for number, slice_ in _unread_items(self.slices(lane), anchor):
+            slice_id, unread = SliceId(lane.route, 0, number), Unread(slice_)
+            for first in range(slice_.start, slice_.hi, _AT_ONCE):
+                rows = np.arange(first, min(slice_.hi, first + _AT_ONCE))
+                place = Place(slice_id, first, row_bytes=1, offsets=partial(_indices, slice_, rows))
                 yield place, unread.among(first, len(rows))
 
     def _after(
         self, lane: Lane, anchor: IndexedAnchor, count: int, tell: Callable[[Sequence[Origin]], None]
     ) -> IndexedAnchor:
         """The anchor up to `count` rows on. `tell` gets the origins of the rows that a block above may still hold."""
-        if not lane.inherited_pass and count > _LONGEST_BLOCK:
-            read = max(anchor["read"], min(anchor["read"] + count, self.portions(lane)[0].hi) - _LONGEST_BLOCK)
+        if not lane.assignment and count > _LONGEST_BLOCK:
+            read = max(anchor["read"], min(anchor["read"] + count, self.slices(lane)[0].hi) - _LONGEST_BLOCK)
             anchor, count = IndexedAnchor(read=read), count - (read - anchor["read"])
         parts = self._unread_rows(lane, anchor)
         while count and (part := next(parts, None)):
             place, rows = part[0], part[1][:count]
             if rows:
                 tell(OriginsInPlace(place, rows))
-                anchor = _moved(lane, anchor, len(rows), place.stretch.portion, place.first + rows[-1] + 1)
+                anchor = _moved(lane, anchor, len(rows), place.slice_id.number, place.first + rows[-1] + 1)
                 count -= len(rows)
         return anchor
 
@@ -138,27 +138,27 @@ def _anchor_of(position: Position) -> IndexedAnchor:
     return cast(IndexedAnchor | None, position["at"]) or IndexedAnchor(read=0)
 
 
-def _moved(lane: Lane, anchor: IndexedAnchor, count: int, portion: int, row: int) -> IndexedAnchor:
+def _moved(lane: Lane, anchor: IndexedAnchor, count: int, slice_: int, row: int) -> IndexedAnchor:
     read = anchor["read"] + count
-    return IndexedAnchor(read=read, piece=portion, row=row) if lane.inherited_pass else IndexedAnchor(read=read)
+    return IndexedAnchor(read=read, piece=slice_, row=row) if lane.assignment else IndexedAnchor(read=read)
 
 
 def next_row(anchor: IndexedAnchor) -> tuple[int, int]:
-    """The number of the open portion, and of the next row in it."""
+    """The number of the open slice, and of the next row in it."""
     return anchor.get("piece", 0), anchor.get("row", anchor["read"])
 
 
-def _unread_items(portions: list[Portion], anchor: IndexedAnchor) -> Iterator[tuple[int, Portion]]:
-    """The portions that have rows after `anchor`, with their numbers. The one that is open begins at the anchor."""
+def _unread_items(slices: list[Slice], anchor: IndexedAnchor) -> Iterator[tuple[int, Slice]]:
+    """The slices that have rows after `anchor`, with their numbers. The one that is open begins at the anchor."""
     first, row = next_row(anchor)
-    for number, portion in enumerate(portions[first:], first):
-        portion = portion.but(at=max(row, portion.at)) if number == first else portion
-        if portion.start < portion.hi:
-            yield number, portion
+    for number, slice_ in enumerate(slices[first:], first):
+        slice_ = slice_.but(at=max(row, slice_.at)) if number == first else slice_
+        if slice_.start < slice_.hi:
+            yield number, slice_
 
 
-def _indices(portion: Portion, rows: Indices) -> list[int]:
-    for start, stride, key, size in portion.order:
+def _indices(slice_: Slice, rows: Indices) -> list[int]:
+    for start, stride, key, size in slice_.order:
         rows = start + stride * (rows if key is None else permute(key, rows, size))
     indices: list[int] = rows.tolist()
     return indices

@@ -11,7 +11,7 @@ import msgspec
 from torch.utils.data._utils import worker
 
 from ..errors import ResumableError
-from ..formats.base import Anchor, InferredFormat, Piece, Reader, Records, Row, RowOptions
+from ..formats.base import Anchor, Extent, InferredFormat, Reader, Records, Row, RowOptions
 from ..randomness import key_of, seeded
 from ..storage.file import ReadAhead
 from ..storage.settings import Shard, Store
@@ -83,14 +83,14 @@ class Stateful(Reader):
 
     def infer(self, shard: Shard) -> InferredFormat:
         """Ranks compare this, which shows an iterable that gives each rank other rows."""
-        rows = (row for each in self.read(Piece(shard, 0, shard.size), None, ReadAhead()) for row in each.rows)
+        rows = (row for each in self.read(Extent(shard, 0, shard.size), None, ReadAhead()) for row in each.rows)
         return {"head": [closer_glance(row) for row in islice(rows, 1)]}
 
-    def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
-        key, row = key_of(piece.shard.name, piece.random_key), anchor["row"] if anchor else 0
+    def read(self, extent: Extent, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
+        key, row = key_of(extent.shard.name, extent.random_key), anchor["row"] if anchor else 0
         state = cast(StatefulAnchor, anchor)["state"] if anchor else None
         with _as_if_alone(key):
-            iterable, iterator = self._start(piece, state)
+            iterable, iterator = self._start(extent, state)
         while True:
             with _as_if_alone(key_of(key, row)):
                 count = 1 + len(msgspec.json.encode(state)) // _STATE_BYTES_A_ROW
@@ -106,13 +106,13 @@ class Stateful(Reader):
             if after is None:
                 return
 
-    def _start(self, piece: Piece, state: object) -> tuple[Any, Any]:
+    def _start(self, extent: Extent, state: object) -> tuple[Any, Any]:
         """In the order of torchdata's loader."""
         iterable = _copy(self.iterable)
         if self.num_shards:
-            iterable = iterable.shard(self.num_shards, piece.shard.recipe)
+            iterable = iterable.shard(self.num_shards, extent.shard.recipe)
         if hasattr(iterable, "set_epoch"):
-            iterable.set_epoch(piece.epoch)
+            iterable.set_epoch(extent.epoch)
         of_iterable, of_iterator = from_json(state) if state else (None, None)
         if state:
             iterable.load_state_dict(of_iterable)

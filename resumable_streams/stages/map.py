@@ -63,7 +63,7 @@ class Map(Blockwise):
     def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         if self.batched and self.drop_last_batch and len(inputs.rows) < self.size < sys.maxsize:
             return Built([], None)
-        first_index = first_row + (lane.inherited.indices.get(lane.route.name, 0) if self.with_indices else 0)
+        first_index = first_row + (lane.carryover.indices.get(lane.route.name, 0) if self.with_indices else 0)
         try:
             with seeded(self.key(lane, lane.identity, first_row) ^ lane.branch, lane.rules.numpy_as_usual):
                 return self.transform(inputs, lane, first_index)

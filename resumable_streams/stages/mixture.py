@@ -46,5 +46,5 @@ class Mixture(Branches):
         ]
 
     def first_places(self, lane: Lane) -> list[SourcePlace]:
-        laps = [self.lane_for(index, lane).inherited_laps.start for index in range(len(self.parents))]
+        laps = [self.lane_for(index, lane).laps_under_way.start for index in range(len(self.parents))]
         return [SourcePlace(position=START, lap=lap, closed=False) for lap in laps]

@@ -36,7 +36,7 @@ class Repeat(Stage):
 
     def inputs(self, lane: Lane, position: Position) -> list[Input]:
         anchor = cast(RepeatAnchor | None, position["at"])
-        lap = anchor["lap"] if anchor else lane.inherited_laps.start
+        lap = anchor["lap"] if anchor else lane.laps_under_way.start
         return [Input(self.lane_below(lane), self.parent_position(position), lap)]
 
     def lane_below(self, lane: Lane) -> Lane:
@@ -44,7 +44,7 @@ class Repeat(Stage):
         return replace(lane, even=lane.even or self.times is None)
 
     def _blocks(self, lane: Lane, anchor: RepeatAnchor | None) -> Iterator[Block]:
-        lap, position = (anchor["lap"], anchor["parent"]) if anchor else (lane.inherited_laps.start, START)
+        lap, position = (anchor["lap"], anchor["parent"]) if anchor else (lane.laps_under_way.start, START)
         last_with_rows = lap if anchor else lap - 1
         while self.times is None or lap < self.times:
             for rows, origins, start, end in self.parent.open(lane.on_lap(lap), position):

@@ -14,8 +14,8 @@ from ..core.node import Node, Stage
 from ..core.position import START, CountingAnchor, Position, at
 from ..errors import warn
 from ..ledger.assignments import NOTHING
-from ..ledger.origins import Numbered, Origin, Place, SourceRow, Stretch, uncounted
-from ..ledger.slices import NumberedPortion, Portion, Share, Unread
+from ..ledger.origins import Numbered, Origin, Place, SliceId, SourceRow, uncounted
+from ..ledger.slices import NumberedPortion, Share, Slice, Unread
 from ..ledger.writer import LedgerWriter
 
 NOMINAL_SIZE = 1 << 30
@@ -27,7 +27,7 @@ class _Strided(CountingAnchor):
 
 class ShardByRowAnchor(_Strided, total=False):
     piece: int
-    """After a change: the number of the open portion."""
+    """After a change: the number of the open slice."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -54,39 +54,39 @@ class ShardByRow(Stage):
         return Link(is_branch=True, numbers_rows=True, is_read_by_all=True)
 
     def inputs(self, lane: Lane, position: Position) -> list[Input]:
-        return [Input(self.lane_below(lane, self.portions(lane)[0]), self.parent_position(position))]
+        return [Input(self.lane_below(lane, self.slices(lane)[0]), self.parent_position(position))]
 
-    def portions(self, lane: Lane) -> list[Portion]:
-        if inherited := lane.inherited_pass:
-            return [each if isinstance(each, Portion) else Portion(hi=0) for each in inherited.spans[0]]
+    def slices(self, lane: Lane) -> list[Slice]:
+        if carryover := lane.assignment:
+            return [each if isinstance(each, Slice) else Slice(hi=0) for each in carryover.spans[0]]
         lo, hi = (NOMINAL_SIZE * edge // lane.count for edge in (lane.share, lane.share + 1))
         share = Share(lo, hi, NOMINAL_SIZE, lane.count) if lane.count > 1 else None
-        return [Portion(hi=NOMINAL_SIZE, share=share, keys=(lane.lap, lane.cycle, lane.branch, int(lane.even)))]
+        return [Slice(hi=NOMINAL_SIZE, share=share, keys=(lane.lap, lane.cycle, lane.branch, int(lane.even)))]
 
-    def lane_below(self, lane: Lane, portion: Portion) -> Lane:
+    def lane_below(self, lane: Lane, slice_: Slice) -> Lane:
         # The rows that the stages below pass over include those of the other lanes, which these may not have handed on.
         is_own = (lane.count == 1 or lane.ledger_writer.for_all_lanes) and not self.keeps_numbers
         ledger_writer = lane.ledger_writer if is_own else LedgerWriter()
         below = replace(lane, index=0, count=1, route=lane.route.into(0), ledger_writer=ledger_writer)
         if not self.keeps_numbers:
             return below
-        lap, cycle, branch, even = (key or 0 for key in portion.keys)
-        return replace(below, lap=lap, cycle=cycle, branch=branch, even=bool(even), inherited=NOTHING)
+        lap, cycle, branch, even = (key or 0 for key in slice_.keys)
+        return replace(below, lap=lap, cycle=cycle, branch=branch, even=bool(even), carryover=NOTHING)
 
     def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
         anchor = cast(ShardByRowAnchor | None, position["at"])
         first = anchor.get("piece", 0) if anchor else 0
-        for number, portion in enumerate(self.portions(lane)[first:], first):
+        for number, slice_ in enumerate(self.slices(lane)[first:], first):
             if anchor and number == first:
-                portion = portion.but(place=anchor["parent"], row=anchor["row"])
-            yield NumberedPortion(0, number, portion)
+                slice_ = slice_.but(place=anchor["parent"], row=anchor["row"])
+            yield NumberedPortion(0, number, slice_)
 
     def _blocks(self, lane: Lane, position: Position) -> Iterator[Block]:
-        for _, number, portion in self.unread(lane, position):
-            row, unread, stretch = portion.row, Unread(portion), Stretch(lane.route, 0, number)
+        for _, number, slice_ in self.unread(lane, position):
+            row, unread, slice_id = slice_.row, Unread(slice_), SliceId(lane.route, 0, number)
             fixed = {"stride": lane.count, "piece": number} if number else {"stride": lane.count}
-            for rows, origins, start, end in self.parent.open(self.lane_below(lane, portion), portion.place or START):
-                place, own = Place(stretch, row), unread.among(row, len(rows))
+            for rows, origins, start, end in self.parent.open(self.lane_below(lane, slice_), slice_.place or START):
+                place, own = Place(slice_id, row), unread.among(row, len(rows))
                 before = {**fixed, "row": row, "parent": start}
                 row += len(rows)
                 after = {**fixed, "row": row, "parent": end}

@@ -79,7 +79,7 @@ class Shuffle(Blockwise):
 
     def first_size(self, lane: Lane) -> int:
         """After a change the lane must first read past up to a window of rows that are done, so it starts with less."""
-        return -(-self.size // 2) if lane.inherited_below else self.size
+        return -(-self.size // 2) if lane.assignments_below else self.size
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return self._reading_ahead(*self.open_with_parent(lane, position))

@@ -18,7 +18,7 @@ from ..core.rebuilding import Rebuilding
 from ..core.round_robin import ENDLESS, shares_of
 from ..errors import warn
 from ..ledger.assignments import NOTHING
-from ..ledger.origins import Numbered, Place, Stretch
+from ..ledger.origins import Numbered, Place, SliceId
 from ..ledger.writer import LedgerWriter
 from .select import MOST_ROWS_COUNTED, Select, counted
 
@@ -62,13 +62,13 @@ class TakeInOrder(Stage):
         return replace(lane, index=lane.share, rotation=0, lap=0, cycle=0, even=even, route=lane.route.into(0))
 
     def _blocks(self, lane: Lane, anchor: TakeAnchor | None) -> Iterator[Block]:
-        below, stretch = self.lane_below(lane), Stretch(lane.route, 0, 0)
-        share = anchor["share"] if anchor else lane.inherited.takes.get(lane.route.name)
+        below, slice_id = self.lane_below(lane), SliceId(lane.route, 0, 0)
+        share = anchor["share"] if anchor else lane.carryover.takes.get(lane.route.name)
         if share is None:
             share = _shares(self, replace(below, index=0))[below.index]
         for rows, origins, start, end in counted(self.parent, below, anchor, 0, share):
             before, after = (TakeAnchor(**cast(CountingAnchor, each["at"]), share=share) for each in (start, end))
-            place = Place(stretch, before["row"])
+            place = Place(slice_id, before["row"])
             numbered = [Numbered((place, index), origin, True) for index, origin in enumerate(origins)]
             yield Block(rows, numbered, at(before), at(after))
 
@@ -118,7 +118,7 @@ def _shares(node: TakeInOrder, first: Lane) -> list[int]:
         if shares == passed or lanes == 1 or not node.can_count(lanes):
             return shares
         for index in (index for index in range(lanes) if shares[index] > passed[index]):
-            lane = replace(first, index=index, rebuilding=Rebuilding(), ledger_writer=LedgerWriter(), inherited=NOTHING)
+            lane = replace(first, index=index, rebuilding=Rebuilding(), ledger_writer=LedgerWriter(), carryover=NOTHING)
             positions[index], count = node.parent.advance(lane, positions[index], shares[index] - passed[index])
             passed[index] += count
             if passed[index] < shares[index]:

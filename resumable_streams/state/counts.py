@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple, cast
 
 from ..core.description import Description
 from ..core.position import CountingAnchor
-from ..ledger.assignments import Pass
+from ..ledger.assignments import Assignment
 from ..ledger.bits import Bits
 from ..ledger.counters import DROPPED, Counters, total
 from ..ledger.route import Route, route_named
-from ..ledger.slices import Portion
+from ..ledger.slices import Slice
 from ..sources.files.node import Files, FilesAnchor
 from ..sources.files.span_reader import SpanAnchor
 from ..sources.indexed import Indexed, IndexedAnchor
@@ -54,23 +54,23 @@ def counts_in(plan: Description, lanes: Iterable[LaneSnapshot]) -> Counts:
 class _LaneCounts:
     def __init__(self, plan: Description, lane: LaneSnapshot) -> None:
         self._measures: dict[Key, float] = defaultdict(float)
-        self._bad_rows, self._bad_files = float(lane.inherited.bad_rows), float(lane.inherited.bad_files)
+        self._bad_rows, self._bad_files = float(lane.carryover.bad_rows), float(lane.carryover.bad_files)
         self._counters = lane.counters
         # Rows beyond the low-water marks: those that positions skip, and those that the ledger has, with their bytes.
         self._skipped: dict[Route, float] = defaultdict(float)
         self._done: dict[Route, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
         for name, (first, _) in sorted(
-            lane.inherited.laps.items(), key=lambda item: route_named(item[0]), reverse=True
+            lane.carryover.laps.items(), key=lambda item: route_named(item[0]), reverse=True
         ):
             self._measures[key_at("lap", route_named(name).on_lap(first))] = first
         for visit in walk_position(plan, lane.position):
             self._visit(visit)
         low_water = LowWater(plan, lane.position)
-        for name, inherited in lane.inherited.passes.items():
+        for name, carryover in lane.carryover.passes.items():
             if not low_water.is_past(route := route_named(name)):
-                self._add_inherited(inherited, route, low_water)
-        for stretch, entry in (lane.lazy_ledger.beyond(plan, lane.position) if lane.lazy_ledger else {}).items():
-            self._add_done(stretch.route, entry.done.size, entry.row_bytes)
+                self._add_inherited(carryover, route, low_water)
+        for slice_id, entry in (lane.lazy_ledger.beyond(plan, lane.position) if lane.lazy_ledger else {}).items():
+            self._add_done(slice_id.route, entry.done.size, entry.row_bytes)
         for route, (rows, size) in self._done.items():
             self._measures[key_at("read", route)] += size * max(1.0, self._skipped[route] / rows)
             self._measures[key_at("rows", route)] += max(rows, self._skipped[route])
@@ -105,14 +105,14 @@ class _LaneCounts:
         elif kind in (TakeInOrder.kind, COUNTED):
             measures[key_at("numbered", route)] += part * (cast(CountingAnchor, anchor)["row"] + skip)
 
-    def _add_inherited(self, inherited: Pass, route: Route, low_water: LowWater) -> None:
-        self._measures[key_at("lap", route)] += inherited.number  # where its limit has been lowered to one lap
-        self._measures[key_at("read", route)] += inherited.read
-        self._measures[key_at("read_before", route)] += inherited.read
-        for span, items in enumerate(inherited.spans):
+    def _add_inherited(self, carryover: Assignment, route: Route, low_water: LowWater) -> None:
+        self._measures[key_at("lap", route)] += carryover.number  # where its limit has been lowered to one lap
+        self._measures[key_at("read", route)] += carryover.read
+        self._measures[key_at("read_before", route)] += carryover.read
+        for span, items in enumerate(carryover.spans):
             (first, row), number = low_water.mark(route, span), 0
             for item in items:
-                if isinstance(item, Portion) and item.done and number >= first:
+                if isinstance(item, Slice) and item.done and number >= first:
                     self._add_done(route, _own_done_rows(item, row if number == first else 0), item.row_bytes)
                 number += item[1] - item[0] if isinstance(item, tuple) else 1
 
@@ -122,6 +122,6 @@ class _LaneCounts:
             self._done[route] = (before[0] + rows, before[1] + rows * row_bytes)
 
 
-def _own_done_rows(portion: Portion, first: int) -> int:
-    done = Bits.parse(portion.done).since(first)
-    return int(portion.share.has(done.numbers()).sum()) if portion.share else done.size
+def _own_done_rows(slice_: Slice, first: int) -> int:
+    done = Bits.parse(slice_.done).since(first)
+    return int(slice_.share.has(done.numbers()).sum()) if slice_.share else done.size

@@ -8,10 +8,10 @@ import msgspec
 from ..core.block import Block
 from ..core.description import Description
 from ..core.position import START, Position
-from ..ledger.assignments import NOTHING, Inheritance, Pass, WholeFiles
+from ..ledger.assignments import NOTHING, Assignment, Carryover, WholeFiles
 from ..ledger.counters import Counters
 from ..ledger.route import Route, route_named
-from ..ledger.slices import Portion
+from ..ledger.slices import Slice
 from .lazy_ledger import LazyLedger, from_saved, to_saved
 from .positions import LowWater
 from .schema import LaneState
@@ -23,14 +23,14 @@ class LaneSnapshot(NamedTuple):
     position: Position = START
     lazy_ledger: LazyLedger | None = LazyLedger({})
     """None if the ledger is unknown: in a version-1 state, and after one until the lane has given a row."""
-    inherited: Inheritance = NOTHING
+    carryover: Carryover = NOTHING
     counters: Counters = {}  # noqa: RUF012
 
     def after(self, rows: int, block: Block, used: int) -> "LaneSnapshot":
         """`rows` rows on, the last of which is number `used` of `block`. The block has been through `LedgerTracker`."""
         lazy_ledger = block.origins.after(used) if rows else self.lazy_ledger and LazyLedger(self.lazy_ledger)
         counters = block.origins.counters_after(used) if rows else self.counters
-        return LaneSnapshot(self.rows + rows, block.position(used), lazy_ledger, self.inherited, counters)
+        return LaneSnapshot(self.rows + rows, block.position(used), lazy_ledger, self.carryover, counters)
 
     def state(self, plan: Description, windows: Windows) -> LaneState:
         """The saved form refers to the lane's windows by name. They are added to `windows`."""
@@ -38,9 +38,9 @@ class LaneSnapshot(NamedTuple):
         state = LaneState(rows=self.rows, position=with_restarts(self.position, detach))
         if self.lazy_ledger:
             state["ledger"] = to_saved(self.lazy_ledger.beyond(plan, self.position))
-        if self.inherited is not NOTHING:
-            inherited = _still_needed(self.inherited, LowWater(plan, self.position))
-            state["inherited"] = with_restarts(msgspec.to_builtins(inherited), detach)
+        if self.carryover is not NOTHING:
+            carryover = _still_needed(self.carryover, LowWater(plan, self.position))
+            state["inherited"] = with_restarts(msgspec.to_builtins(carryover), detach)
         if self.counters:
             state["counters"] = self.counters
         if detach.names:
@@ -48,40 +48,40 @@ class LaneSnapshot(NamedTuple):
         return state
 
     def with_restarts(self, change: Callable[[HintedRestart], HintedRestart]) -> "LaneSnapshot":
-        inherited = self.inherited
-        if inherited is not NOTHING:
-            inherited = msgspec.convert(with_restarts(msgspec.to_builtins(inherited), change), Inheritance)
-        return self._replace(position=with_restarts(self.position, change), inherited=inherited)
+        carryover = self.carryover
+        if carryover is not NOTHING:
+            carryover = msgspec.convert(with_restarts(msgspec.to_builtins(carryover), change), Carryover)
+        return self._replace(position=with_restarts(self.position, change), carryover=carryover)
 
     @classmethod
     def of(cls, state: LaneState) -> "LaneSnapshot":
         is_known = "ledger" in state or state["position"] == START
         lazy_ledger = LazyLedger(from_saved(state.get("ledger", {}))) if is_known else None
-        inherited = msgspec.convert(state["inherited"], Inheritance) if "inherited" in state else NOTHING
+        carryover = msgspec.convert(state["inherited"], Carryover) if "inherited" in state else NOTHING
         counters = {name: (rows, tokens) for name, (rows, tokens) in state.get("counters", {}).items()}
-        return cls(state["rows"], state["position"], lazy_ledger, inherited, counters)
+        return cls(state["rows"], state["position"], lazy_ledger, carryover, counters)
 
 
-def _still_needed(inherited: Inheritance, low_water: LowWater) -> Inheritance:
-    """Without the portions that have been read since. Each can hold a bitmap and a window."""
+def _still_needed(carryover: Carryover, low_water: LowWater) -> Carryover:
+    """Without the slices that have been read since. Each can hold a bitmap and a window."""
     passes = {}
-    for name, each in inherited.passes.items():
+    for name, each in carryover.passes.items():
         if not low_water.is_past(route := route_named(name)):
             passes[name] = _unread(each, route, low_water)
-    return msgspec.structs.replace(inherited, passes=passes)
+    return msgspec.structs.replace(carryover, passes=passes)
 
 
-def _unread(inherited: Pass, route: Route, low_water: LowWater) -> Pass:
-    spans: list[list[Portion | WholeFiles | None]] = []
-    for span, items in enumerate(inherited.spans):
+def _unread(carryover: Assignment, route: Route, low_water: LowWater) -> Assignment:
+    spans: list[list[Slice | WholeFiles | None]] = []
+    for span, items in enumerate(carryover.spans):
         (first, row), number = low_water.mark(route, span), 0
         spans.append(kept := items.copy())
         for index, item in enumerate(items):
             if number > first:
                 break
-            if isinstance(item, Portion) and number < first:
+            if isinstance(item, Slice) and number < first:
                 kept[index] = None
-            elif isinstance(item, Portion) and row and item.place is not None:  # the position has a later place
+            elif isinstance(item, Slice) and row and item.place is not None:  # the position has a later place
                 kept[index] = item.but(place=None)
             number += item[1] - item[0] if isinstance(item, tuple) else 1
-    return msgspec.structs.replace(inherited, spans=spans)
+    return msgspec.structs.replace(carryover, spans=spans)

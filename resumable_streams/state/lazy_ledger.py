@@ -8,14 +8,14 @@ from ..core.description import Description
 from ..core.position import Position
 from ..ledger.bits import Bits
 from ..ledger.counters import Amounts, Counters, added
-from ..ledger.origins import Stretch
+from ..ledger.origins import SliceId
 from ..ledger.route import route_named
 from ..ledger.writer import CountedUpdates, Ledger, LedgerEntry, LedgerUpdate, enter
 from .positions import LowWater
 
 _MOST_UPDATES = 8192  # that wait to be added up
 SavedLedger = dict[str, dict[str, str]]
-"""By route, and by `span.portion`: an entry's reach, done rows, begun rows and bytes a row, between spaces."""
+"""By route, and by `span.slice`: an entry's reach, done rows, begun rows and bytes a row, between spaces."""
 
 
 class LazyLedger:
@@ -101,22 +101,22 @@ class LedgerTracker:
 
 def _beyond(ledger: Ledger, low_water: LowWater) -> Ledger:
     kept: Ledger = {}
-    for stretch, (done, begun, reach, row_bytes) in ledger.items():
-        portion, row = low_water.mark(stretch.route, stretch.span)
-        if stretch.portion >= portion and not low_water.is_past(stretch.route):
-            if stretch.portion == portion:
+    for slice_id, (done, begun, reach, row_bytes) in ledger.items():
+        slice_, row = low_water.mark(slice_id.route, slice_id.span)
+        if slice_id.number >= slice_ and not low_water.is_past(slice_id.route):
+            if slice_id.number == slice_:
                 done, begun = done.since(row), begun.since(row)
             if begun.value:
                 begun = begun.without(done)
             if done.value or begun.value:
-                kept[stretch] = LedgerEntry(done, begun, reach, row_bytes) if done.value else LedgerEntry(begun=begun)
+                kept[slice_id] = LedgerEntry(done, begun, reach, row_bytes) if done.value else LedgerEntry(begun=begun)
     return kept
 
 
 def to_saved(ledger: Ledger) -> SavedLedger:
     saved: SavedLedger = {}
-    for (route, span, portion), (done, begun, reach, row_bytes) in ledger.items():
-        saved.setdefault(route.name, {})[f"{span}.{portion}"] = f"{reach} {done.text()} {begun.text()} {row_bytes:g}"
+    for (route, span, number), (done, begun, reach, row_bytes) in ledger.items():
+        saved.setdefault(route.name, {})[f"{span}.{number}"] = f"{reach} {done.text()} {begun.text()} {row_bytes:g}"
     return saved
 
 
@@ -124,7 +124,7 @@ def from_saved(saved: SavedLedger) -> Ledger:
     ledger: Ledger = {}
     for route, entries in saved.items():
         for name, text in entries.items():
-            (span, portion), (reach, done, begun, row_bytes) = name.split("."), text.split(" ")
-            stretch = Stretch(route_named(route), int(span), int(portion))
-            ledger[stretch] = LedgerEntry(Bits.parse(done), Bits.parse(begun), int(reach), float(row_bytes))
+            (span, slice_), (reach, done, begun, row_bytes) = name.split("."), text.split(" ")
+            slice_id = SliceId(route_named(route), int(span), int(slice_))
+            ledger[slice_id] = LedgerEntry(Bits.parse(done), Bits.parse(begun), int(reach), float(row_bytes))
     return ledger

@@ -99,7 +99,7 @@ class LowWater:
         return False
 
     def mark(self, route: Route, span: int) -> tuple[int, int]:
-        """The number of the open portion, and of a row in it."""
+        """The number of the open slice, and of a row in it."""
         return self._marks.get((route, span), (0, 0))
 
 

@@ -25,7 +25,7 @@ class LaneState(_LaneSinceVersion1, total=False):
     ledger: dict[str, dict[str, str]]
     """See `SavedLedger`."""
     inherited: Mapping[str, object]
-    """An `Inheritance`."""
+    """A `Carryover`."""
     counters: Counters
     windows: list[str]
     """The names of the windows that the lane's hints refer to."""

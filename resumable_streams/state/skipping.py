@@ -49,4 +49,4 @@ def _advanced(snapshot: Snapshot, number: int, count: int) -> LaneSnapshot:
         position, moved = snapshot.plan.root.advance(lane, before.position, count)
     ledger = LazyLedger(before.lazy_ledger or {}, [lane.ledger_writer.pending])
     counters = total([before.counters, lane.ledger_writer.skipped])
-    return LaneSnapshot(before.rows + moved, position, ledger, before.inherited, counters)
+    return LaneSnapshot(before.rows + moved, position, ledger, before.carryover, counters)

@@ -34,7 +34,7 @@ class Snapshot:
 
     def lane(self, number: int) -> Lane:
         at = self.lanes[number]
-        return self.plan.lane(number, self.epoch, at.inherited, recovering=at.lazy_ledger is None)
+        return self.plan.lane(number, self.epoch, at.carryover, recovering=at.lazy_ledger is None)
 
     def open(self, number: int, top: Callable[[Block], Block] | None = None, meter: Meter | None = None) -> Cursor:
         """A lane at its position. Each of its blocks goes through `top`."""

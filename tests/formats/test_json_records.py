@@ -10,7 +10,7 @@ import pytest
 from datasets import Features, Value
 
 import resumable_streams as rs
-from resumable_streams.formats.base import Piece
+from resumable_streams.formats.base import Extent
 from resumable_streams.formats.json.reader import JsonLines
 from resumable_streams.formats.text import Text
 from resumable_streams.storage.file import ReadAhead
@@ -78,14 +78,14 @@ def test_any_cuts_and_any_anchor_give_each_record_once(tmp_path, small_reads, da
         (path := tmp_path / "a.jsonl").write_bytes(data)
         shard = Shard("a.jsonl", len(data), str(path))
         small_reads(1 << 16)
-        whole = list(reader.read(Piece(shard, 0, len(data)), None, ReadAhead()))
+        whole = list(reader.read(Extent(shard, 0, len(data)), None, ReadAhead()))
         expected = [row for block in whole for row in block.rows]
         assert damaged or expected == records, seed
 
         small_reads(rng.randint(1, 40))
         cuts = sorted({0, len(data), *rng.choices(range(len(data)), k=rng.randint(0, 9))})
         rows, bad = [], 0
-        for piece in (Piece(shard, lo, hi) for lo, hi in pairwise(cuts)):
+        for piece in (Extent(shard, lo, hi) for lo, hi in pairwise(cuts)):
             blocks = list(reader.read(piece, None, ReadAhead()))
             rows += [row for block in blocks for row in block.rows]
             bad += sum(len(block.bad) for block in blocks)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import resumable_streams as rs
-from resumable_streams.formats.base import Piece
+from resumable_streams.formats.base import Extent
 from resumable_streams.formats.parquet.reader import Parquet
 from resumable_streams.storage.file import ReadAhead
 from resumable_streams.storage.settings import Shard, Store
@@ -21,7 +21,7 @@ from tests.support.data import compress, load, text_rows, write_shards
 def blocks_of(path, anchor=None, **options):
     reader = Parquet(store=Store(), cast=lambda table, _: table, **options)
     shard = Shard(path.name, path.stat().st_size, str(path))
-    return (block for block in reader.read(Piece(shard, 0, shard.size), anchor, ReadAhead()) if block.rows)
+    return (block for block in reader.read(Extent(shard, 0, shard.size), anchor, ReadAhead()) if block.rows)
 
 
 def text(size, seed=0):
@@ -85,7 +85,7 @@ def test_many_columns_take_few_requests_and_no_more_tables(server, indexed):
     values, path = np.random.default_rng(0).random((1500, 300)), server.root / "a.parquet"
     pq.write_table(pa.table({f"c{n}": column for n, column in enumerate(values)}), path, write_page_index=indexed)
     shard, reader = Shard("a", path.stat().st_size, *server.urls([path])), Parquet(store=Store(), cast=None)
-    blocks = [block.rows for block in reader.read(Piece(shard, 0, shard.size), None, ReadAhead()) if block.rows]
+    blocks = [block.rows for block in reader.read(Extent(shard, 0, shard.size), None, ReadAhead()) if block.rows]
     assert np.array_equal([list(row.values()) for rows in blocks for row in rows], values.T)
     assert len(server.requests) < 10 and len(blocks) == 2
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from resumable_streams.formats.base import Piece
+from resumable_streams.formats.base import Extent
 from resumable_streams.formats.csv.records import record_blocks, record_pattern
 from resumable_streams.formats.tar.members import Archive
 from resumable_streams.formats.text import Text
@@ -39,7 +39,7 @@ def test_lines(shard_of, small_reads):
         shard, reader = shard_of(data), Text(store=Store(), cast=None)
         cuts = sorted({0, len(data), *rng.choices(range(len(data)), k=rng.randint(0, 9))})
         rows = []
-        for piece in (Piece(shard, lo, hi) for lo, hi in pairwise(cuts)):
+        for piece in (Extent(shard, lo, hi) for lo, hi in pairwise(cuts)):
             blocks = list(reader.read(piece, None, ReadAhead()))
             rows += [row for block in blocks for row in block.rows]
             for number, block in enumerate(blocks):

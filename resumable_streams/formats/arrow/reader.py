@@ -15,7 +15,7 @@ from ...storage.settings import Shard
 from ...storage.stream import ByteStream
 from ..arrow_errors import ArrowSource, decoding
 from ..arrow_values import with_bytes_for_text
-from ..base import Anchor, InferredFormat, Piece, Reader, Records
+from ..base import Anchor, Extent, InferredFormat, Reader, Records
 from ..random_access import RandomAccess, identify
 from ..seeking import Entry, Seeker
 from ..tables import TableReader
@@ -70,11 +70,11 @@ class Arrow(TableReader):
     def cost(self, shard: Shard) -> str:
         return "seeks to a record batch: that batch and its dictionaries are fetched and held, per open file"
 
-    def read_tables(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+    def read_tables(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
         is_file = "offset" not in anchor if anchor else file.keep(0, 6) == FILE_MAGIC
         if is_file:
-            yield from self._read_batches(file, piece, anchor)
-        elif not piece.lo:
+            yield from self._read_batches(file, extent, anchor)
+        elif not extent.lo:
             yield from self._read_messages(file, cast(ArrowStreamAnchor | None, anchor))
 
     def _slices(
@@ -113,19 +113,19 @@ class Arrow(TableReader):
                 column.chunk(0).view(kind).validate(full=True)
         return table
 
-    def _read_batches(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+    def _read_batches(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
         mark, source = identify(file, anchor), RandomAccess(file)
         check_footer(file)
         with decoding("the Arrow footer", source):
             reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
         # Only reading a batch tells how many rows it has. So each batch counts as 2**32 rows when the file is divided
-        # among pieces, and a piece's share is scaled to the real count afterwards.
-        count, whole = reader.num_record_batches, piece._replace(first=0, stop=None)
+        # among extents, and an extent's share is scaled to the real count afterwards.
+        count, whole = reader.num_record_batches, extent._replace(first=0, stop=None)
         shares = {number: whole.rows_of(number << 32, number + 1 << 32, count << 32) for number in range(count)}
         first = anchor["batch"] if anchor else 0
         numbers = [number for number, share in shares.items() if share and number >= first]
         if numbers and not anchor:
-            yield Records([], {"mark": mark, "batch": numbers[0], "row": 0}, piece.lo)
+            yield Records([], {"mark": mark, "batch": numbers[0], "row": 0}, extent.lo)
         for number in numbers:
             batch, share = _decoded(partial(reader.get_batch, number), source, file), shares[number]
             start, stop = (batch.num_rows * (edge - (number << 32)) >> 32 for edge in (share.start, share.stop))
@@ -182,8 +182,8 @@ class _StreamWalk:
         return self._entry
 
 
-def _byte_in_file(piece: Piece, batch: int, batches: int, batch_rows: int, rows: int) -> int:
-    return piece.byte_after((batch << 32) + -(-(rows << 32) // batch_rows), batches << 32)
+def _byte_in_file(extent: Extent, batch: int, batches: int, batch_rows: int, rows: int) -> int:
+    return extent.byte_after((batch << 32) + -(-(rows << 32) // batch_rows), batches << 32)
 
 
 def _byte_between(start: int, stop: int, batch_rows: int, rows: int) -> int:

@@ -14,7 +14,7 @@ from ...storage.chunks import CHUNK
 from ...storage.file import File
 from ...storage.settings import Shard
 from ...storage.stream import ByteStream
-from ..base import Anchor, Cast, InferredFormat, Piece, Reader, Records, Row, RowOptions, rows_of
+from ..base import Anchor, Cast, Extent, InferredFormat, Reader, Records, Row, RowOptions, rows_of
 from ..lines import ZEROED, TextualReader
 from ..seeking import Entry, Seeker
 from ..values import MisfitError
@@ -63,7 +63,7 @@ class Csv(TextualReader):
     def with_inferred(self, inferred: InferredFormat) -> Reader:
         return self if self.declared else replace(self, kinds=inferred.get("kinds", {}))
 
-    def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+    def read_file(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
         if anchor:
             stream = ByteStream(file, anchor, file.size, self.encoding, self.errors)
             names = cast(CsvAnchor, anchor)["names"]

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from ...errors import BadDataError, LimitError, bad_data
 from ...storage.file import File, ReadAhead
 from ...storage.stream import ByteStream, sniff_codec
-from ..base import Anchor, Piece, Reader, Records
+from ..base import Anchor, Extent, Reader, Records
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class BoundedDocuments(Reader):
     parser: Reader
 
-    def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
+    def read(self, extent: Extent, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
         limit = self.store.limits.document_bytes
-        with closing(File(piece.shard, self.store, read_ahead)) as file:
+        with closing(File(extent.shard, self.store, read_ahead)) as file:
             if _is_longer(file, limit):
                 problem = (
                     f"the file is one JSON document of more than {limit:,} bytes, which must be parsed whole. Convert "
@@ -24,7 +24,7 @@ class BoundedDocuments(Reader):
                     "memory."
                 )
                 raise bad_data(file.label, 0, problem, LimitError)
-        yield from self.parser.read(piece, anchor, read_ahead)
+        yield from self.parser.read(extent, anchor, read_ahead)
 
 
 def _is_longer(file: File, limit: int) -> bool:

@@ -16,7 +16,7 @@ from ...errors import BadDataError, LimitError, bad_data, warn
 from ...storage.file import File, ReadAhead
 from ...storage.settings import Shard
 from ...storage.stream import ByteStream
-from ..base import Anchor, Cast, InferredFormat, Piece, Reader, Records, Row
+from ..base import Anchor, Cast, Extent, InferredFormat, Reader, Records, Row
 from ..columns import ALL_COLUMNS
 from ..lines import LineReader, Lines, StartsRecord, each_line, line_starts, record_blocks
 from ..values import MisfitError
@@ -65,10 +65,10 @@ class JsonLines(LineReader):
     def cost(self, shard: Shard) -> str:
         return super().cost(shard) if self.by_line else self.documents.cost(shard)
 
-    def read(self, piece: Piece, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
+    def read(self, extent: Extent, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
         if anchor and "offset" not in anchor:
-            return self._bounded_documents.read(piece, anchor, read_ahead)
-        return super().read(piece, anchor, read_ahead)
+            return self._bounded_documents.read(extent, anchor, read_ahead)
+        return super().read(extent, anchor, read_ahead)
 
     def infer(self, shard: Shard) -> InferredFormat:
         file = File(shard, self.store)

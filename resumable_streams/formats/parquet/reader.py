@@ -12,7 +12,7 @@ from ...storage.chunks import Damage
 from ...storage.file import File, ReadAhead
 from ...storage.settings import Shard
 from ..arrow_errors import decoding, summary_of
-from ..base import Anchor, Piece, Records, RowOptions
+from ..base import Anchor, Extent, Records, RowOptions
 from ..random_access import identify
 from ..seeking import Entry, Seeker
 from ..tables import TableReader
@@ -86,18 +86,18 @@ class Parquet(TableReader):
     def offset_at(self, anchor: Anchor) -> int:
         return anchor["row"]
 
-    def read_tables(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+    def read_tables(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
         mark, footer = identify(file, anchor), Footer(file)
         columns = self._columns_in(footer)
         others = set(footer.names) - set(columns)
         extra = [name for name in footer.names if name in others and self._filter_reads(footer.schema, name)]
-        wanted = self._wanted(footer, piece, 0)
+        wanted = self._wanted(footer, extent, 0)
         if not wanted:
             return
         first_row, last_row = wanted[0].first_row + wanted[0].rows.start, wanted[-1].first_row + wanted[-1].rows.stop
         start = Start({})
         if anchor:
-            wanted = self._wanted(footer, piece, anchor["row"])
+            wanted = self._wanted(footer, extent, anchor["row"])
             inside = bool(wanted and wanted[0].rows.start) and anchor["row"] > first_row
             saved = cast(ParquetAnchor, anchor)
             start = Start(saved.get("pages", {}) if inside else {}, saved.get("whole", False), counted=inside)
@@ -111,22 +111,22 @@ class Parquet(TableReader):
             return result
 
         if not anchor:
-            yield Records([], anchor_at(first_row), piece.lo)
+            yield Records([], anchor_at(first_row), extent.lo)
         # A run of format 1 that skips damage must go on losing the same rows, so its tables keep their old edges.
         groups = Groups(file, footer, columns + extra, sized=self.rules > 1 or not self.skip_bad)
         for part in _decoded_ahead(groups.parts(wanted, start), file.read_ahead):
             stop = part.row + len(part.table)
             table, offsets = self._filtered(part)
             after = anchor_at(stop, part.after) if stop < last_row else None
-            consumed = piece.byte_after(stop, footer.rows)
+            consumed = extent.byte_after(stop, footer.rows)
             yield from self.table_records(file, table.select(columns), offsets, anchor_at, after, consumed)
 
-    def _wanted(self, footer: Footer, piece: Piece, row: int) -> list[Wanted]:
+    def _wanted(self, footer: Footer, extent: Extent, row: int) -> list[Wanted]:
         possible = set(range(len(footer.group_rows)) if self.filter is None else self._groups_that_may_match(footer))
-        possible &= set(piece.shard.recipe or possible)
+        possible &= set(extent.shard.recipe or possible)
         wanted, start = [], 0
         for group, size in enumerate(footer.group_rows):
-            rows = piece.rows_of(start, start + size, footer.rows)
+            rows = extent.rows_of(start, start + size, footer.rows)
             rows = range(max(row, rows.start) - start, rows.stop - start)
             if rows and group in possible:
                 wanted.append(Wanted(group, start, rows))

@@ -13,7 +13,7 @@ from typing import ClassVar, cast
 from ...errors import ResumableError, logger
 from ...storage.file import File
 from ...storage.stream import ByteStream, sniff_codec
-from ..base import Anchor, Piece, Reader, Records, Row
+from ..base import Anchor, Extent, Reader, Records, Row
 from ..json.types import conform
 from ..seeking import Entry, Seeker, looking_back
 from ..values import MisfitError, as_guessed
@@ -39,7 +39,7 @@ class WebDataset(Reader):
     special: frozenset[str] = frozenset()
     """The columns whose features encode their own values, such as images and labels. A later stage does that."""
 
-    def read_file(self, file: File, piece: Piece, anchor: Anchor | None) -> Iterator[Records]:
+    def read_file(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
         stream = ByteStream(file, anchor or {"offset": 0, "codec": sniff_codec(file, file.size)}, file.size)
         archive = Archive(stream)
         expected = sum(name not in _NO_MEMBERS for name in self._known_columns())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...core.block import Row
-from ...ledger.origins import Counted, Divided, Numbered, Origin, Part, Place, Stretch
+from ...ledger.origins import Counted, Divided, Numbered, Origin, Part, Place, SliceId
 from ...ledger.route import Route
 
 
@@ -40,7 +40,7 @@ class Sample:
     def of(cls, parts: Sequence[tuple[list[Row], float]], whole: float) -> "Sample":
         """From the clusters of one source, each with its size, and the size of the source."""
         source, read = object(), sum(size for _, size in parts)
-        places = [Place(Stretch(Route(), 0, 0), 0, offsets=range(len(rows)), file="a sample") for rows, _ in parts]
+        places = [Place(SliceId(Route(), 0, 0), 0, offsets=range(len(rows)), file="a sample") for rows, _ in parts]
         weight, unread = (whole / read, max(0.0, 1 - read / whole)) if read else (0.0, 0.0)
         return cls(
             [row for rows, _ in parts for row in rows],

@@ -11,7 +11,7 @@ import numpy as np
 from ...core.block import Row
 from ...core.lane import Lane
 from ...errors import BadDataError, LimitError, ResumableError
-from ...formats.base import Piece, Reader
+from ...formats.base import Extent, Reader
 from ...randomness import permute
 from ...sources.files.node import Files
 from ...sources.indexed import Indexed
@@ -40,15 +40,15 @@ class Budget(NamedTuple):
 
 
 def sample_files(node: Files, budget: Budget) -> Sample:
-    reader, pieces = node.resolved_reader, node.selected(node.files.shards, whole=True)
-    read_ahead, total = ReadAhead(), sum(piece.hi for piece in pieces)
-    counts = _rows_by_footers(reader, pieces, budget, read_ahead)
+    reader, extents = node.resolved_reader, node.selected(node.files.shards, whole=True)
+    read_ahead, total = ReadAhead(), sum(extent.hi for extent in extents)
+    counts = _rows_by_footers(reader, extents, budget, read_ahead)
     fetched, rows, reads = read_ahead.fetched, 0, []
-    places = _places(reader, pieces, budget)
-    for piece, size in places:
+    places = _places(reader, extents, budget)
+    for extent, size in places:
         with closing(ReadAhead()) as read_ahead:
             most_rows = budget.rows - rows if total <= budget.sampled else budget.rows * size / budget.sampled
-            reads.append(_read(reader, piece, size, most_rows, read_ahead))
+            reads.append(_read(reader, extent, size, most_rows, read_ahead))
         fetched, rows = fetched + read_ahead.fetched, rows + sum(len(part) for part, _ in reads[-1])
         if fetched >= budget.fetched or rows >= budget.rows:
             break
@@ -60,13 +60,13 @@ def sample_files(node: Files, budget: Budget) -> Sample:
     return Sample.of([(part, len(part)) for part, _ in parts], counts)
 
 
-def _rows_by_footers(reader: Reader, pieces: list[Piece], budget: Budget, read_ahead: ReadAhead) -> int | None:
+def _rows_by_footers(reader: Reader, extents: list[Extent], budget: Budget, read_ahead: ReadAhead) -> int | None:
     rows = 0
-    for piece in pieces:
-        if len(pieces) > _MOST_FOOTERS or read_ahead.fetched > budget.fetched / 4:
+    for extent in extents:
+        if len(extents) > _MOST_FOOTERS or read_ahead.fetched > budget.fetched / 4:
             return None
         try:
-            count = reader.rows_in(piece.shard, read_ahead)
+            count = reader.rows_in(extent.shard, read_ahead)
         except BadDataError:  # sampling or reading will report it
             return None
         if count is None:
@@ -75,23 +75,23 @@ def _rows_by_footers(reader: Reader, pieces: list[Piece], budget: Budget, read_a
     return rows
 
 
-def _places(reader: Reader, pieces: list[Piece], budget: Budget) -> list[tuple[Piece, float]]:
-    """Pieces, with how many bytes to read of each. However many of them are read, they are spread over the source."""
-    starts = [0, *accumulate(piece.hi for piece in pieces)]
+def _places(reader: Reader, extents: list[Extent], budget: Budget) -> list[tuple[Extent, float]]:
+    """Extents, with how many bytes to read of each. However many of them are read, they are spread over the source."""
+    starts = [0, *accumulate(extent.hi for extent in extents)]
     if starts[-1] <= budget.sampled or not reader.seeks:
-        return [(pieces[index], pieces[index].hi) for index in _spread(len(pieces))]
-    slot = _COMPRESSED_SLOT if codec_by_name(pieces[0].shard.name) else _SLOT
+        return [(extents[index], extents[index].hi) for index in _spread(len(extents))]
+    slot = _COMPRESSED_SLOT if codec_by_name(extents[0].shard.name) else _SLOT
     count = max(1, int(budget.sampled // slot))
     bytes_at = [starts[-1] * (2 * index + 1) // (2 * count) for index in _spread(count)]
     files = [bisect_right(starts, byte) - 1 for byte in bytes_at]
-    places: dict[tuple[int, int], tuple[Piece, float]] = {}
+    places: dict[tuple[int, int], tuple[Extent, float]] = {}
     for byte, file, slots in zip(bytes_at, files, map(Counter(files).__getitem__, files)):
-        piece = pieces[file]
-        if reader.splits(piece.shard):
-            lo = max(0, min(byte - starts[file] - slot // 2, piece.hi - slot))
-            places[file, lo] = (piece._replace(lo=lo, hi=min(piece.hi, lo + slot)), slot)
+        extent = extents[file]
+        if reader.splits(extent.shard):
+            lo = max(0, min(byte - starts[file] - slot // 2, extent.hi - slot))
+            places[file, lo] = (extent._replace(lo=lo, hi=min(extent.hi, lo + slot)), slot)
         else:  # only its head can be had
-            places[file, 0] = (piece, slot * slots)
+            places[file, 0] = (extent, slot * slots)
     return list(places.values())
 
 
@@ -100,29 +100,29 @@ def _spread(count: int) -> list[int]:
     return sorted(range(count), key=lambda index: f"{index:064b}"[::-1])
 
 
-def _read(reader: Reader, piece: Piece, size: float, most_rows: float, read_ahead: ReadAhead) -> list[Part]:
+def _read(reader: Reader, extent: Extent, size: float, most_rows: float, read_ahead: ReadAhead) -> list[Part]:
     """Blocks of rows, each with the bytes that it took."""
     parts: list[Part] = []
-    rows, byte = 0, piece.lo
-    is_compressed = reader.seeks and codec_by_name(piece.shard.name)
+    rows, byte = 0, extent.lo
+    is_compressed = reader.seeks and codec_by_name(extent.shard.name)
     try:
-        for records in reader.read(piece, None, read_ahead):
-            stop = min(piece.hi, max(byte, records.consumed))
+        for records in reader.read(extent, None, read_ahead):
+            stop = min(extent.hi, max(byte, records.consumed))
             parts.append((records.rows, stop - byte))
             rows, byte = rows + len(records.rows), stop
             if not reader.seeks and rows > most_rows:
                 raise ResumableError(
-                    f"estimate() cannot tell the length of {piece.shard.name} without reading all of it, and it has "
+                    f"estimate() cannot tell the length of {extent.shard.name} without reading all of it, and it has "
                     f"over {most_rows:,.0f} rows. Count the rows in a pass of your own."
                 )
-            has_enough = (byte - piece.lo >= size or rows >= most_rows) and (byte > 2 * CHUNK or not is_compressed)
-            if reader.seeks and records.anchor and byte < piece.hi and has_enough:
+            has_enough = (byte - extent.lo >= size or rows >= most_rows) and (byte > 2 * CHUNK or not is_compressed)
+            if reader.seeks and records.anchor and byte < extent.hi and has_enough:
                 return _without_start(parts) if is_compressed else parts
     except BadDataError as error:
         if isinstance(error, LimitError) or not reader.skip_bad:
             raise
     last, taken = parts.pop() if parts else ([], 0)
-    return [*parts, (last, taken + piece.hi - byte)]
+    return [*parts, (last, taken + extent.hi - byte)]
 
 
 def _without_start(parts: list[Part]) -> list[Part]:

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ...errors import logger
-from ...formats.base import Anchor, Piece, Reader, Row
+from ...formats.base import Anchor, Extent, Reader, Row
 from ...formats.seeking import Entry, Seeker
 from ...storage.file import File, ReadAhead
 from ...storage.settings import Shard, redact
@@ -24,17 +24,17 @@ class Found(NamedTuple):
     bad: set[int]
 
 
-def rows_at(reader: Reader, whole: Piece, offsets: Sequence[int], restarts: Sequence[Anchor] = ()) -> Found:
+def rows_at(reader: Reader, whole: Extent, offsets: Sequence[int], restarts: Sequence[Anchor] = ()) -> Found:
     """`offsets` rise. The reader must skip bad records, or one that is not asked for could be in the way.
 
     `restarts` are places where a run has stood in this shard. A compressed file can be entered nowhere else.
     """
     found = Found({}, set())
     for entry, wanted in _entries(reader, whole.shard, offsets, restarts):
-        piece = whole._replace(first=entry.first, stop=entry.stop)
+        extent = whole._replace(first=entry.first, stop=entry.stop)
         if reader.offsets_are_bytes and entry.stop:
-            piece = piece._replace(hi=min(piece.hi, entry.stop))
-        _read(reader, piece, entry, wanted, found)
+            extent = extent._replace(hi=min(extent.hi, entry.stop))
+        _read(reader, extent, entry, wanted, found)
     return found
 
 
@@ -78,10 +78,10 @@ def _near(offsets: Sequence[int], first: int, seeker: Seeker) -> Sequence[int]:
     return offsets[first:stop]
 
 
-def _read(reader: Reader, piece: Piece, entry: Entry, offsets: Sequence[int], found: Found) -> None:
+def _read(reader: Reader, extent: Extent, entry: Entry, offsets: Sequence[int], found: Found) -> None:
     wanted = set(offsets)
     with closing(ReadAhead()) as read_ahead:
-        for records in reader.read(piece, entry.anchor, read_ahead):
+        for records in reader.read(extent, entry.anchor, read_ahead):
             passed = records.offsets() if records.rows else ()
             found.rows.update((offset, row) for offset, row in zip(passed, records.rows) if offset in wanted)
             found.bad.update(wanted.intersection(records.bad))

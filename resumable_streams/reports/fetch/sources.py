@@ -11,7 +11,7 @@ from ...core.equality import same
 from ...core.node import Node
 from ...core.position import Position
 from ...errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, bad_data, warn
-from ...formats.base import Anchor, InferredFormat, Piece, Reader
+from ...formats.base import Anchor, Extent, InferredFormat, Reader
 from ...formats.columns import ALL_COLUMNS
 from ...formats.values import MisfitError
 from ...randomness import seeded
@@ -76,10 +76,10 @@ class FileSource:
 
     def _of_file(self, file: str, shard: Shard, offsets: list[int]) -> dict[int, Row]:
         """Columns that the stream never reads may be damaged, where the others are sound."""
-        piece, is_pruned = Piece(shard, 0, shard.size), self.node.reader.wanted != ALL_COLUMNS
+        extent, is_pruned = Extent(shard, 0, shard.size), self.node.reader.wanted != ALL_COLUMNS
         restarts = self._restarts.get(self.node.files.summary["root"] + shard.name, [])
         try:
-            found = rows_at(self._reader, piece, offsets, restarts)
+            found = rows_at(self._reader, extent, offsets, restarts)
         except DataChangedError as error:  # its own remedy is for a resume
             raise DataChangedError(
                 f"{file} has changed or is gone, so its origins no longer lead to their rows. Restore the file as the "
@@ -92,7 +92,7 @@ class FileSource:
         rows, bad = found
         if bad and is_pruned:
             narrow = replace(self._reader, wanted=self.node.reader.wanted)
-            pruned, bad = rows_at(narrow, piece, sorted(bad), restarts)
+            pruned, bad = rows_at(narrow, extent, sorted(bad), restarts)
             if pruned:
                 warn(
                     f"{len(pruned)} rows of {file} are damaged in a column that the stream drops. In those rows, the "
@@ -106,12 +106,12 @@ class FileSource:
 
     def _of_code(self, shard: Shard, offsets: list[int]) -> dict[int, Row]:
         """A generator gets other random numbers on each pass, and an iterable gets the epoch. An origin has neither."""
-        piece = Piece(shard, 0, shard.size, random_key=0)
+        extent = Extent(shard, 0, shard.size, random_key=0)
         if self.node.rows != (0, None):  # under `take` and `skip`, every pass is this one
-            return rows_at(self._reader, piece, offsets).rows
+            return rows_at(self._reader, extent, offsets).rows
         compared = sorted({*offsets, *range(_ROWS_COMPARED)})
         one, other = (
-            rows_at(self._reader, each, compared).rows for each in (piece, piece._replace(random_key=1, epoch=1))
+            rows_at(self._reader, each, compared).rows for each in (extent, extent._replace(random_key=1, epoch=1))
         )
         if not same(one, other, if_unknown=True):
             raise ResumableError(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from ...errors import BadDataError, LimitError, logger, warn
-from ...formats.base import Piece, Reader
+from ...formats.base import Extent, Reader
 from ...storage.file import ReadAhead
 from ...storage.settings import Shard
 
@@ -30,12 +30,14 @@ def locate(reader: Reader, shards: Sequence[Shard], row: int) -> Cut:
     return [len(shards) if row else 0, 0]
 
 
-def pieces_between(reader: Reader, shards: Sequence[Shard], start: Cut, stop: Cut | None) -> list[Piece]:
+def pieces_between(reader: Reader, shards: Sequence[Shard], start: Cut, stop: Cut | None) -> list[Extent]:
     def is_cut_by_bytes(shard: Shard) -> bool:
         return reader.offsets_are_bytes and reader.splits(shard)
 
     # An offset can be past the file's size, when the file's name hides that it is compressed.
-    pieces = [Piece(each, 0, each.size, file=file) for file, each in enumerate(shards[: stop[0] + 1 if stop else None])]
+    pieces = [
+        Extent(each, 0, each.size, file=file) for file, each in enumerate(shards[: stop[0] + 1 if stop else None])
+    ]
     if stop and stop[0] < len(pieces):
         piece = pieces[stop[0]]
         pieces[stop[0]] = piece._replace(
@@ -62,7 +64,7 @@ def _sample(reader: Reader, shard: Shard) -> tuple[Shard, int, int]:
     """The shard, the rows that were read, and the bytes that they took."""
     rows = 0
     with closing(ReadAhead()) as read_ahead, suppress(BadDataError):  # reading will reach the damage and report it
-        for records in reader.read(Piece(shard, 0, shard.size), None, read_ahead):
+        for records in reader.read(Extent(shard, 0, shard.size), None, read_ahead):
             rows += len(records.rows)
             if records.anchor and rows and (records.consumed >= _SAMPLED_BYTES or rows >= _SAMPLED_ROWS):
                 if not records.consumed:

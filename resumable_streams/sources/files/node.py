@@ -16,10 +16,10 @@ from ...core.position import START, Position, at
 from ...core.round_robin import RoundRobin
 from ...core.rules import Rules
 from ...errors import StateMismatchError, logger, warn
-from ...formats.base import RULES, InferredFormat, Piece, Reader
+from ...formats.base import RULES, Extent, InferredFormat, Reader
 from ...formats.skips import SkipCounter
 from ...ledger.assignments import unpacked
-from ...ledger.slices import NumberedPortion, Portion, Share
+from ...ledger.slices import NumberedPortion, Share, Slice
 from ...randomness import key_of
 from ...storage.file import ReadAhead
 from ...storage.settings import Shard
@@ -104,7 +104,7 @@ class Files(Node):
     def _open_spans(self, lane: Lane, anchor: FilesAnchor, rows_needed: int) -> Iterator[Block]:
         """Not a generator, so that the downloads of all lanes start together, when they are opened."""
         spans = self.spans(lane, anchor.get("generation", 0))
-        sizes = [part.portion.size for span in spans for part in span.parts]
+        sizes = [part.slice_.size for span in spans for part in span.parts]
         self._skips.expect(lane.index, len(sizes), sum(sizes))
         root, cursors = self.files.summary["root"], {}
         rows_each = -(-rows_needed // max(1, len(anchor.get("live", spans))))
@@ -115,9 +115,9 @@ class Files(Node):
         return self._blocks(anchor, RoundRobin(cursors, anchor["turn"]))
 
     def spans(self, lane: Lane, generation: int = 0) -> list[Span]:
-        """What the lane reads on this pass, as the lists of portions that it takes rows from in turn."""
-        if inherited := lane.inherited_pass:
-            key, spans = self._random_key(lane), unpacked(inherited, self.whole_file)
+        """What the lane reads on this pass, as the lists of slices that it takes rows from in turn."""
+        if carryover := lane.assignment:
+            key, spans = self._random_key(lane), unpacked(carryover, self.whole_file)
             epoch = self._epoch(lane)
             return [
                 Span(number, [self._assigned(each, key, epoch) for each in span]) for number, span in enumerate(spans)
@@ -150,53 +150,53 @@ class Files(Node):
                         f"{place['file']} is not where the saved run had it, so its source is read in another way now. "
                         "Load the state with that source as it was, and change it at a later checkpoint."
                     )
-                for number, portion in unread_in(span, place):
+                for number, slice_ in unread_in(span, place):
                     if is_inexact:
-                        portion = portion.but(reach=portion.hi)
-                    if portion.file >= 0:
-                        yield NumberedPortion(span.number, number, portion)
+                        slice_ = slice_.but(reach=slice_.hi)
+                    if slice_.file >= 0:
+                        yield NumberedPortion(span.number, number, slice_)
             positions = []
 
-    def portions_for(self, lane: int, lanes: int, files: Iterable[int]) -> list[Portion]:
+    def slices_for(self, lane: int, lanes: int, files: Iterable[int]) -> list[Slice]:
         """One lane's part of these files."""
         partition = Partition([self.selection[file] for file in files], lanes, self.splits, share_few=True)
-        return [self._as_portion(piece).portion.but(keys=()) for piece in partition.share(lane)]
+        return [self._as_portion(piece).slice_.but(keys=()) for piece in partition.share(lane)]
 
     def splits(self, shard: Shard) -> bool:
         return self.resolved_reader.splits(shard)
 
-    def _as_portion(self, piece: Piece) -> Assigned:
+    def _as_portion(self, piece: Extent) -> Assigned:
         reader, size = self.resolved_reader, piece.shard.size
         keys = () if reader.seeks else (piece.random_key,)
         is_part = piece.hi - piece.lo < size
         if not reader.splits(piece.shard):
             share = Share(piece.lo, piece.hi, size, piece.turns) if is_part else None
-            portion = Portion(file=piece.file, hi=size, share=share, keys=keys)
-            return Assigned(portion, piece._replace(lo=0, hi=size), reader)
+            slice_ = Slice(file=piece.file, hi=size, share=share, keys=keys)
+            return Assigned(slice_, piece._replace(lo=0, hi=size), reader)
         outer = (piece.lo, piece.hi, piece.grain) if is_part and not reader.offsets_are_bytes else None
-        return Assigned(Portion(file=piece.file, lo=piece.lo, hi=piece.hi, outer=outer, keys=keys), piece, reader)
+        return Assigned(Slice(file=piece.file, lo=piece.lo, hi=piece.hi, outer=outer, keys=keys), piece, reader)
 
-    def _assigned(self, portion: Portion | None, random_key: int | None, epoch: int) -> Assigned:
-        if portion is None:
-            return Assigned(Portion(hi=0), Piece(Shard("", 0), 0, 0), self.resolved_reader)
-        if not (self.resolved_reader.seeks or portion.keys):
-            portion = portion.but(keys=(random_key,))
-        piece = self.selection[portion.file]._replace(lo=portion.lo, hi=portion.hi, outer=portion.outer, epoch=epoch)
-        piece = piece._replace(random_key=portion.keys[0]) if portion.keys else piece
-        return Assigned(portion, piece, self._reader_by_rules_1 if portion.rules == 1 else self.resolved_reader)
+    def _assigned(self, slice_: Slice | None, random_key: int | None, epoch: int) -> Assigned:
+        if slice_ is None:
+            return Assigned(Slice(hi=0), Extent(Shard("", 0), 0, 0), self.resolved_reader)
+        if not (self.resolved_reader.seeks or slice_.keys):
+            slice_ = slice_.but(keys=(random_key,))
+        piece = self.selection[slice_.file]._replace(lo=slice_.lo, hi=slice_.hi, outer=slice_.outer, epoch=epoch)
+        piece = piece._replace(random_key=slice_.keys[0]) if slice_.keys else piece
+        return Assigned(slice_, piece, self._reader_by_rules_1 if slice_.rules == 1 else self.resolved_reader)
 
     @cached_property
     def _reader_by_rules_1(self) -> Reader:
         return self.resolved_reader.following(1)
 
     @cached_property
-    def selection(self) -> dict[int, Piece]:
+    def selection(self) -> dict[int, Extent]:
         """By its number, each file that `take` and `skip` leave rows of."""
         return {piece.file: piece for piece in self.selected(self.files.shards)}
 
-    def whole_file(self, file: int) -> Portion:
+    def whole_file(self, file: int) -> Slice:
         piece = self.selection[file]
-        return Portion(file=file, lo=piece.lo, hi=piece.hi)
+        return Slice(file=file, lo=piece.lo, hi=piece.hi)
 
     def _blocks(self, anchor: FilesAnchor, spans: RoundRobin) -> Iterator[Block]:
         given, limit = anchor["given"], self.found.get("limit")
@@ -213,7 +213,7 @@ class Files(Node):
             yield Block(rows, origins, start, position())
         yield Block([], [], position(), position())
 
-    def _share(self, lane: Lane, generation: int) -> list[Piece]:
+    def _share(self, lane: Lane, generation: int) -> list[Extent]:
         order = self.key(lane.at_cycle_start()) if self.shuffle else None
         partition = self._partitions(lane.count, lane.even, order, lane.rules, lane.epoch, generation)
         grain, key, epoch = partition.grain, self._random_key(lane), self._epoch(lane)
@@ -244,11 +244,11 @@ class Files(Node):
         pieces = pieces if order is None else _shuffled(pieces, order, rules)
         return Partition(pieces, count, self.resolved_reader.splits, even, rules.shares_few_files)
 
-    def pieces(self, epoch: int, generation: int) -> list[Piece]:
+    def pieces(self, epoch: int, generation: int) -> list[Extent]:
         """What is to be read. The arguments matter only for a version-1 state."""
         return self.selected(self.files.shards)
 
-    def selected(self, shards: Sequence[Shard], *, whole: bool = False) -> list[Piece]:
+    def selected(self, shards: Sequence[Shard], *, whole: bool = False) -> list[Extent]:
         start, stop = ([0, 0], None) if whole else self.found.get("cuts", ([0, 0], None))
         return pieces_between(self.resolved_reader, shards, start, stop)
 
@@ -331,7 +331,7 @@ def _is_at_its_file(span: Span, place: SpanAnchor) -> bool:
     return basename(span.parts[place["piece"]].piece.shard) == place["file"].rpartition("/")[2]
 
 
-def _shuffled(pieces: list[Piece], key: int, rules: Rules) -> list[Piece]:
+def _shuffled(pieces: list[Extent], key: int, rules: Rules) -> list[Extent]:
     """A file's place depends on its base name, which stays the same when a file in another folder joins the source."""
     seen: Counter[str] = Counter()
     places = []

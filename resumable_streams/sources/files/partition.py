@@ -5,12 +5,12 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
-from ...formats.base import Piece
+from ...formats.base import Extent
 from ...randomness import key_of
 from ...storage.settings import Shard
 
 _EVEN_GRAIN = 8  # an even partition moves a cut by at most an eighth of a share
-Numbered = tuple[int, Piece]  # all or part of the piece with this number
+Numbered = tuple[int, Extent]  # all or part of the piece with this number
 
 
 class Partition:
@@ -26,15 +26,15 @@ class Partition:
 
     def __init__(
         self,
-        pieces: Sequence[Piece],
+        pieces: Sequence[Extent],
         count: int,
         splits: Callable[[Shard], bool],
         even: bool = False,
         share_few: bool = False,
     ) -> None:
         self._count, self._splits, self._even = count, splits, even
-        self._pieces: list[Piece] = []
-        self._empty_after: dict[int, list[Piece]] = {}  # by the number of the piece before them, or -1
+        self._pieces: list[Extent] = []
+        self._empty_after: dict[int, list[Extent]] = {}  # by the number of the piece before them, or -1
         for piece in pieces:
             if piece.lo < piece.hi:
                 self._pieces.append(piece)
@@ -47,7 +47,7 @@ class Partition:
             few = share_few and len(self._pieces) < count
             self._whole = self._shared_by_row() if few else self._lightest_first()
 
-    def share(self, index: int) -> list[Piece]:
+    def share(self, index: int) -> list[Extent]:
         leading = self._empty_after.get(-1, [])
         if not self._pieces:
             return leading if index == 0 else []

@@ -1,4 +1,4 @@
-"""Reading a span: a list of portions, one after another, with the next one opened before it is needed."""
+"""Reading a span: a list of slices, one after another, with the next one opened before it is needed."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,10 +9,10 @@ from ...core.block import Block, Row, resume
 from ...core.lane import Lane
 from ...core.position import Position, at
 from ...errors import BadDataError, LimitError, WrongOptionError, logger
-from ...formats.base import Anchor, Piece, Reader, Records
+from ...formats.base import Anchor, Extent, Reader, Records
 from ...formats.skips import SkipCounter
-from ...ledger.origins import OriginsInPlace, Place, Stretch
-from ...ledger.slices import Portion, Unread
+from ...ledger.origins import OriginsInPlace, Place, SliceId
+from ...ledger.slices import Slice, Unread
 from ...storage.activity import this_thread
 from ...storage.anchors import marked_range
 from ...storage.background import Task
@@ -27,7 +27,7 @@ _MARGIN = 1.1  # rows differ in size, and a guess that falls short costs a round
 
 class _BetweenFiles(TypedDict):
     piece: int
-    """The number of the portion that is open, or comes next."""
+    """The number of the slice that is open, or comes next."""
     read: int
     """The span's bytes before this anchor."""
     bad_rows: int
@@ -43,14 +43,14 @@ class SpanAnchor(_BetweenFiles, total=False):
     into: int
     """The bytes of `read` that are in this file."""
     row: int
-    """How many records of this portion come before `place`. Rules 1 leave out the bad ones."""
+    """How many records of this slice come before `place`. Rules 1 leave out the bad ones."""
 
 
 class Assigned(NamedTuple):
-    """A portion of a file, with the reader and the piece that give its records."""
+    """A slice of a file, with the reader and the piece that give its records."""
 
-    portion: Portion
-    piece: Piece
+    slice_: Slice
+    piece: Extent
     reader: Reader
 
 
@@ -59,19 +59,19 @@ class Span(NamedTuple):
     parts: Sequence[Assigned]
 
 
-def unread_in(span: Span, anchor: SpanAnchor | None) -> Iterator[tuple[int, Portion]]:
-    """The portions that have rows after `anchor`, with their numbers. The one that is open begins at the anchor."""
+def unread_in(span: Span, anchor: SpanAnchor | None) -> Iterator[tuple[int, Slice]]:
+    """The slices that have rows after `anchor`, with their numbers. The one that is open begins at the anchor."""
     for number in range(anchor["piece"] if anchor else 0, len(span.parts)):
-        portion = span.parts[number].portion
+        slice_ = span.parts[number].slice_
         if anchor and number == anchor["piece"] and "place" in anchor:
             place = anchor["place"]
-            byte = portion.start + (portion.hi - portion.start) * anchor["into"] // max(1, portion.size)
+            byte = slice_.start + (slice_.hi - slice_.start) * anchor["into"] // max(1, slice_.size)
             if "offset" in place and "codec" not in place:  # here the byte is known exactly
                 byte = place["offset"]
             elif not span.parts[number].reader.seeks:
-                byte = portion.hi // 2
-            portion = portion.but(place=place, row=anchor["row"], at=byte, reach=max(byte + 1, portion.reach))
-        yield number, portion
+                byte = slice_.hi // 2
+            slice_ = slice_.but(place=place, row=anchor["row"], at=byte, reach=max(byte + 1, slice_.reach))
+        yield number, slice_
 
 
 class SpanReader:
@@ -93,7 +93,7 @@ class SpanReader:
     def _expect(self, anchor: SpanAnchor) -> None:
         """Tell the read-ahead about the rows that are needed. Their bytes are guessed from those before the anchor."""
         place, read_ahead = anchor.get("place", {}), self._read_ahead
-        first_row = self._parts[anchor["piece"]].portion.row
+        first_row = self._parts[anchor["piece"]].slice_.row
         if "offset" not in place:  # a footer will tell
             read_ahead.window_rows = self._rows_needed
         elif (rows_before := anchor.get("row", first_row) - first_row) > 0:
@@ -118,12 +118,12 @@ class SpanReader:
             self._early[number] = Task(lambda: _primed(self._read(part, place)), decodes=True)
 
     def _read(self, part: Assigned, place: Anchor | None) -> Iterator[Records]:
-        return part.reader.read(part.piece, place or part.portion.place, self._read_ahead)
+        return part.reader.read(part.piece, place or part.slice_.place, self._read_ahead)
 
     def _blocks(self, anchor: SpanAnchor) -> Iterator[Block]:
         for number in range(anchor["piece"], len(self._parts)):
-            portion, _, reader = self._parts[number]
-            counts_damage = not portion.share or portion.share.lo == 0  # of the lanes that share a file, one does
+            slice_, _, reader = self._parts[number]
+            counts_damage = not slice_.share or slice_.share.lo == 0  # of the lanes that share a file, one does
             damaged = False
             try:
                 for rows, origins, records, row in self._unread(number, anchor):
@@ -138,7 +138,7 @@ class SpanReader:
                     self._read_ahead.blocks += bool(rows)
                     if self._rows_needed:
                         self._went_on(anchor, len(rows))
-                    left = portion.size - anchor["into"] if "into" in anchor else 0
+                    left = slice_.size - anchor["into"] if "into" in anchor else 0
                     if rows and left <= max(self._read_ahead.ahead, self._read_ahead.window_left):
                         self._open_early(number + 1, None)
             except BadDataError as error:
@@ -155,13 +155,13 @@ class SpanReader:
                 anchor = after
 
     def _after(self, anchor: SpanAnchor, place: Anchor | None, consumed: int, row: int) -> SpanAnchor:
-        """The anchor at a later `place` in the same portion. Without a place, the anchor after that portion."""
-        portion, piece, _ = self._parts[anchor["piece"]]
+        """The anchor at a later `place` in the same slice. Without a place, the anchor after that slice."""
+        slice_, piece, _ = self._parts[anchor["piece"]]
         before, bad_rows, bad_files = anchor["read"] - anchor.get("into", 0), anchor["bad_rows"], anchor["bad_files"]
-        size, start = portion.size, portion.start
+        size, start = slice_.size, slice_.start
         if place is None:
             return SpanAnchor(piece=anchor["piece"] + 1, read=before + size, bad_rows=bad_rows, bad_files=bad_files)
-        into = size * (min(portion.hi, max(start, consumed)) - start) // max(1, portion.hi - start)
+        into = size * (min(slice_.hi, max(start, consumed)) - start) // max(1, slice_.hi - start)
         return SpanAnchor(
             piece=anchor["piece"],
             read=before + into,
@@ -176,20 +176,20 @@ class SpanReader:
 
     def _unread(self, number: int, anchor: SpanAnchor) -> Iterator[tuple[list[Row], OriginsInPlace, Records, int]]:
         """For each block of the reader: this lane's rows, their origins, the block, and the next row's number."""
-        portion, piece, reader = part = self._parts[number]
+        slice_, piece, reader = part = self._parts[number]
         if piece.shard.recipe == GONE:
             self._lane.rebuilding.disturbances += 1
             return
-        stretch, label = Stretch(self._lane.route, self._number, number), redact(piece.shard.url) or piece.shard.name
-        row, unread, early = anchor.get("row", portion.row), Unread(portion), self._early.pop(number, None)
+        slice_id, label = SliceId(self._lane.route, self._number, number), redact(piece.shard.url) or piece.shard.name
+        row, unread, early = anchor.get("row", slice_.row), Unread(slice_), self._early.pop(number, None)
         this_thread.activity.file = label
         for records in early.result() if early else self._read(part, anchor.get("place")):
             # Bad records have numbers too, so that a change in which columns are checked renumbers nothing.
             bad = records.bad if reader.rules > 1 else ()
             offsets = sorted([*records.offsets(), *bad]) if bad else records.offsets
             rows, count = records.rows, len(records.rows) + len(bad)
-            row_bytes = round(max(0, min(records.consumed, portion.hi) - portion.lo) / max(1, row + count), 3)
-            place = Place(stretch, row, records.consumed, row_bytes, offsets, label, reader, self._skips)
+            row_bytes = round(max(0, min(records.consumed, slice_.hi) - slice_.lo) / max(1, row + count), 3)
+            place = Place(slice_id, row, records.consumed, row_bytes, offsets, label, reader, self._skips)
             chosen = unread.among(row, count)
             if rows and (piece.first or piece.stop is not None):
                 chosen = _selected(chosen, place.offsets(), piece)
@@ -208,7 +208,7 @@ class SpanReader:
             this_thread.activity.file = label  # other spans have had their turns
 
 
-def _selected(indices: Sequence[int], offsets: Sequence[int], piece: Piece) -> Sequence[int]:
+def _selected(indices: Sequence[int], offsets: Sequence[int], piece: Extent) -> Sequence[int]:
     """Those that `take` and `skip` select."""
     if piece.first <= offsets[0] and (piece.stop is None or offsets[-1] < piece.stop):
         return indices

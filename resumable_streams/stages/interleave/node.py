@@ -112,7 +112,7 @@ def size_of(source: Node) -> float:
 
 def share_left(lane: Lane) -> float:
     """How much of one source of a mix was unread at the last change. Never 0, which would leave the source unread."""
-    passes = lane.inherited_below
+    passes = lane.assignments_below
     return max(1e-9, sum(each.left for each in passes) / len(passes)) if passes else 1.0
 
 
@@ -129,7 +129,7 @@ class Interleaver:
         self.draws_blocks = "earlier" not in anchor and "disturbed" not in anchor
         self.empty_laps = [0] * len(self.sources)
         self.use_weights(mix.weights)
-        if mix.by_size and lane.inherited.passes:
+        if mix.by_size and lane.carryover.passes:
             self.use_weights([size * share_left(each) for size, each in zip(mix.weights, self.lanes)])
 
     def anchor(self) -> InterleaveAnchor:
@@ -189,7 +189,7 @@ class Interleaver:
                 self._cursor(index).ready()  # the ledger needs the blocks in hand of every source
         # Found now, an empty share ends the lane before the other sources have given rows out of proportion.
         is_at_risk = lane.count > 1 and lane.rules.rotates_shares and self.mix.strategy == "first_exhausted"
-        for index in self.choices if not self.draw and (is_at_risk or lane.inherited.changes) else ():
+        for index in self.choices if not self.draw and (is_at_risk or lane.carryover.changes) else ():
             while not self.sources[index]["closed"] and not self._cursor(index).ready():
                 self._ran_out(index)
 
@@ -236,7 +236,7 @@ class Interleaver:
         else:
             spent = source["spent"] or bool(source["rows"]) or lane.count == 1 or lane.rules.rotates_shares
             self.sources[index] = {**source, "position": position, "spent": spent, "closed": True}
-            if not source["rows"] and lane.count > 1 and not self.mix.by_size and not lane.inherited_laps:
+            if not source["rows"] and lane.count > 1 and not self.mix.by_size and not lane.laps_under_way:
                 self._warn_of_empty_share(index)
         self.use_weights(self.weights)
 

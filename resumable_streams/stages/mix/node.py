@@ -42,7 +42,7 @@ class Mix(Mixture):
         return resume(Mixer(self.schedule, sources, lane.count, anchor, most_tokens).blocks(), position, lane)
 
     def _first_anchor(self, lane: Lane) -> MixAnchor:
-        count = 0.0 if self.is_inner else lane.inherited.scheduled
+        count = 0.0 if self.is_inner else lane.carryover.scheduled
         sources = [SourceAnchor(**place, ahead=0.0, has_given=False) for place in self.first_places(lane)]
         return MixAnchor(count=count, since=count, sources=sources)
 

@@ -106,7 +106,7 @@ class MixSource:
         """Of the rows that `look` found, in the unit of the mix."""
         # A row is due when the source's share reaches this far into it. Over the lanes that is the middle, so long
         # rows are neither early nor late, and it differs between them, or all would draw the same source at once.
-        place = permute(key_of(name, lane.inherited.changes), np.array([lane.index]), lane.count)[0]
+        place = permute(key_of(name, lane.carryover.changes), np.array([lane.index]), lane.count)[0]
         self._phase = (int(place) + 0.5) / lane.count
 
     def anchor(self) -> SourceAnchor:
@@ -157,7 +157,7 @@ class MixSource:
         lane, lap = self._lane, self._lap
         self._position, self._cursor = self.open().position(), None
         self._empty_laps = 0 if self._has_given else self._empty_laps + 1
-        if not self._has_given and lap not in lane.inherited_laps:
+        if not self._has_given and lap not in lane.laps_under_way:
             check_source(self.name, self._node, self._unit)
         self.has_left = not self._may_read(lap + 1) or lane.is_source_empty(lap, self._empty_laps)
         if lane.index == 0 and (self.has_left or lap < _LAPS_LOGGED or not lap & lap + 1):

@@ -12,7 +12,7 @@ from typing import TypedDict, cast
 from ...core.block import Block
 from ...core.lane import Lane
 from ...core.position import Position, at
-from ...formats.base import Piece
+from ...formats.base import Extent
 from ...sources.files.node import Files, FilesAnchor, FilesResolved
 from ...sources.files.span_reader import GONE
 from ...storage.settings import Shard
@@ -44,13 +44,13 @@ class ChangedFiles(Files):
         history = cast(ChangedResolved, self.found)["history"]
         return history["generations"] if history["epoch"] == epoch else [[[0, len(self.files.shards)]]]
 
-    def pieces(self, epoch: int, generation: int) -> list[Piece]:
+    def pieces(self, epoch: int, generation: int) -> list[Extent]:
         entries = _expand(self._generations(epoch)[generation])
         pieces = self.selected([_shard_at(entry, self.files.shards) for entry in entries], whole=generation > 0)
         return [piece._replace(file=entry if isinstance(entry := entries[piece.file], int) else -1) for piece in pieces]
 
     def generations(self, lane: Lane) -> int:
-        wants_new_rows = self.rows[1] is None and not lane.inherited_pass
+        wants_new_rows = self.rows[1] is None and not lane.assignment
         return len(self._generations(lane.epoch)) if wants_new_rows else 1
 
     def read(self, lane: Lane, anchor: FilesAnchor) -> Iterator[Block]:
