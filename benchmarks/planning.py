@@ -12,8 +12,8 @@ from resumable_streams.core.plan import Plan
 from resumable_streams.core.position import START, at
 from resumable_streams.formats.text import Text
 from resumable_streams.ledger.bits import Bits
-from resumable_streams.ledger.origins import SliceId
 from resumable_streams.ledger.route import Route
+from resumable_streams.ledger.slices import SliceId
 from resumable_streams.ledger.writer import LedgerEntry
 from resumable_streams.loader import order, wire
 from resumable_streams.sources.files.file_list import FileList
@@ -32,15 +32,16 @@ CHANGES = {"pipeline", "lanes"}
 def reading(plan, index, rng):
     """A lane in the middle of its epoch, and of a window: ten open files, each with 1,000 rows half handed on."""
     streams, ledger = [], {}
-    for span in plan.root.parent.spans(plan.lane(index, 0)):
-        number = len(span.parts) // 2
-        slice_, piece, _ = span.parts[number]
+    source = plan.root.parent
+    for span, slices in enumerate(source.spans(plan.lane(index, 0))):
+        number = len(slices) // 2
+        slice_, shard = slices[number], source.corpus.shard(slices[number])
         into = slice_.size // 2
         place = {"offset": slice_.lo + into, "mark": [slice_.lo + into, 131072, f"{rng.getrandbits(64):016x}"]}
         counts = {"piece": number, "read": into, "into": into, "row": into // 2700, "bad_rows": 0, "bad_files": 0}
-        streams.append(at(counts | {"file": piece.shard.url, "size": piece.shard.size, "place": place}))
+        streams.append(at(counts | {"file": shard.url, "size": shard.size, "place": place}))
         done = Bits(into // 2700, rng.getrandbits(1000))
-        ledger[SliceId(Route(), span.number, number)] = LedgerEntry(done, reach=slice_.lo + into + 2_700_000)
+        ledger[SliceId(Route(), span, number)] = LedgerEntry(done, reach=slice_.lo + into + 2_700_000)
     files = at({"streams": streams, "turn": 0, "live": list(range(len(streams))), "given": 10**6})
     position = {"at": {"parent": files, "row": 10**6}, "of": [10_000, 10_000], "skip": 5000}
     return LaneSnapshot(10**6 + 5000, position, LazyLedger(ledger))

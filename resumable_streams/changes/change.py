@@ -69,7 +69,7 @@ class Change:
                 saved.lanes[number].rows if len(old) == len(new) else len(range(index, rows, len(new))),
                 carryover=Carryover(
                     changes=changes,
-                    passes=builder.passes[index],
+                    assignments=builder.passes[index],
                     laps=builder.table.laps,
                     takes={name: len(range(index, owed, len(new))) for name, owed in builder.takes.items()},
                     indices=builder.indices,
@@ -116,10 +116,10 @@ class Change:
 
     def _added(self, node: Files, claims: list[Claim], lanes: Sequence[int]) -> list[Slice]:
         known = {file for claim in claims for file in claim.places}
-        files = [file for file in node.selection if file not in known]
+        files = [file for file in node.corpus.whole_files if file not in known]
         if len(lanes) == self._plan.lanes:
             return list(map(node.whole_file, files))
-        return node.slices_for(lanes[0], self._plan.lanes, files)
+        return node.corpus.part_of(files, lanes[0], self._plan.lanes)
 
     def _absent(self, passes: Mapping[SavedSource, list[Passes]], lanes: Sequence[int]) -> list[list[Absent]]:
         entries: list[list[Absent]] = [[] for _ in lanes]

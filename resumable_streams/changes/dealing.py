@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..ledger.joining import cut, shared
 from ..ledger.slices import Slice
-from .joining import cut, shared
 
 _AFFORDABLE = 32 << 20  # bytes, read by all hands together
 

@@ -198,15 +198,15 @@ def mark_rewritten(matching: Matching, plan: Description, lanes: Mapping[int, La
 
 
 def _inherited_marks(saved: SavedSource, lanes: Mapping[int, LaneSnapshot]) -> Iterator[tuple[int, Mark]]:
-    passes = [each for entry in saved.absent.values() for each in entry.passes[0]] or [
+    passes = [each for entry in saved.absent.values() for each in entry.assignments[0]] or [
         each
         for lane in lanes.values()
-        for name, each in lane.carryover.passes.items()
+        for name, each in lane.carryover.assignments.items()
         if not saved.absent and route_named(name).branches == saved.branches
     ]
-    for item in (item for each in passes for span in each.spans for item in span):
-        if item and not isinstance(item, tuple) and item.place and item.place.get("mark"):
-            yield item.file, item.place["mark"]
+    for _, _, slice_ in (listed for each in passes for listed in each.listed()):
+        if slice_.place and slice_.place.get("mark"):
+            yield slice_.file, slice_.place["mark"]
 
 
 def claim_files(matching: Matching, manifest: Mapping[str, str]) -> None:

@@ -13,10 +13,12 @@ from ..core.position import Position, at
 from ..core.rebuilding import Rebuilding
 from ..errors import BadDataError, DataChangedError, StateMismatchError
 from ..ledger.writer import Ledger, LedgerWriter, merge
-from ..sources.files.node import Files, FilesAnchor
+from ..sources.base import Divisible
+from ..sources.files.anchor import FilesAnchor
+from ..sources.files.node import Files
+from ..sources.files.version1 import skips_by_span
 from ..stages.pack.base import Pack
 from ..stages.shard_by_row import ShardByRow
-from ..state.version1.changed_files import skips_by_span
 from .saved_plan import Unknown
 
 
@@ -38,7 +40,11 @@ class Recovery:
             is_pack = isinstance(inner, Pack) or (isinstance(inner, Unknown) and inner.stands_for == Pack.kind)
             self.repeats += 1 if is_pack else skipped
         ledger: Ledger = {}
-        if position["at"] and not inner.is_leaf and not (isinstance(inner, ShardByRow) and lane.count > 1):
+        if (
+            position["at"]
+            and not isinstance(inner, Divisible)
+            and not (isinstance(inner, ShardByRow) and lane.count > 1)
+        ):
             for parent, each in zip(inner.parents, inner.inputs(lane, position)):
                 on_lap = each.lane if each.lap is None else each.lane.on_lap(each.lap)
                 merge(ledger, self.ledger(parent, on_lap, each.position))

@@ -12,12 +12,10 @@ from ..core.inputs import Input
 from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, CountingAnchor, Position
-from ..ledger.assignments import Assignment, unpacked
 from ..ledger.bits import Bits
-from ..ledger.origins import SliceId
-from ..ledger.slices import Slice
+from ..ledger.slices import Slice, SliceId
 from ..ledger.writer import NO_ENTRY, Ledger, LedgerEntry, LedgerWriter, merge
-from ..sources.files.node import Files
+from ..sources.base import Divisible
 from ..stages.shard_by_row import ShardByRow
 from ..stages.take_in_order import TakeAnchor, TakeInOrder
 from .recovery import Recovery
@@ -66,7 +64,7 @@ class RemainderFinder:
 
     def _visit(self, node: Node, readings: list[Reading], counts: Counts) -> None:
         node = node.expansion
-        if node.is_leaf:
+        if isinstance(node, Divisible):
             self._visit_leaf(node, readings, counts)
         elif isinstance(node, ShardByRow):
             counts = counts._replace(indices=(_next_index(readings), *counts.indices))
@@ -133,19 +131,19 @@ class RemainderFinder:
         merge(ledger, ledger_writer.pending)
         return Reading(lane, position, ledger)
 
-    def _visit_leaf(self, node: Node, readings: list[Reading], counts: Counts) -> None:
+    def _visit_leaf(self, node: Divisible, readings: list[Reading], counts: Counts) -> None:
         route, carryover = readings[0].lane.route, readings[0].lane.assignment
         rest = Remainder(route.laps, [], counts, carryover.number if carryover else 0)
         for each in readings:
-            for span, number, slice_ in node.unread(each.lane, each.position):
-                rest.slices.append(self._with_entry(slice_, each.ledger.get(SliceId(route, span, number))))
+            for slice_id, slice_ in node.unread(each.lane, each.position):
+                rest.slices.append(self._with_entry(slice_, each.ledger.get(slice_id)))
         self.rests[route.branches].append(rest)
         # Without a repeat above it, a source reads only the first of the passes that were under way.
         for ahead in count(1):
-            later = [each.lane.carryover.passes.get(route.on_lap(ahead).name) for each in readings]
+            later = [each.lane.carryover.assignments.get(route.on_lap(ahead).name) for each in readings]
             if later[0] is None:
                 break
-            slices = [slice_ for each in later if each for slice_ in slices_in(each, node)]
+            slices = [slice_ for each in later if each for slice_ in each.unread(node.whole_file)]
             self.rests[route.branches].append(Remainder(route.laps, slices, counts, later[0].number))
 
     def _with_entry(self, slice_: Slice, entry: LedgerEntry | None) -> Slice:
@@ -156,11 +154,6 @@ class RemainderFinder:
         self.partly_used += entry.begun.since(slice_.row).without(done).size
         reach = max(slice_.reach, done.stop if slice_.order else entry.reach)
         return slice_.but(done=done.text(), reach=reach, row_bytes=entry.row_bytes or slice_.row_bytes)
-
-
-def slices_in(carryover: Assignment, node: Node) -> list[Slice]:
-    whole_file = node.whole_file if isinstance(node, Files) else lambda file: Slice(hi=0)
-    return [slice_ for span in unpacked(carryover, whole_file) for slice_ in span if slice_]
 
 
 def _anchor_row(position: Position) -> int:

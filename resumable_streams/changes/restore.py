@@ -15,13 +15,13 @@ from ..sources.files.node import Files
 from ..stages.interleave.node import Interleave
 from ..stages.select import Select
 from ..stages.shard_by_row import ShardByRow
+from ..stages.version1 import as_released
 from ..state.defaults import report_kept_defaults, with_present_rules, with_saved_defaults
 from ..state.lane_snapshot import LaneSnapshot
 from ..state.merging import as_one, missing_lanes
 from ..state.positions import Visit, open_files, walk_position
 from ..state.schema import window_names
 from ..state.snapshot import Snapshot
-from ..state.version1.order import as_released
 from ..state.window_files import WindowFiles
 from ..state.windows import Attacher, hinted_window
 from .change import Change

@@ -1,12 +1,13 @@
 """The nodes of a saved plan, built from its description so that its lanes' positions can be read."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ..core.description import Description
 from ..core.node import Node, walk
 from ..core.rules import Rules
 from ..formats.base import Reader
+from ..sources.base import Divisible
 from ..sources.files.file_list import FileList
 from ..sources.files.node import Files
 from ..sources.files.span_reader import GONE
@@ -21,19 +22,15 @@ from ..stages.mix.source import Unit
 from ..stages.mixture import Mixture
 from ..stages.repeat import Repeat
 from ..stages.select import Select
-from ..stages.shard_by_row import ShardByRow
+from ..stages.shard_by_row import FixedRows, ShardByRow
 from ..stages.shuffle import Shuffle
 from ..stages.take_in_order import TakeInOrder
 from ..stages.tokenize.base import Tokenize
-from ..state.version1.changed_files import ChangedFiles
-from ..state.version1.earlier_weights import LoadedInterleave
 from ..storage.settings import Shard, Store
 from ..storage.stream import codec_by_name
 from .matching import Matching
 from .sources import Path, SavedSource, counts_rows, described, node_at, under
 from .wording import arguments_of, mixes_by_size
-
-N = TypeVar("N", bound=Node)
 
 
 def with_saved_facts(node: Node, saved: Description, rules: Rules, epoch: int) -> Node:
@@ -49,14 +46,7 @@ def _with_inferred(node: Node, saved: Description, rules: Rules, epoch: int) -> 
         del facts["history"]
     if isinstance(node, Interleave) and node.by_size:
         facts["rows"] = saved["weights"]
-    node = replace(node, resolved=facts)
-    if "history" in facts:
-        return _as(ChangedFiles, node)
-    return _as(LoadedInterleave, node) if isinstance(node, Interleave) and rules.version == 1 else node
-
-
-def _as(kind: type[N], node: Node) -> N:
-    return kind(**{field.name: getattr(node, field.name) for field in fields(node)})
+    return replace(node, resolved=facts)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -112,7 +102,7 @@ class SavedPlan:
             return False
         # A description does not have the casts and decoders, which can skip rows too.
         skips = any(isinstance(each, Files) and each.reader.skip_bad for each in below)
-        is_source = not node.parents or (isinstance(node, ShardByRow) and node.keeps_numbers)
+        is_source = isinstance(node, Divisible)
         return self._same_functions or is_source or not skips
 
     def _node(self, saved: Description, path: Path, inside: SavedSource | None) -> Node:
@@ -186,7 +176,7 @@ def _stage(saved: Description, parents: tuple[Node, ...]) -> Node:
         case TakeInOrder.kind:
             return TakeInOrder(parents=parents, count=given["count"])
         case ShardByRow.kind:
-            return ShardByRow(parents=parents, reason="", keeps_numbers=counts_rows(saved))
+            return (FixedRows if counts_rows(saved) else ShardByRow)(parents=parents, reason="")
         case Select.kind:
             return Select(parents=parents, start=given["rows"][0], stop=given["rows"][1])
         case Convert.kind:

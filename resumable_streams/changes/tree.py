@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..core.node import Node
+from ..sources.base import Divisible
 
 Branches = tuple[int, ...]
 
@@ -26,31 +27,29 @@ class Counter(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    node: Node
-    branches: Branches = ()
-    levels: tuple[Level, ...] = ()
-    counters: tuple[Counter, ...] = ()
+    node: Divisible
+    branches: Branches
+    levels: tuple[Level, ...]
+    counters: tuple[Counter, ...]
     """From the top down."""
-    is_read_by_all: bool = False
+    is_read_by_all: bool
     """Whether every lane reads all of it."""
 
 
 def leaves_of(root: Node) -> list[Leaf]:
-    return list(_leaves(Leaf(root)))
+    return list(_leaves(root, (), (), (), False))
 
 
-def _leaves(at: Leaf) -> Iterator[Leaf]:
-    node = at.node.expansion
-    if node.is_leaf:
-        yield at._replace(node=node)
+def _leaves(
+    node: Node, branches: Branches, levels: tuple[Level, ...], counters: tuple[Counter, ...], is_read_by_all: bool
+) -> Iterator[Leaf]:
+    node = node.expansion
+    if isinstance(node, Divisible):
+        yield Leaf(node, branches, levels, counters, is_read_by_all)
         return
     for index, parent in enumerate(node.parents):
         link = node.link(index)
-        branches, levels, counters = at.branches, at.levels, at.counters
-        if link.numbers_rows:
-            counters += (Counter(node, branches, len(levels)),)
-        if link.is_branch:
-            branches += (index,)
-        if link.has_laps:
-            levels += (Level(branches, link.most_laps),)
-        yield from _leaves(Leaf(parent, branches, levels, counters, at.is_read_by_all or link.is_read_by_all))
+        counter = (Counter(node, branches, len(levels)),) if link.numbers_rows else ()
+        below = (*branches, index) if link.is_branch else branches
+        level = (Level(below, link.most_laps),) if link.has_laps else ()
+        yield from _leaves(parent, below, levels + level, counters + counter, is_read_by_all or link.is_read_by_all)

@@ -3,15 +3,13 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import msgspec
-
 from ..core.description import Description
 from ..errors import warn
-from ..ledger.assignments import Absent, Assignment, packed, unpacked
+from ..ledger.assignments import Absent, Assignment
+from ..ledger.joining import joined
 from ..ledger.slices import Slice
 from ..sources.files.file_list import FileList
 from ..sources.files.node import Files
-from .joining import joined
 from .laps import pass_number, times_of
 from .matching import Claim, Matching
 from .remainder import Remainder, RemainderFinder
@@ -43,10 +41,9 @@ def passes_of(saved: SavedSource, leaves: list[Leaf], remainder: RemainderFinder
 
 def _of_absent(saved: SavedSource, entries: list[Absent]) -> list[Passes]:
     def rest(parts: tuple[Assignment, ...]) -> Remainder:
-        spans = [span for each in parts for span in unpacked(each, _whole)]
-        return Remainder((), [slice_ for span in spans for slice_ in span if slice_], number=parts[0].number)
+        return Remainder((), [slice_ for each in parts for slice_ in each.unread(_whole)], number=parts[0].number)
 
-    return [Passes(list(map(rest, zip(*of_leaf)))) for of_leaf in zip(*(entry.passes for entry in entries))]
+    return [Passes(list(map(rest, zip(*of_leaf)))) for of_leaf in zip(*(entry.assignments for entry in entries))]
 
 
 def _whole(file: int) -> Slice:
@@ -58,7 +55,7 @@ def _renumbered(node: Files, claim: Claim, rest: Remainder) -> list[Slice]:
     keeps_rules, result = _numbers_by_rules_1(claim.saved, node), []
     for slice_ in rest.slices:
         file = claim.places[slice_.file]
-        if file is None or not (piece := node.selection.get(file)):
+        if file is None or not (piece := node.corpus.whole_files.get(file)):
             continue
         if slice_.lo < piece.hi or not piece.hi:
             slice_ = slice_.but(file=file, lo=max(slice_.lo, piece.lo), hi=min(slice_.hi, piece.hi))
@@ -82,7 +79,7 @@ def for_files(node: Files, claims: list[tuple[Claim, Passes]], added: list[Slice
             if ahead < len(passes.rests):
                 slices += _renumbered(node, claim, passes.rests[ahead])
             else:
-                slices += map(node.whole_file, sorted(node.selection.keys() & claim.places))
+                slices += map(node.whole_file, sorted(node.corpus.whole_files.keys() & claim.places))
         beyond = max(0, ahead + 1 - len(first.rests))
         rest = first.rests[ahead - beyond]
         rests.append(replace(rest, slices=slices, number=rest.number + beyond))
@@ -150,24 +147,18 @@ def _whole_files_marked(slices: list[Slice], saved: SavedSource) -> list[Slice]:
     if not (shards := saved.shards):
         return slices
     return [
-        _whole(each.file) if (each.lo, each.hi) == (0, shards[each.file].size) and is_untouched(each) else each
+        _whole(each.file) if (each.lo, each.hi) == (0, shards[each.file].size) and each.is_untouched else each
         for each in joined(slices, lambda file: shards[file].size)
     ]
-
-
-def is_untouched(slice_: Slice) -> bool:
-    return not (slice_.is_begun or slice_.share or slice_.outer or slice_.order)
 
 
 def absent_entry(source: Leaving, name: str, copy: int, lane: int, lanes: int) -> Absent:
     """The part that one of `lanes` keeps."""
     passes = [
         [
-            msgspec.structs.replace(
-                packed([rest.slices[lane::lanes]], None, lambda each: each.hi == _ALL), number=rest.number
-            )
+            Assignment.of([rest.slices[lane::lanes]], None, lambda each: each.hi == _ALL).but(number=rest.number)
             for rest in rests
         ]
         for rests in source.rests
     ]
-    return Absent(source=dict(source.description), passes=passes, copy=copy, name=name)
+    return Absent(source=dict(source.description), assignments=passes, copy=copy, name=name)

@@ -21,10 +21,6 @@ class Branches(Node):
     def found(self) -> BranchesResolved:
         return cast(BranchesResolved, self.resolved or {})
 
-    @property
-    def is_leaf(self) -> bool:
-        return False
-
     def link(self, index: int) -> Link:
         return Link(is_branch=True)
 

@@ -50,13 +50,13 @@ class Lane:
 
     @property
     def assignment(self) -> Assignment | None:
-        return self.carryover.passes.get(self.route.name)
+        return self.carryover.assignments.get(self.route.name)
 
     @property
     def assignments_below(self) -> list[Assignment]:
         """The passes that it was dealt of all the sources below this place in the plan."""
         branches, laps = self.route
-        routes = ((route_named(name), each) for name, each in self.carryover.passes.items())
+        routes = ((route_named(name), each) for name, each in self.carryover.assignments.items())
         return [each for (path, on), each in routes if path[: len(branches)] == branches and on[: len(laps)] == laps]
 
     @property

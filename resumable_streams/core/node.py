@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, cast
 
-from ..ledger.slices import NumberedPortion
 from ..randomness import key_of
 from .block import Block
 from .cursor import Cursor
@@ -48,13 +47,8 @@ class Node:
 
     @property
     def expansion(self) -> "Node":
-        """The node whose positions this one has. A cast has those of its parent. Ask that node for the next four."""
+        """The node whose positions this one has. A cast has those of its parent. Ask that node for the next two."""
         return self
-
-    @property
-    def is_leaf(self) -> bool:
-        """Whether the ledger counts it as a source."""
-        return not self.parents
 
     def link(self, index: int) -> Link:
         """How it reads the parent with this `index`."""
@@ -63,10 +57,6 @@ class Node:
     def inputs(self, lane: Lane, position: Position) -> list[Input]:
         """Where the lane stands in each parent, when it stands at `position` here."""
         return []
-
-    def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
-        """For a leaf: the slices that the lane has still to read on this pass. The open one starts at `position`."""
-        raise NotImplementedError
 
     @property
     def length(self) -> int | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rules:
-    """The defaults are those of a new run. `state/version1/order.py` has the ones of the first release."""
+    """The defaults are those of a new run. `stages/version1.py` has those of format 1."""
 
     version: int = 2
     separates_equal_names: bool = True

@@ -59,7 +59,7 @@ class RowOptions(TypedDict, total=False):
 
 
 class Extent(NamedTuple):
-    """The part of one shard that a lane reads: the records whose first byte lies from `lo` up to `hi`.
+    """What a reader is asked for: the records whose first byte lies from `lo` up to `hi`.
 
     The extents of a shard meet end to end, so each record belongs to exactly one of them.
     """
@@ -67,17 +67,12 @@ class Extent(NamedTuple):
     shard: Shard
     lo: int
     hi: int
-    grain: int = 0
-    """A row group of at most this many bytes goes whole to one extent, so that two lanes do not both decode it."""
     first: int = 0
     stop: int | None = None
     """Only records with offsets from `first` up to `stop` are selected, by `take` and `skip`."""
-    turns: int = 1
-    """With 3, three lanes read the whole shard and take its rows in turn. `lo` and `hi` say which third this has."""
     outer: tuple[int, int, int] | None = None
-    """The `lo`, `hi` and `grain` of the extent that this one was cut from when the run changed."""
-    file: int = 0
-    """The shard's number in its source's list."""
+    """For Parquet and Arrow: the `lo` and `hi` of the extent that this is all or part of, and a grain. A row group of
+    at most that many bytes goes whole to one outer extent, so that two lanes do not both decode it."""
     random_key: int | None = None
     """Seeds the random numbers that a user's generator draws. Without it they depend on the shard's name alone."""
     epoch: int = 0
@@ -100,7 +95,7 @@ class Extent(NamedTuple):
 
         if start >= end:
             return range(0)
-        lo, hi, grain = self.outer or (self.lo, self.hi, self.grain)
+        lo, hi, grain = self.outer or (self.lo, self.hi, 0)
         low, high = cut(lo, grain), cut(hi, grain)
         edges = {lo: low, hi: high}
         return range(*(edges.get(byte, min(high, max(low, cut(byte, 0)))) for byte in (self.lo, self.hi)))

@@ -22,7 +22,7 @@ from ..stages.group import Group
 from ..stages.interleave.node import Interleave
 from ..stages.map import Filter, Map, batch_of, block_size
 from ..stages.repeat import repeat
-from ..stages.shard_by_row import ShardByRow
+from ..stages.shard_by_row import FixedRows, ShardByRow
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
 from ..stages.take_in_order import take
 from ..stages.zip import Zip
@@ -163,7 +163,7 @@ class _Translator:
         function = (node.mask_function or bool) if filters else node.function
         if getattr(node, "is_batch_accumulate_arrow_table_function", False):
             grouped = Group(parents=(parent,), columns=node.function.keywords["columns"])
-            return _Part(ShardByRow(parents=(grouped,), reason="batch(by_column=)", keeps_numbers=False))
+            return _Part(ShardByRow(parents=(grouped,), reason="batch(by_column=)"))
         if renaming := column_changes.renaming_of(node):
             renamed = self._convert(parent, renaming, columns=renaming.description)
             return _Part(renamed, columns.renamed(renaming.new_name))
@@ -238,7 +238,7 @@ class _Translator:
     def _zip(self, node: Any, above: _Above) -> _Part:
         parents, columns = self._several(node.ex_iterables, above._replace(shuffling=None))
         return _Part(
-            ShardByRow(parents=(Zip(parents=parents),), reason="concatenate(axis=1)"), replace(columns, schema=None)
+            FixedRows(parents=(Zip(parents=parents),), reason="concatenate(axis=1)"), replace(columns, schema=None)
         )
 
 

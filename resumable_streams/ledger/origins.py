@@ -11,18 +11,10 @@ from ..errors import BadDataError, ResumableError, bad_data
 from ..formats.base import Reader, Row
 from ..formats.skips import SkipCounter
 from ..randomness import Indices
-from .route import Route
+from .slices import SliceId
 
 T = TypeVar("T")
 _FEW_ROWS = 64
-
-
-class SliceId(NamedTuple):
-    """One slice that a lane reads: the ledger has a bitmap for each."""
-
-    route: Route
-    span: int
-    number: int
 
 
 class Place:

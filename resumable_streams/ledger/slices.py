@@ -8,6 +8,7 @@ import numpy as np
 
 from ..randomness import GOLDEN, Indices
 from .bits import Bits, Mask
+from .route import Route
 
 
 class Share(NamedTuple):
@@ -45,7 +46,13 @@ class Step(NamedTuple):
 
 
 class Slice(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """A file's rows are numbered from 0 at `lo`, bad records included. States hold these field names."""
+    """Some rows of one file. They are numbered from 0 at `lo`, bad records included. States hold these field names.
+
+    This is the second half of a file of 1,000 bytes, which has been read as far as byte 600:
+
+    >>> Slice(file=3, lo=500, hi=1000, at=600, row=2, place={"offset": 600}).size
+    400
+    """
 
     file: int = 0
     """The file's number in its source's list."""
@@ -81,6 +88,11 @@ class Slice(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return self.place is not None or bool(self.done)
 
     @property
+    def is_untouched(self) -> bool:
+        """Whether it is all the rows in its range of a file."""
+        return not (self.is_begun or self.share or self.outer or self.order)
+
+    @property
     def start(self) -> int:
         return max(self.lo, self.at)
 
@@ -94,6 +106,14 @@ class Slice(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     def but(self, **changes: object) -> "Slice":
         return msgspec.structs.replace(self, **changes)
+
+
+class SliceId(NamedTuple):
+    """How a lane's ledger knows a slice. `SliceId(route, 0, 2)` is the third slice of the lane's first span."""
+
+    route: Route
+    span: int
+    number: int
 
 
 class Unread:
@@ -118,11 +138,3 @@ class Unread:
             mask &= self._share.has(np.arange(first, first + count))
         chosen: list[int] = np.flatnonzero(mask).tolist()
         return chosen
-
-
-class NumberedPortion(NamedTuple):
-    """A slice, with the two numbers by which a lane's ledger knows it."""
-
-    span: int
-    number: int
-    slice_: Slice

@@ -6,19 +6,8 @@ from typing import Any, NamedTuple, cast
 
 from .bits import NO_BITS, Bits
 from .counters import Amounts, CountedOrigins, Counters, added, amounts_of
-from .origins import (
-    Counted,
-    Divided,
-    MixedOrigins,
-    Numbered,
-    Origin,
-    OriginsInPlace,
-    Part,
-    Place,
-    SliceId,
-    SourceRow,
-    uncounted,
-)
+from .origins import Counted, Divided, MixedOrigins, Numbered, Origin, OriginsInPlace, Part, Place, SourceRow, uncounted
+from .slices import SliceId
 
 
 class LedgerEntry(NamedTuple):

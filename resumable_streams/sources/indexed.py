@@ -12,9 +12,12 @@ from ..core.description import ContentSample, Settings
 from ..core.lane import Lane
 from ..core.node import Node, within
 from ..core.position import Position, at
-from ..ledger.origins import Origin, OriginsInPlace, Place, SliceId
-from ..ledger.slices import NumberedPortion, Slice, Step, Unread
+from ..ledger.assignments import Assignment
+from ..ledger.joining import cut
+from ..ledger.origins import Origin, OriginsInPlace, Place
+from ..ledger.slices import Slice, SliceId, Step, Unread
 from ..randomness import Indices, permute
+from .base import Divisible
 from .items import ItemLoader
 
 _AT_ONCE = 4096  # indices permuted
@@ -34,7 +37,7 @@ class IndexedAnchor(_Read, total=False):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Indexed(Node):
+class Indexed(Divisible):
     kind: ClassVar[str] = "indexed"
 
     dataset: Any
@@ -54,16 +57,29 @@ class Indexed(Node):
     def estimate_length(self) -> float:
         return self.length
 
-    def slices(self, lane: Lane) -> list[Slice]:
-        """What the lane reads on this pass."""
-        if carryover := lane.assignment:
-            return [each if isinstance(each, Slice) else Slice(hi=0) for each in carryover.spans[0]]
+    @property
+    def total(self) -> int:
+        return self.length
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.shuffle
+
+    def can_cut(self, slice_: Slice) -> bool:
+        return True
+
+    def arranged(self, slices: list[Slice], order: int | None) -> list[Slice]:
+        if order is None:
+            return slices
+        return [part for each in slices for part in _permuted(each, order)]
+
+    def own_assignment(self, lane: Lane) -> Assignment:
         size = len(range(lane.share, self.length, lane.count))
         # A share keeps its items through a cycle, in a new order on each lap.
         in_share = self.key(lane, lane.share) if self.shuffle and lane.lap != lane.cycle else None
         overall = self.key(lane.at_cycle_start()) if self.shuffle else None
         order = (Step(lane.share, lane.count, in_share, size), Step(self.rows[0], 1, overall, self.length))
-        return [Slice(hi=size, order=order)]
+        return Assignment(spans=[[Slice(hi=size, order=order)]])
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.ledger_writer.rebuilt)
@@ -77,13 +93,13 @@ class Indexed(Node):
                 anchor = _moved(lane, anchor, len(part), place.slice_id.number, place.first + part[-1] + 1)
                 yield Block(items, OriginsInPlace(place, part), at(before), at(anchor))
 
-    def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
-        for number, slice_ in _unread_items(self.slices(lane), _anchor_of(position)):
-            yield NumberedPortion(0, number, slice_.but(row=slice_.start))
+    def unread(self, lane: Lane, position: Position) -> Iterator[tuple[SliceId, Slice]]:
+        for number, slice_ in _unread_items(self.spans(lane)[0], _anchor_of(position)):
+            yield SliceId(lane.route, 0, number), slice_.but(row=slice_.start)
 
     def _unread_rows(self, lane: Lane, anchor: IndexedAnchor) -> Iterator[tuple[Place, Sequence[int]]]:
         """The rows after `anchor`, in parts. Their offsets are their indices."""
-        for number, slice_ in _unread_items(self.slices(lane), anchor):
+        for number, slice_ in _unread_items(self.spans(lane)[0], anchor):
             slice_id, unread = SliceId(lane.route, 0, number), Unread(slice_)
             for first in range(slice_.start, slice_.hi, _AT_ONCE):
                 rows = np.arange(first, min(slice_.hi, first + _AT_ONCE))
@@ -95,7 +111,7 @@ class Indexed(Node):
     ) -> IndexedAnchor:
         """The anchor up to `count` rows on. `tell` gets the origins of the rows that a block above may still hold."""
         if not lane.assignment and count > _LONGEST_BLOCK:
-            read = max(anchor["read"], min(anchor["read"] + count, self.slices(lane)[0].hi) - _LONGEST_BLOCK)
+            read = max(anchor["read"], min(anchor["read"] + count, self.spans(lane)[0][0].hi) - _LONGEST_BLOCK)
             anchor, count = IndexedAnchor(read=read), count - (read - anchor["read"])
         parts = self._unread_rows(lane, anchor)
         while count and (part := next(parts, None)):
@@ -155,6 +171,18 @@ def _unread_items(slices: list[Slice], anchor: IndexedAnchor) -> Iterator[tuple[
         slice_ = slice_.but(at=max(row, slice_.at)) if number == first else slice_
         if slice_.start < slice_.hi:
             yield number, slice_
+
+
+def _permuted(slice_: Slice, key: int) -> list[Slice]:
+    """For data that was not shuffled before a change. A pass that was keeps its order, or its state would grow."""
+    if slice_.share or any(step.key is not None for step in slice_.order):
+        return [slice_]
+    parts = cut(slice_, 0) if slice_.done else (slice_,)
+    if parts is None:
+        return [slice_]
+    *head, rest = parts
+    size = rest.hi - rest.lo
+    return [*head, Slice(hi=size, order=(Step(rest.lo, 1, key, size), *rest.order))]
 
 
 def _indices(slice_: Slice, rows: Indices) -> list[int]:

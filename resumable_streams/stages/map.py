@@ -24,7 +24,7 @@ from ..formats.values import MisfitError
 from ..ledger.origins import error_at
 from ..randomness import seeded
 from .alignment import has_moved_values
-from .shard_by_row import ShardByRow
+from .shard_by_row import FixedRows, ShardByRow
 
 # Seeding the global generators costs as much as mapping a dozen small rows, so plain maps share a seeding too.
 PLAIN_BLOCK = 16
@@ -157,9 +157,10 @@ class Map(Blockwise):
         if not self.with_indices:
             return self
         # A filter by index is a hold-out split, which must choose the same rows in every epoch.
-        is_free = not (indices_choose_rows or isinstance(self, Filter))
         reason = f"{self.kind} with indices"
-        return ShardByRow(parents=(self,), reason=reason, passes_shuffle=is_free, keeps_numbers=not is_free)
+        if indices_choose_rows or isinstance(self, Filter):
+            return FixedRows(parents=(self,), reason=reason)
+        return ShardByRow(parents=(self,), reason=reason, passes_shuffle=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -19,7 +19,7 @@ from ..randomness import key_of
 from .concat import Concat
 from .convert import Convert
 from .map import Map
-from .shard_by_row import ShardByRow
+from .shard_by_row import FixedRows, ShardByRow
 
 COUNTED = "counted"  # the kind of the stage that does the counting
 MOST_ROWS_COUNTED = 100_000
@@ -94,7 +94,7 @@ class Select(_Counted):
         """The nodes that it runs."""
         found = cast(SelectResolved, self.resolved or {})
         head = self._part(0, found["rows"], found["head"]) if "rows" in found else self.parent
-        plan = ShardByRow(parents=(_Counted(parents=(head,), start=self.start, stop=self.stop),), reason="take or skip")
+        plan = FixedRows(parents=(_Counted(parents=(head,), start=self.start, stop=self.stop),), reason="take or skip")
         return Concat(parents=(plan, self._part(found["rows"], None, found["rest"]))) if "rows" in found else plan
 
     def _part(self, start: int, stop: int | None, found: Settings | None) -> Node:

@@ -13,10 +13,11 @@ from ..core.lane import Lane
 from ..core.node import Node, Stage
 from ..core.position import START, CountingAnchor, Position, at
 from ..errors import warn
-from ..ledger.assignments import NOTHING
-from ..ledger.origins import Numbered, Origin, Place, SliceId, SourceRow, uncounted
-from ..ledger.slices import NumberedPortion, Share, Slice, Unread
+from ..ledger.assignments import NOTHING, Assignment
+from ..ledger.origins import Numbered, Origin, Place, SourceRow, uncounted
+from ..ledger.slices import Share, Slice, SliceId, Unread
 from ..ledger.writer import LedgerWriter
+from ..sources.base import Divisible
 
 NOMINAL_SIZE = 1 << 30
 
@@ -37,18 +38,11 @@ class ShardByRow(Stage):
     reason: str
     passes_shuffle: bool = False
     """Whether a shuffle above may reorder the shards below. It may not if the numbers choose or pair rows."""
-    keeps_numbers: bool = True
-    """Whether each row must keep its number through a change. Then all that is below counts as one source, like a
-    file that cannot be split, and must stay as it is."""
     unshuffled: Node | None = None
     """The parent as it was before any shuffle above, once there is one."""
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return resume(self._blocks(lane, position), position, lane)
-
-    @property
-    def is_leaf(self) -> bool:
-        return self.keeps_numbers
 
     def link(self, index: int) -> Link:
         return Link(is_branch=True, numbers_rows=True, is_read_by_all=True)
@@ -57,33 +51,28 @@ class ShardByRow(Stage):
         return [Input(self.lane_below(lane, self.slices(lane)[0]), self.parent_position(position))]
 
     def slices(self, lane: Lane) -> list[Slice]:
-        if carryover := lane.assignment:
-            return [each if isinstance(each, Slice) else Slice(hi=0) for each in carryover.spans[0]]
+        """The rows that the lane keeps."""
         lo, hi = (NOMINAL_SIZE * edge // lane.count for edge in (lane.share, lane.share + 1))
         share = Share(lo, hi, NOMINAL_SIZE, lane.count) if lane.count > 1 else None
         return [Slice(hi=NOMINAL_SIZE, share=share, keys=(lane.lap, lane.cycle, lane.branch, int(lane.even)))]
 
     def lane_below(self, lane: Lane, slice_: Slice) -> Lane:
         # The rows that the stages below pass over include those of the other lanes, which these may not have handed on.
-        is_own = (lane.count == 1 or lane.ledger_writer.for_all_lanes) and not self.keeps_numbers
+        is_own = lane.count == 1 or lane.ledger_writer.for_all_lanes
         ledger_writer = lane.ledger_writer if is_own else LedgerWriter()
-        below = replace(lane, index=0, count=1, route=lane.route.into(0), ledger_writer=ledger_writer)
-        if not self.keeps_numbers:
-            return below
-        lap, cycle, branch, even = (key or 0 for key in slice_.keys)
-        return replace(below, lap=lap, cycle=cycle, branch=branch, even=bool(even), carryover=NOTHING)
+        return replace(lane, index=0, count=1, route=lane.route.into(0), ledger_writer=ledger_writer)
 
-    def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
+    def unread(self, lane: Lane, position: Position) -> Iterator[tuple[SliceId, Slice]]:
         anchor = cast(ShardByRowAnchor | None, position["at"])
         first = anchor.get("piece", 0) if anchor else 0
         for number, slice_ in enumerate(self.slices(lane)[first:], first):
             if anchor and number == first:
                 slice_ = slice_.but(place=anchor["parent"], row=anchor["row"])
-            yield NumberedPortion(0, number, slice_)
+            yield SliceId(lane.route, 0, number), slice_
 
     def _blocks(self, lane: Lane, position: Position) -> Iterator[Block]:
-        for _, number, slice_ in self.unread(lane, position):
-            row, unread, slice_id = slice_.row, Unread(slice_), SliceId(lane.route, 0, number)
+        for slice_id, slice_ in self.unread(lane, position):
+            row, unread, number = slice_.row, Unread(slice_), slice_id.number
             fixed = {"stride": lane.count, "piece": number} if number else {"stride": lane.count}
             for rows, origins, start, end in self.parent.open(self.lane_below(lane, slice_), slice_.place or START):
                 place, own = Place(slice_id, row), unread.among(row, len(rows))
@@ -95,7 +84,7 @@ class ShardByRow(Stage):
 
     def _numbered(self, lane: Lane, row: SourceRow, origin: Origin) -> Numbered:
         # A source row with outputs in several lanes is not done when one lane's have gone.
-        return Numbered(row, origin, not self.keeps_numbers and (lane.count == 1 or type(uncounted(origin)) is tuple))
+        return Numbered(row, origin, lane.count == 1 or type(uncounted(origin)) is tuple)
 
     @property
     def length(self) -> int | None:
@@ -120,3 +109,25 @@ class ShardByRow(Stage):
         if lanes == 1:
             return None
         return f"{self.reason} numbers the rows of the whole dataset, so each of the {lanes} lanes reads ALL below it"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FixedRows(ShardByRow, Divisible):
+    """For a stage that chooses or pairs rows by their numbers, so that each row must keep its number through a change.
+
+    All that is below counts as one source, like a file that cannot be split, and must stay as it is.
+    """
+
+    def own_assignment(self, lane: Lane) -> Assignment:
+        return Assignment(spans=[list(super().slices(lane))])
+
+    def slices(self, lane: Lane) -> list[Slice]:
+        return self.spans(lane)[0]
+
+    def lane_below(self, lane: Lane, slice_: Slice) -> Lane:
+        lap, cycle, branch, even = (key or 0 for key in slice_.keys)
+        below = replace(super().lane_below(lane, slice_), ledger_writer=LedgerWriter(), carryover=NOTHING)
+        return replace(below, lap=lap, cycle=cycle, branch=branch, even=bool(even))
+
+    def _numbered(self, lane: Lane, row: SourceRow, origin: Origin) -> Numbered:
+        return Numbered(row, origin, counts_inner=False)

@@ -18,7 +18,8 @@ from ..core.rebuilding import Rebuilding
 from ..core.round_robin import ENDLESS, shares_of
 from ..errors import warn
 from ..ledger.assignments import NOTHING
-from ..ledger.origins import Numbered, Place, SliceId
+from ..ledger.origins import Numbered, Place
+from ..ledger.slices import SliceId
 from ..ledger.writer import LedgerWriter
 from .select import MOST_ROWS_COUNTED, Select, counted
 

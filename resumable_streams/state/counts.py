@@ -11,7 +11,8 @@ from ..ledger.bits import Bits
 from ..ledger.counters import DROPPED, Counters, total
 from ..ledger.route import Route, route_named
 from ..ledger.slices import Slice
-from ..sources.files.node import Files, FilesAnchor
+from ..sources.files.anchor import FilesAnchor
+from ..sources.files.node import Files
 from ..sources.files.span_reader import SpanAnchor
 from ..sources.indexed import Indexed, IndexedAnchor
 from ..stages.pack.base import Pack, PackAnchor
@@ -66,7 +67,7 @@ class _LaneCounts:
         for visit in walk_position(plan, lane.position):
             self._visit(visit)
         low_water = LowWater(plan, lane.position)
-        for name, carryover in lane.carryover.passes.items():
+        for name, carryover in lane.carryover.assignments.items():
             if not low_water.is_past(route := route_named(name)):
                 self._add_inherited(carryover, route, low_water)
         for slice_id, entry in (lane.lazy_ledger.beyond(plan, lane.position) if lane.lazy_ledger else {}).items():
@@ -109,12 +110,10 @@ class _LaneCounts:
         self._measures[key_at("lap", route)] += carryover.number  # where its limit has been lowered to one lap
         self._measures[key_at("read", route)] += carryover.read
         self._measures[key_at("read_before", route)] += carryover.read
-        for span, items in enumerate(carryover.spans):
-            (first, row), number = low_water.mark(route, span), 0
-            for item in items:
-                if isinstance(item, Slice) and item.done and number >= first:
-                    self._add_done(route, _own_done_rows(item, row if number == first else 0), item.row_bytes)
-                number += item[1] - item[0] if isinstance(item, tuple) else 1
+        for span, number, slice_ in carryover.listed():
+            first, row = low_water.mark(route, span)
+            if slice_.done and number >= first:
+                self._add_done(route, _own_done_rows(slice_, row if number == first else 0), slice_.row_bytes)
 
     def _add_done(self, route: Route, rows: float, row_bytes: float) -> None:
         if rows and row_bytes:

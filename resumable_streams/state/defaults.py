@@ -11,8 +11,8 @@ from ..core.description import Description
 from ..core.node import Node, walk
 from ..core.plan import Plan
 from ..errors import logger
+from ..stages.version1 import as_released
 from .schema import State
-from .version1.order import as_released
 
 Names = tuple[str, ...]
 """Of the sources of the mixes that a stage is in, from the outermost."""

@@ -65,10 +65,10 @@ class LaneSnapshot(NamedTuple):
 def _still_needed(carryover: Carryover, low_water: LowWater) -> Carryover:
     """Without the slices that have been read since. Each can hold a bitmap and a window."""
     passes = {}
-    for name, each in carryover.passes.items():
+    for name, each in carryover.assignments.items():
         if not low_water.is_past(route := route_named(name)):
             passes[name] = _unread(each, route, low_water)
-    return msgspec.structs.replace(carryover, passes=passes)
+    return msgspec.structs.replace(carryover, assignments=passes)
 
 
 def _unread(carryover: Assignment, route: Route, low_water: LowWater) -> Assignment:

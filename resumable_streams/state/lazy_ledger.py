@@ -8,8 +8,8 @@ from ..core.description import Description
 from ..core.position import Position
 from ..ledger.bits import Bits
 from ..ledger.counters import Amounts, Counters, added
-from ..ledger.origins import SliceId
 from ..ledger.route import route_named
+from ..ledger.slices import SliceId
 from ..ledger.writer import CountedUpdates, Ledger, LedgerEntry, LedgerUpdate, enter
 from .positions import LowWater
 

@@ -5,7 +5,8 @@ from typing import NamedTuple, cast
 from ..core.description import Description
 from ..core.position import Position, StageAnchor
 from ..ledger.route import Route
-from ..sources.files.node import Files, FilesAnchor, span_number
+from ..sources.files.anchor import FilesAnchor, span_number
+from ..sources.files.node import Files
 from ..sources.files.span_reader import SpanAnchor
 from ..sources.indexed import Indexed, IndexedAnchor, next_row
 from ..stages.concat import Concat, ConcatAnchor

@@ -11,7 +11,7 @@ from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
 from resumable_streams.ledger.origins import MixedOrigins
-from resumable_streams.stages.interleave.node import Interleaver
+from resumable_streams.stages.interleave.drawing import Interleaver
 from resumable_streams.testing import assert_resumes
 from tests.support.data import ids, load, write_shards
 from tests.support.tokens import by_words, worded

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...core.block import Row
-from ...ledger.origins import Counted, Divided, Numbered, Origin, Part, Place, SliceId
+from ...ledger.origins import Counted, Divided, Numbered, Origin, Part, Place
 from ...ledger.route import Route
+from ...ledger.slices import SliceId
 
 
 class Cluster(NamedTuple):

@@ -13,6 +13,7 @@ from ...core.lane import Lane
 from ...errors import BadDataError, LimitError, ResumableError
 from ...formats.base import Extent, Reader
 from ...randomness import permute
+from ...sources.files.corpus import Corpus
 from ...sources.files.node import Files
 from ...sources.indexed import Indexed
 from ...sources.items import bytes_in
@@ -40,7 +41,8 @@ class Budget(NamedTuple):
 
 
 def sample_files(node: Files, budget: Budget) -> Sample:
-    reader, extents = node.resolved_reader, node.selected(node.files.shards, whole=True)
+    corpus = Corpus(node.files, node.resolved_reader)
+    reader, extents = corpus.reader, list(map(corpus.extent, corpus.whole_files.values()))
     read_ahead, total = ReadAhead(), sum(extent.hi for extent in extents)
     counts = _rows_by_footers(reader, extents, budget, read_ahead)
     fetched, rows, reads = read_ahead.fetched, 0, []

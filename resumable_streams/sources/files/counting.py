@@ -8,7 +8,7 @@ from ...formats.base import Extent, Reader
 from ...storage.file import ReadAhead
 from ...storage.settings import Shard
 
-Cut = list[int]  # a shard's index, and an offset in it
+Cut = Sequence[int]  # a shard's index, and an offset in it
 
 _SAMPLED_SHARDS = 3
 _SAMPLED_BYTES = 2 << 20
@@ -28,27 +28,6 @@ def locate(reader: Reader, shards: Sequence[Shard], row: int) -> Cut:
                 raise
             logger.warning("Counting rows for take or skip without the rest of a damaged file: %s", error)
     return [len(shards) if row else 0, 0]
-
-
-def pieces_between(reader: Reader, shards: Sequence[Shard], start: Cut, stop: Cut | None) -> list[Extent]:
-    def is_cut_by_bytes(shard: Shard) -> bool:
-        return reader.offsets_are_bytes and reader.splits(shard)
-
-    # An offset can be past the file's size, when the file's name hides that it is compressed.
-    pieces = [
-        Extent(each, 0, each.size, file=file) for file, each in enumerate(shards[: stop[0] + 1 if stop else None])
-    ]
-    if stop and stop[0] < len(pieces):
-        piece = pieces[stop[0]]
-        pieces[stop[0]] = piece._replace(
-            stop=stop[1], hi=min(stop[1], piece.hi) if is_cut_by_bytes(piece.shard) else piece.hi
-        )
-    if start[0] < len(pieces):
-        piece = pieces[start[0]]
-        lo = max(0, min(start[1], piece.shard.size - 1)) if is_cut_by_bytes(piece.shard) else 0
-        pieces[start[0]] = piece._replace(first=start[1], lo=lo)
-    pieces = [piece for piece in pieces[start[0] :] if piece.stop != 0]
-    return [piece for piece in pieces if piece.lo < piece.hi or reader.lacks_bytes(piece.shard)]
 
 
 def estimate_rows(reader: Reader, shards: Sequence[Shard]) -> float:

@@ -1,9 +1,8 @@
 """A list of shards as a source."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import ClassVar, TypedDict, cast
 
@@ -14,32 +13,19 @@ from ...core.lane import Lane
 from ...core.node import Node, within
 from ...core.position import START, Position, at
 from ...core.round_robin import RoundRobin
-from ...core.rules import Rules
 from ...errors import StateMismatchError, logger, warn
-from ...formats.base import RULES, Extent, InferredFormat, Reader
+from ...formats.base import RULES, InferredFormat, Reader
 from ...formats.skips import SkipCounter
-from ...ledger.assignments import unpacked
-from ...ledger.slices import NumberedPortion, Share, Slice
-from ...randomness import key_of
+from ...ledger.assignments import READ, Assignment, in_order
+from ...ledger.slices import Slice, SliceId
 from ...storage.file import ReadAhead
-from ...storage.settings import Shard
-from .counting import Cut, estimate_rows, locate, pieces_between
+from ..base import Divisible
+from .anchor import FilesAnchor, anchor_of, span_number
+from .corpus import Corpus
+from .counting import Cut, estimate_rows, locate
 from .file_list import FileList
-from .partition import Partition, basename
-from .span_reader import Assigned, Span, SpanAnchor, SpanReader, unread_in
-
-
-class FilesAnchor(TypedDict, total=False):
-    streams: list[Position]
-    """A lane's share is cut into spans that are read in turn. This has the position in each."""
-    turn: int
-    live: list[int]
-    """The spans that have rows left, in the order of their turns."""
-    given: int
-    """How many rows come before this anchor in the lane."""
-    generation: int
-    past: list[Position]
-    """These two are for `state/version1`: which list of files is being read, and the ends of the earlier lists."""
+from .span_reader import Span, SpanAnchor, SpanReader, unread_in
+from .version1 import Generation, History, generations_in, with_later_generations
 
 
 class FilesResolved(TypedDict, total=False):
@@ -51,10 +37,11 @@ class FilesResolved(TypedDict, total=False):
     """For `take` and `skip` otherwise: where the selected rows begin and end."""
     bytes: int
     """The size of what lies between the cuts, for progress."""
+    history: History
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Files(Node):
+class Files(Divisible):
     kind: ClassVar[str] = "files"
 
     files: FileList
@@ -90,59 +77,92 @@ class Files(Node):
     def _skips(self) -> SkipCounter:
         return SkipCounter(self.files.summary["root"] or "a source")
 
+    @cached_property
+    def corpus(self) -> Corpus:
+        return Corpus(self.files, self.resolved_reader, *self.found.get("cuts", ()))
+
+    @property
+    def total(self) -> int:
+        return self.corpus.size
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.shuffle
+
+    @property
+    def span_count(self) -> int:
+        return self.streams
+
+    def can_cut(self, slice_: Slice) -> bool:
+        is_compressed = bool(slice_.place and slice_.place.get("codec"))  # although its name does not say so
+        return self.corpus.splits(slice_) and not is_compressed
+
+    def arranged(self, slices: list[Slice], order: int | None) -> list[Slice]:
+        places = {file: place for place, file in enumerate(in_order({each.file for each in slices}, order))}
+        return sorted(slices, key=lambda each: places[each.file])
+
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        anchor = _anchor_of(position)
-        if self.window and self.generations(lane) == 1:
-            blocks = self._open_spans(lane, anchor, self.window + position.get("skip", 0))
+        anchor, generations = anchor_of(position), len(self._generations(lane))
+        if generations > 1:
+            read = partial(self._open_spans, lane)
+            blocks = with_later_generations(read(anchor), anchor, generations, lane, read)
         else:
-            blocks = self.read(lane, anchor)
+            blocks = self._open_spans(lane, anchor, self.window and self.window + position.get("skip", 0))
         return resume(blocks, position, lane)
 
-    def read(self, lane: Lane, anchor: FilesAnchor) -> Iterator[Block]:
-        return self._open_spans(lane, anchor, 0)
-
-    def _open_spans(self, lane: Lane, anchor: FilesAnchor, rows_needed: int) -> Iterator[Block]:
+    def _open_spans(self, lane: Lane, anchor: FilesAnchor, rows_needed: int = 0) -> Iterator[Block]:
         """Not a generator, so that the downloads of all lanes start together, when they are opened."""
-        spans = self.spans(lane, anchor.get("generation", 0))
-        sizes = [part.slice_.size for span in spans for part in span.parts]
+        spans = self._spans(lane, anchor.get("generation", 0))
+        sizes = [each.size for span in spans for each in span.slices]
         self._skips.expect(lane.index, len(sizes), sum(sizes))
-        root, cursors = self.files.summary["root"], {}
         rows_each = -(-rows_needed // max(1, len(anchor.get("live", spans))))
+        cursors = {}
         for number, (span, position) in enumerate(zip(spans, anchor["streams"] or [START] * len(spans))):
             lane.open_files.add(read_ahead := ReadAhead(len(spans), resumed=bool(anchor["streams"])))
-            blocks = SpanReader(span, root, lane, read_ahead, self._skips).open(position, rows_each)
+            blocks = SpanReader(span, lane, read_ahead, self._skips).open(position, rows_each)
             cursors[number] = Cursor(blocks, position)
         return self._blocks(anchor, RoundRobin(cursors, anchor["turn"]))
 
-    def spans(self, lane: Lane, generation: int = 0) -> list[Span]:
-        """What the lane reads on this pass, as the lists of slices that it takes rows from in turn."""
-        if carryover := lane.assignment:
-            key, spans = self._random_key(lane), unpacked(carryover, self.whole_file)
-            epoch = self._epoch(lane)
-            return [
-                Span(number, [self._assigned(each, key, epoch) for each in span]) for number, span in enumerate(spans)
-            ]
-        share = self._share(lane, generation)
-        count = min(self.streams, sum(piece.lo < piece.hi for piece in share) or min(1, len(share)))
-        partition = Partition(share, max(1, count), self.splits)
-        return [
-            Span(span_number(generation, number), list(map(self._as_portion, partition.share(number))))
-            for number in range(count)
-        ]
+    def own_assignment(self, lane: Lane) -> Assignment:
+        return self._share_of(self.corpus, lane)
 
-    def generations(self, lane: Lane) -> int:
-        """How many lists of files the lane reads, one after another. Only a version-1 state can have several."""
-        return 1
+    def _share_of(self, corpus: Corpus, lane: Lane) -> Assignment:
+        order = self.key(lane.at_cycle_start()) if self.shuffle else None
+        partition = corpus.partition(lane.count, lane.even, order, lane.rules)
+        share = partition.share(lane.share)
+        if self.shuffle and lane.lap != lane.cycle:
+            share = corpus.shuffled(share, self.key(lane), lane.rules)
+        return Assignment(spans=[list(span) for span in corpus.spans(share, self.streams, partition.grain)])
 
-    def unread(self, lane: Lane, position: Position) -> Iterator[NumberedPortion]:
+    def _spans(self, lane: Lane, generation: int) -> list[Span]:
+        corpus = self._generations(lane)[generation].corpus
+        spans = self.spans(lane) if corpus is self.corpus else self._share_of(corpus, lane).slices(self.whole_file)
+        if not corpus.reader.seeks:  # a user's code makes the rows, and may draw random numbers
+            keys = (self._random_key(lane),)
+            spans = [[each if each.keys or each is READ else each.but(keys=keys) for each in span] for span in spans]
+        epoch = lane.epoch if self.rows == (0, None) else 0
+        return [Span(span_number(generation, number), span, corpus, epoch) for number, span in enumerate(spans)]
+
+    def _generations(self, lane: Lane) -> list[Generation]:
+        """The lists of files that the lane reads, one after another. Only a version-1 state can have several."""
+        if "history" not in self.found or self.found["history"]["epoch"] != lane.epoch or lane.assignment:
+            return [Generation(self.corpus, range(len(self.files.shards)))]
+        wants_new_rows = self.rows[1] is None
+        return self._history if wants_new_rows else self._history[:1]
+
+    @cached_property
+    def _history(self) -> list[Generation]:
+        return generations_in(self.found["history"], self.corpus)
+
+    def unread(self, lane: Lane, position: Position) -> Iterator[tuple[SliceId, Slice]]:
         if not self.files.shards:
             return
-        anchor = _anchor_of(position)
+        anchor, generations = anchor_of(position), self._generations(lane)
         positions = anchor["streams"]
         # These count a take's bytes in another way, so a file that they have begun is not cut again.
         is_inexact = "limit" in self.found or (self.rows[1] is not None and self.found.get("rules", 1) == 1)
-        for generation in range(anchor.get("generation", 0), self.generations(lane)):
-            spans = self.spans(lane, generation)
+        for generation in range(anchor.get("generation", 0), len(generations)):
+            spans, present_numbers = self._spans(lane, generation), generations[generation].present_numbers
             for span, in_span in zip(spans, positions or [START] * len(spans)):
                 place = cast(SpanAnchor | None, in_span["at"])
                 if place and "file" in place and (len(spans) != len(positions) or not _is_at_its_file(span, place)):
@@ -150,53 +170,12 @@ class Files(Node):
                         f"{place['file']} is not where the saved run had it, so its source is read in another way now. "
                         "Load the state with that source as it was, and change it at a later checkpoint."
                     )
-                for number, slice_ in unread_in(span, place):
+                for number, slice_ in unread_in(span.corpus, span.slices, place):
                     if is_inexact:
                         slice_ = slice_.but(reach=slice_.hi)
-                    if slice_.file >= 0:
-                        yield NumberedPortion(span.number, number, slice_)
+                    if (file := present_numbers[slice_.file]) is not None:
+                        yield SliceId(lane.route, span.number, number), slice_.but(file=file)
             positions = []
-
-    def slices_for(self, lane: int, lanes: int, files: Iterable[int]) -> list[Slice]:
-        """One lane's part of these files."""
-        partition = Partition([self.selection[file] for file in files], lanes, self.splits, share_few=True)
-        return [self._as_portion(piece).slice_.but(keys=()) for piece in partition.share(lane)]
-
-    def splits(self, shard: Shard) -> bool:
-        return self.resolved_reader.splits(shard)
-
-    def _as_portion(self, piece: Extent) -> Assigned:
-        reader, size = self.resolved_reader, piece.shard.size
-        keys = () if reader.seeks else (piece.random_key,)
-        is_part = piece.hi - piece.lo < size
-        if not reader.splits(piece.shard):
-            share = Share(piece.lo, piece.hi, size, piece.turns) if is_part else None
-            slice_ = Slice(file=piece.file, hi=size, share=share, keys=keys)
-            return Assigned(slice_, piece._replace(lo=0, hi=size), reader)
-        outer = (piece.lo, piece.hi, piece.grain) if is_part and not reader.offsets_are_bytes else None
-        return Assigned(Slice(file=piece.file, lo=piece.lo, hi=piece.hi, outer=outer, keys=keys), piece, reader)
-
-    def _assigned(self, slice_: Slice | None, random_key: int | None, epoch: int) -> Assigned:
-        if slice_ is None:
-            return Assigned(Slice(hi=0), Extent(Shard("", 0), 0, 0), self.resolved_reader)
-        if not (self.resolved_reader.seeks or slice_.keys):
-            slice_ = slice_.but(keys=(random_key,))
-        piece = self.selection[slice_.file]._replace(lo=slice_.lo, hi=slice_.hi, outer=slice_.outer, epoch=epoch)
-        piece = piece._replace(random_key=slice_.keys[0]) if slice_.keys else piece
-        return Assigned(slice_, piece, self._reader_by_rules_1 if slice_.rules == 1 else self.resolved_reader)
-
-    @cached_property
-    def _reader_by_rules_1(self) -> Reader:
-        return self.resolved_reader.following(1)
-
-    @cached_property
-    def selection(self) -> dict[int, Extent]:
-        """By its number, each file that `take` and `skip` leave rows of."""
-        return {piece.file: piece for piece in self.selected(self.files.shards)}
-
-    def whole_file(self, file: int) -> Slice:
-        piece = self.selection[file]
-        return Slice(file=file, lo=piece.lo, hi=piece.hi)
 
     def _blocks(self, anchor: FilesAnchor, spans: RoundRobin) -> Iterator[Block]:
         given, limit = anchor["given"], self.found.get("limit")
@@ -213,44 +192,11 @@ class Files(Node):
             yield Block(rows, origins, start, position())
         yield Block([], [], position(), position())
 
-    def _share(self, lane: Lane, generation: int) -> list[Extent]:
-        order = self.key(lane.at_cycle_start()) if self.shuffle else None
-        partition = self._partitions(lane.count, lane.even, order, lane.rules, lane.epoch, generation)
-        grain, key, epoch = partition.grain, self._random_key(lane), self._epoch(lane)
-        share = [piece._replace(grain=grain, random_key=key, epoch=epoch) for piece in partition.share(lane.share)]
-        return _shuffled(share, self.key(lane), lane.rules) if self.shuffle and lane.lap != lane.cycle else share
-
     def _random_key(self, lane: Lane) -> int | None:
         if not lane.rules.separates_random_numbers:
             return None
         # `take` and `skip` must cut a generator's rows at the same place in every epoch.
         return self.key(lane, lane.branch) if self.rows == (0, None) else 0
-
-    def _epoch(self, lane: Lane) -> int:
-        return lane.epoch if self.rows == (0, None) else 0
-
-    @cached_property
-    def _partitions(self) -> Callable[..., Partition]:
-        """Every lane of a process needs the same one, and sorting 100,000 files takes a while."""
-        return lru_cache(maxsize=8)(self._partition)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_partitions"}
-
-    def _partition(
-        self, count: int, even: bool, order: int | None, rules: Rules, epoch: int, generation: int
-    ) -> Partition:
-        pieces = self.pieces(epoch, generation)
-        pieces = pieces if order is None else _shuffled(pieces, order, rules)
-        return Partition(pieces, count, self.resolved_reader.splits, even, rules.shares_few_files)
-
-    def pieces(self, epoch: int, generation: int) -> list[Extent]:
-        """What is to be read. The arguments matter only for a version-1 state."""
-        return self.selected(self.files.shards)
-
-    def selected(self, shards: Sequence[Shard], *, whole: bool = False) -> list[Extent]:
-        start, stop = ([0, 0], None) if whole else self.found.get("cuts", ([0, 0], None))
-        return pieces_between(self.resolved_reader, shards, start, stop)
 
     def resolve(self, lanes: int) -> Node:
         if self.resolved is not None:
@@ -277,8 +223,7 @@ class Files(Node):
             logger.info("Finding row %s of %s for take or skip; the state keeps it.", stop or start, self.files.root)
             first = found["cuts"][0] if "cuts" in found else locate(self.resolved_reader, shards, start)
             found["cuts"] = (first, None if stop is None else locate(self.resolved_reader, shards, stop))
-            pieces = pieces_between(self.resolved_reader, shards, *found["cuts"])
-            found["bytes"] = sum(piece.hi - piece.lo for piece in pieces)
+            found["bytes"] = Corpus(self.files, self.resolved_reader, *found["cuts"]).size
         return replace(self, resolved=found)
 
     def estimate_length(self) -> float:
@@ -316,27 +261,7 @@ class Files(Node):
         return "\n".join(lines)
 
 
-def span_number(generation: int, number: int) -> int:
-    """Tells apart, in the ledger, the spans of the lists of files that a version-1 state can have."""
-    return (generation << 20) + number
-
-
-def _anchor_of(position: Position) -> FilesAnchor:
-    return cast(FilesAnchor | None, position["at"]) or FilesAnchor(streams=[], turn=0, given=0)
-
-
 def _is_at_its_file(span: Span, place: SpanAnchor) -> bool:
-    if place["piece"] >= len(span.parts):
+    if place["piece"] >= len(span.slices):
         return False
-    return basename(span.parts[place["piece"]].piece.shard) == place["file"].rpartition("/")[2]
-
-
-def _shuffled(pieces: list[Extent], key: int, rules: Rules) -> list[Extent]:
-    """A file's place depends on its base name, which stays the same when a file in another folder joins the source."""
-    seen: Counter[str] = Counter()
-    places = []
-    for piece in pieces:
-        name = basename(piece.shard)
-        places.append(key_of(key, name, seen[name]) if seen[name] else key_of(key, name))
-        seen[name] += rules.separates_equal_names
-    return [pieces[index] for index in sorted(range(len(pieces)), key=places.__getitem__)]
+    return span.corpus.base_name(span.slices[place["piece"]]) == place["file"].rpartition("/")[2]

@@ -1,12 +1,14 @@
-"""Reading on from a state in which the first release had recorded a change of weights."""
+"""Reading on from a state in which format 1 had recorded a change of weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TypedDict, cast
+from typing import TYPE_CHECKING, TypedDict, cast
 
 from ...core.block import Block
 from ...core.lane import Lane
-from ...stages.interleave.node import Interleave, InterleaveAnchor, Interleaver
+from .drawing import InterleaveAnchor, Interleaver
+
+if TYPE_CHECKING:
+    from .node import Interleave
 
 
 class Era(TypedDict):
@@ -22,21 +24,14 @@ class ChangedInterleaveAnchor(InterleaveAnchor, total=False):
     disturbed: bool
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class LoadedInterleave(Interleave):
-    """A mix whose anchors may hold earlier weights."""
-
-    def mixer(self, lane: Lane, anchor: InterleaveAnchor) -> Interleaver:
-        changed = "earlier" in anchor or "disturbed" in anchor
-        return (
-            _ChangedInterleaver(self, lane, cast(ChangedInterleaveAnchor, anchor))
-            if changed
-            else Interleaver(self, lane, anchor)
-        )
+def interleaver_for(mix: "Interleave", lane: Lane, anchor: InterleaveAnchor) -> Interleaver:
+    if "earlier" in anchor or "disturbed" in anchor:
+        return _ChangedInterleaver(mix, lane, cast(ChangedInterleaveAnchor, anchor))
+    return Interleaver(mix, lane, anchor)
 
 
 class _ChangedInterleaver(Interleaver):
-    def __init__(self, mix: Interleave, lane: Lane, anchor: ChangedInterleaveAnchor) -> None:
+    def __init__(self, mix: "Interleave", lane: Lane, anchor: ChangedInterleaveAnchor) -> None:
         super().__init__(mix, lane, anchor)
         # All positions share these records, so the draw at which they end shows in every later state.
         self._eras, self._disturbed = anchor.get("earlier", []), anchor.get("disturbed", False)

@@ -5,14 +5,14 @@ Readers have rules of their own for which records are rows: see `RULES` in `form
 
 from dataclasses import replace
 
-from ...core.branches import BranchesResolved
-from ...core.node import Node, walk
-from ...core.plan import Plan
-from ...core.rules import Rules
-from ...sources.files.node import Files
-from ...sources.indexed import Indexed
-from ...stages.interleave.node import Interleave
-from ...stages.shard_by_row import ShardByRow
+from ..core.branches import BranchesResolved
+from ..core.node import Node, walk
+from ..core.plan import Plan
+from ..core.rules import Rules
+from ..sources.files.node import Files
+from ..sources.indexed import Indexed
+from .interleave.node import Interleave
+from .shard_by_row import ShardByRow
 
 RULES = Rules(
     version=1,

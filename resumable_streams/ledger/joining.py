@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..ledger.bits import NO_BITS, Bits
-from ..ledger.slices import Share, Slice
+from .bits import NO_BITS, Bits
+from .slices import Share, Slice
 
 _NEAR = 1 << 15  # rows of each lane, between lanes that share a file
 _SCALE = 1 << 30

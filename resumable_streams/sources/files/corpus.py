@@ -1,0 +1,125 @@
+"""A source's files, with their reader and what `take` and `skip` leave of them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from ...core.rules import Rules
+from ...formats.base import Extent, Reader
+from ...ledger.slices import Share, Slice
+from ...randomness import key_of
+from ...storage.settings import Shard
+from .counting import Cut
+from .file_list import FileList
+from .partition import Partition
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """It knows what each file's number in a `Slice` stands for."""
+
+    files: FileList
+    reader: Reader
+    start: Cut = (0, 0)
+    stop: Cut | None = None
+    """Where the rows begin and end that `take` and `skip` select."""
+
+    def shard(self, slice_: Slice) -> Shard:
+        return self.files.shards[slice_.file]
+
+    def base_name(self, slice_: Slice) -> str:
+        return self.shard(slice_).name.rpartition("/")[2]
+
+    def splits(self, slice_: Slice) -> bool:
+        return self.reader.splits(self.shard(slice_))
+
+    @cached_property
+    def whole_files(self) -> dict[int, Slice]:
+        """By its number, a slice for each file that has selected rows."""
+        shards, reader = self.files.shards, self.reader
+        count = min(self.stop[0] + bool(self.stop[1]), len(shards)) if self.stop else len(shards)
+        slices = {}
+        for file in range(self.start[0], count):
+            shard, lo, hi = shards[file], 0, shards[file].size
+            # An offset can be past the file's size, when the file's name hides that it is compressed.
+            if file == self.start[0] and self._is_cut_by_bytes(shard):
+                lo = max(0, min(self.start[1], hi - 1))
+            if self.stop and file == self.stop[0] and self._is_cut_by_bytes(shard):
+                hi = min(self.stop[1], hi)
+            if lo < hi or reader.lacks_bytes(shard):
+                slices[file] = Slice(file=file, lo=lo, hi=hi)
+        return slices
+
+    def _is_cut_by_bytes(self, shard: Shard) -> bool:
+        return self.reader.offsets_are_bytes and self.reader.splits(shard)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(each.hi - each.lo for each in self.whole_files.values())
+
+    def is_whole(self, slice_: Slice) -> bool:
+        whole = self.whole_files[slice_.file]
+        return slice_.is_untouched and (slice_.lo, slice_.hi) == (whole.lo, whole.hi)
+
+    def extent(self, slice_: Slice, epoch: int = 0) -> Extent:
+        """What the reader must be asked for, to get the slice's rows."""
+        first = self.start[1] if slice_.file == self.start[0] else 0
+        stop = self.stop[1] if self.stop and slice_.file == self.stop[0] else None
+        random_key = slice_.keys[0] if slice_.keys else None
+        return Extent(self.shard(slice_), slice_.lo, slice_.hi, first, stop, slice_.outer, random_key, epoch)
+
+    def reader_of(self, slice_: Slice) -> Reader:
+        return self._reader_by_rules_1 if slice_.rules == 1 else self.reader
+
+    @cached_property
+    def _reader_by_rules_1(self) -> Reader:
+        return self.reader.following(1)
+
+    @cached_property
+    def partition(self) -> Callable[[int, bool, int | None, Rules], Partition]:
+        """Cached, since every lane of a process needs the same one, and sorting 100,000 files takes a while."""
+        return lru_cache(maxsize=8)(self._partition)
+
+    def _partition(self, lanes: int, even: bool, order: int | None, rules: Rules) -> Partition:
+        slices = list(self.whole_files.values())
+        if order is not None:
+            slices = self.shuffled(slices, order, rules)
+        return Partition(slices, lanes, self.splits, self.base_name, even, rules.shares_few_files)
+
+    def shuffled(self, slices: list[Slice], key: int, rules: Rules) -> list[Slice]:
+        """A file's place depends on its base name, which stays the same when a file in another folder joins."""
+        seen: Counter[str] = Counter()
+        places = []
+        for name in map(self.base_name, slices):
+            places.append(key_of(key, name, seen[name]) if seen[name] else key_of(key, name))
+            seen[name] += rules.separates_equal_names
+        return [slices[index] for index in sorted(range(len(slices)), key=places.__getitem__)]
+
+    def spans(self, share: list[Slice], most: int, grain: int) -> list[list[Slice]]:
+        """A lane's share of a partition with this `grain`, cut into spans of about equal bytes."""
+        if not share:
+            return []
+        count = max(1, min(most, sum(each.lo < each.hi for each in share)))
+        partition = Partition(share, count, self.splits, self.base_name)
+        return [[self._readable(each, grain) for each in partition.share(number)] for number in range(count)]
+
+    def part_of(self, files: Iterable[int], lane: int, lanes: int) -> list[Slice]:
+        """One lane's part of these files."""
+        slices = [self.whole_files[file] for file in files]
+        partition = Partition(slices, lanes, self.splits, self.base_name, share_few=True)
+        return [self._readable(each, 0) for each in partition.share(lane)]
+
+    def _readable(self, cut: Slice, grain: int) -> Slice:
+        """A partition cuts any file by bytes. Here that becomes a range of rows, or a share of them, where it must."""
+        size = self.shard(cut).size
+        if cut.hi - cut.lo == size:
+            return cut.but(share=None) if cut.share else cut
+        if not self.splits(cut):
+            return Slice(file=cut.file, hi=size, share=cut.share or Share(cut.lo, cut.hi, size))
+        if self.reader.offsets_are_bytes:
+            return cut
+        return cut.but(outer=(cut.lo, cut.hi, grain))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name not in ("partition", "whole_files")}

@@ -1,1 +1,0 @@
-"""What only runs that began under state format 1 need."""
