@@ -54,7 +54,7 @@ def run():
         listed = [Shard(f"{i:06d}.txt", rng.randint(10**8, 10**9), f"/data/{i:06d}.txt") for i in range(files)]
 
         def unresolved(listed=listed, seed=0):
-            files = Files(files=FileList("/data/", listed), reader=Text(store=Store(), cast=None))
+            files = Files.of(FileList("/data/", listed), Text(store=Store(), cast=None))
             return Plan(shuffle(files, seed, 10_000, 10))
 
         def plan_one_rank(lanes=lanes, ranks=ranks, unresolved=unresolved):

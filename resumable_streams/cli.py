@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 
-from .core.description import FileSummary, sources_of
+from .core.node import Node
 from .errors import DataChangedError, ResumableError
 from .reports.progress import progress_of
-from .sources.files.file_list import change_of, short_tag, unpack
+from .sources.base import Source, open_files, sources_in
+from .sources.files.file_list import FileSummary, change_of, short_tag, unpack
 from .sources.files.span_reader import SpanAnchor
 from .state import checkpoint
 from .state.counts import counts_in
 from .state.lane_snapshot import LaneSnapshot
 from .state.merging import merge_states
-from .state.positions import open_files
-from .state.schema import LaneState, State, window_names
+from .state.schema import State, window_names
+from .state.upgrade import saved_plan, saved_snapshot
 from .state.window_files import WindowFiles
 from .state.windows import if_sound
 from .storage.file import File
@@ -67,16 +68,9 @@ def _read(path: Path) -> tuple[State, dict[str, str], dict[str, Any]]:
 
 
 def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
-    lanes = state["lanes"]
-    counts = counts_in(state["plan"], map(LaneSnapshot.of, lanes.values()))
-    progress = progress_of(state["plan"], state["lane_count"], state["rows"], [counts], is_over=state["finished"])
-    sources = [
-        {
-            "format": each.get("format", "map-style"),
-            **{k: each["files"].get(k) if "files" in each else None for k in ("root", "count", "bytes", "revision")},
-        }
-        for each in sources_of(state["plan"])
-    ]
+    saved = saved_snapshot(state)
+    root, lanes = saved.plan.root, saved.lanes
+    progress = progress_of(saved.plan, saved.rows, [counts_in(root, lanes.values())], is_over=saved.finished)
     return {
         "step": extra.get("step", state["batches"]),
         **{key: state.get(key) for key in ("epoch", "batches", "world_size")},
@@ -86,17 +80,25 @@ def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
         "bad_rows": progress.bad_rows,
         "bad_files": progress.bad_files,
         "share": progress.share,
-        "sources": sources,
+        "sources": list(map(_source, sources_in(root))),
         "mix": {name: source._asdict() for name, source in progress.sources.items()},
         "pack": progress.pack._asdict(),
         "lanes": [
-            {"lane": int(n), "rows": lane["rows"], "open": list(_open_files(state, lane))} for n, lane in lanes.items()
+            {"lane": number, "rows": lane.rows, "open": list(_open_files(root, lane))} for number, lane in lanes.items()
         ],
     }
 
 
-def _open_files(state: State, lane: LaneState) -> Iterator[dict[str, object]]:
-    for anchor in open_files(state["plan"], lane["position"]):
+def _source(source: Source) -> dict[str, object]:
+    keys = ("root", "count", "bytes", "revision")
+    if not source.corpus:
+        return {"format": "map-style", **dict.fromkeys(keys)}
+    config = source.corpus.config
+    return {"format": config.format, **{key: config.summary.get(key) for key in keys}}
+
+
+def _open_files(root: Node, lane: LaneSnapshot) -> Iterator[dict[str, object]]:
+    for anchor in open_files(root, lane.position):
         yield {"file": anchor["file"], **{k: v for k, v in anchor["place"].items() if k in ("offset", "batch", "row")}}
 
 
@@ -136,9 +138,10 @@ def _report_windows(state: State, files: WindowFiles) -> None:
 def _verify(state: State, manifest: dict[str, str], store: Store) -> int:
     problems: list[str] = []
     unchecked, checked = [], 0
-    opened = [anchor for lane in state["lanes"].values() for anchor in open_files(state["plan"], lane["position"])]
-    for source in sources_of(state["plan"]):
-        files = source.get("files")
+    root = saved_plan(state)
+    opened = [anchor for lane in state["lanes"].values() for anchor in open_files(root, lane["position"])]
+    for source in sources_in(root):
+        files = source.corpus.config.summary if source.corpus else None
         if not files or not files["root"]:
             unchecked.append("a source that has no files")
             continue
@@ -154,7 +157,8 @@ def _verify(state: State, manifest: dict[str, str], store: Store) -> int:
         print(line)
     if not problems:
         print(f"{checked:,} files fit the state.")
-    return CHANGED if problems else UNKNOWN if unchecked else FITS
+        return UNKNOWN if unchecked else FITS
+    return CHANGED
 
 
 def _differences(files: FileSummary, shards: list[Shard], opened: list[SpanAnchor], store: Store) -> Iterator[str]:

@@ -1,6 +1,9 @@
 """Loading a state into a run that has changed.
 
-`restore` loads every state. `matching` finds each saved source among the present ones, and `differences` lists what has
-changed. If anything has, `change` runs the rest: `saved_plan` builds the saved plan again, `remainder` works out what
-its lanes have not read, and `assign` gives that to the new lanes.
+`restore.py` loads every state. A change is four steps:
+
+1. `match.py` finds each saved source among the present ones, and each of its files.
+2. `check.py` lists the differences, and refuses those that `allow=` does not name.
+3. `remainder.py` works out what the saved lanes have not read.
+4. `assign.py` gives that to the new lanes.
 """

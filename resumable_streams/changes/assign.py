@@ -1,6 +1,7 @@
-"""Assigning the unread slices of each source to the lanes of the new plan."""
+"""Step 4 of a change: dealing the remainder of each source to the lanes of the new plan."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..core.plan import Plan
@@ -10,45 +11,82 @@ from ..ledger.route import Route
 from ..ledger.slices import Slice
 from ..randomness import key_of
 from ..sources.base import Divisible
-from ..stages.take_in_order import TakeInOrder
+from ..sources.files.corpus import Corpus
 from .dealing import Dealer
-from .laps import LapTable, times_of
+from .laps import LapTable, laps_of, times_of
+from .leaves import Leaf, leaves_of
+from .match import Claim, Match, Matching
 from .remainder import Remainder
-from .tree import Leaf
+from .sources import SavedSource
+
+Remainders = Mapping[SavedSource, list[list[Remainder]]]
+"""For each leaf of a saved source, the passes that were under way."""
 
 
 class MatchedSource(NamedTuple):
-    """A source of the new plan, with the passes over it that were under way."""
+    """A leaf of the new plan that has a past."""
 
     leaf: Leaf
-    rests: list[Remainder]
+    remainders: list[Remainder]
     added: list[Slice]
     """The new files among their slices."""
     returns: bool
+    """Whether the saved plan lacked it."""
 
 
-class AssignmentBuilder:
+class Assigner:
     """Collects, for each new lane, the slices that it will read after a change."""
 
     def __init__(self, plan: Plan, lanes: Sequence[int], key: int, saved_lanes: int) -> None:
         self._plan, self.lanes, self._key, self._saved_lanes = plan, lanes, key, saved_lanes
-        self.passes: list[dict[str, Assignment]] = [{} for _ in lanes]
+        self._leaves = leaves_of(plan.root)
+        self.assignments: list[dict[str, Assignment]] = [{} for _ in lanes]
         self.table = LapTable()
         self.takes: dict[str, int] = {}
         self.indices: dict[str, int] = {}
 
-    def add(self, matched: MatchedSource) -> None:
-        placed = self.table.place(matched.leaf.levels, [rest.number for rest in matched.rests])
-        finished = len(placed) - len(matched.rests)
-        for laps in placed[:finished]:
-            self._add_pass(matched.leaf, laps, Remainder(laps), [])
-        for laps, rest in zip(placed[finished:], matched.rests):
-            self._add_pass(matched.leaf, laps, rest, matched.added)
+    def assign(self, matching: Matching, remainders: Remainders) -> None:
+        sources = [each for match in matching.matches for each in self._matched_sources(match, remainders)]
+        # The source that is furthest behind decides the lap. One that returns joins the others on theirs.
+        sources.sort(key=lambda each: (each.returns, laps_of(each.leaf.levels, each.remainders[0].number)))
+        for leaf, unread, added, _ in sources:
+            placed = self.table.place(leaf.levels, [each.number for each in unread])
+            finished = len(placed) - len(unread)
+            for laps in placed[:finished]:
+                self._add_pass(leaf, laps, Remainder(), [])
+            for laps, remainder in zip(placed[finished:], unread):
+                self._add_pass(leaf, laps, remainder, added)
 
-    def _add_pass(self, leaf: Leaf, laps: tuple[int, ...], rest: Remainder, added: list[Slice]) -> None:
+    def _matched_sources(self, match: Match, remainders: Remainders) -> Iterator[MatchedSource]:
+        saved, branches = match.saved, match.source.branches
+        claims = [each for each in match.claims if each.saved in remainders]
+        for index, leaf in enumerate(each for each in self._leaves if each.branches[: len(branches)] == branches):
+            corpus, added = leaf.node.corpus, []
+            if corpus and claims:
+                added = self._added(corpus, claims)
+                unread = _in_present_files(corpus, [(each, remainders[each.saved][0]) for each in claims], added)
+            elif saved and saved in remainders:
+                unread = remainders[saved][index]
+                if corpus:  # the rest after a `skip`, whose files are as they were
+                    claim = Claim(saved, corpus, list(range(len(corpus.files.shards))))
+                    unread = _in_present_files(corpus, [(claim, unread)], [])
+            else:
+                continue
+            if unread[0].inner_times != times_of(leaf.levels)[1:]:
+                unread = [replace(each, number=unread[0].number + ahead) for ahead, each in enumerate(unread)]
+            yield MatchedSource(leaf, unread, added, returns=not saved or bool(saved.absent))
+
+    def _added(self, corpus: Corpus, claims: list[Claim]) -> list[Slice]:
+        known = {file for claim in claims for file in claim.places}
+        files = [file for file in corpus.whole_files if file not in known]
+        if len(self.lanes) == self._plan.lanes:
+            return [corpus.whole_files[file] for file in files]
+        return corpus.part_of(files, self.lanes[0], self._plan.lanes)
+
+    def _add_pass(self, leaf: Leaf, laps: tuple[int, ...], remainder: Remainder, added: list[Slice]) -> None:
         source, corpus, count = leaf.node, leaf.node.corpus, 1 if leaf.is_read_by_all else len(self.lanes)
         order = key_of(self._key, self._plan.seed, source.salt, *laps) if source.is_shuffled else None
-        slices = joined(rest.slices, lambda file: corpus.files.shards[file].size if corpus else 0)
+        slices = joined(remainder.slices, lambda file: corpus.files.shards[file].size if corpus else 0)
         slices = source.arranged(slices, order)
         if order is None:  # without a shuffle, new files come after the others
             new = {each.file for each in added}
@@ -63,25 +101,24 @@ class AssignmentBuilder:
             hands = dealer.deal(slices, count)
         size, added_size = sum(each.size for each in slices), sum(each.size for each in added)
         total = source.total * len(self.lanes) // self._plan.lanes
-        for index, own in enumerate(self.passes):
+        for index, own in enumerate(self.assignments):
             spans = _spans_of(hands[index % count], source, round(source.span_count * added_size / max(1, size)))
             assignment = Assignment.of(spans, order, corpus.is_whole if corpus else lambda each: False)
             own[Route(leaf.branches, laps).name] = assignment.but(
-                number=0 if times_of(leaf.levels) else rest.number,
+                number=0 if times_of(leaf.levels) else remainder.number,
                 read=len(range(index, total - size, len(self.lanes))),
                 left=round(min(1.0, size / total), 6) if total else 1.0,
             )
-        self._go_on_counting(leaf, laps, rest)
+        self._go_on_counting(leaf, laps, remainder)
 
-    def _go_on_counting(self, leaf: Leaf, laps: tuple[int, ...], rest: Remainder) -> None:
-        takes, indices = iter(rest.counts.takes), iter(rest.counts.indices)
-        for node, branches, depth in reversed(leaf.counters):
+    def _go_on_counting(self, leaf: Leaf, laps: tuple[int, ...], remainder: Remainder) -> None:
+        takes, indices = iter(remainder.numbering.takes), iter(remainder.numbering.indices)
+        for link, branches, depth in reversed(leaf.counters):
             route = Route(branches, laps[:depth])
-            if isinstance(node, TakeInOrder):
+            if link.most_rows is not None:
                 count, owed = next(takes, (0, 0))
-                self.takes.setdefault(
-                    route.name, max(0, owed + (node.count - count) * len(self.lanes) // self._plan.lanes)
-                )
+                more = (link.most_rows - count) * len(self.lanes) // self._plan.lanes
+                self.takes.setdefault(route.name, max(0, owed + more))
             else:
                 self.indices.setdefault(route.into(0).name, next(indices, 0))
 
@@ -91,3 +128,35 @@ def _spans_of(hand: list[Slice], source: Divisible, for_added_files: int) -> lis
     count, begun = source.span_count, sum(each.is_begun for each in hand)
     fresh = max(0, min(for_added_files, 2 * count - begun, count - 1))
     return [span for span in Dealer(source.can_cut, slack=1 / 4).deal(hand, count, fresh) if span] or [[]]
+
+
+def _in_present_files(
+    corpus: Corpus, claims: list[tuple[Claim, list[Remainder]]], added: list[Slice]
+) -> list[Remainder]:
+    """A file that has come from another source goes on here, pass by pass. `added` is read on every pass."""
+    first, result = claims[0][1], []
+    for ahead in range(max(len(remainders) for _, remainders in claims)):
+        slices = list(added)
+        for claim, remainders in claims:
+            if ahead < len(remainders):
+                slices += _renumbered(corpus, claim, remainders[ahead])
+            else:
+                slices += [corpus.whole_files[file] for file in sorted(corpus.whole_files.keys() & claim.places)]
+        beyond = max(0, ahead + 1 - len(first))
+        remainder = first[ahead - beyond]
+        result.append(replace(remainder, slices=slices, number=remainder.number + beyond))
+    return result
+
+
+def _renumbered(corpus: Corpus, claim: Claim, remainder: Remainder) -> Iterator[Slice]:
+    # Reading rules 1 number the rows as the later ones do, unless some were skipped.
+    saved = claim.saved.corpus
+    has_moved_on = saved and saved.reader.rules == 1 and corpus.reader.rules > 1
+    keeps_rules = saved and has_moved_on and (corpus.reader.skip_bad or saved.config.skips)
+    for slice_ in remainder.slices:
+        file = claim.places[slice_.file]
+        if file is None or not (whole := corpus.whole_files.get(file)):
+            continue
+        if slice_.lo < whole.hi or not whole.hi:
+            slice_ = slice_.but(file=file, lo=max(slice_.lo, whole.lo), hi=min(slice_.hi, whole.hi))
+            yield slice_.but(rules=1) if keeps_rules and (slice_.done or slice_.share) else slice_

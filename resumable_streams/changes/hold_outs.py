@@ -2,166 +2,113 @@
 
 from collections.abc import Mapping
 
-from ..core.description import Description
-from ..core.node import Node, is_random, walk
-from ..core.plan import digest
-from ..core.rules import Rules
+from ..core.config import changed_arguments, some
+from ..core.node import Node, described, is_random, nodes_in
 from ..errors import DataChangedError, StateMismatchError
-from ..sources.files.node import Files, FilesResolved
-from ..stages.repeat import Repeat
-from ..stages.select import Select
-from ..stages.shard_by_row import ShardByRow
-from ..stages.zip import Zip
-from .matching import SAME_FOLDER, Match, Matching, shared_data
+from ..sources.base import LEAK, Pinned, Source
+from ..sources.config import ALL_ROWS
+from ..sources.files.corpus import Corpus
+from ..sources.files.file_list import SAME_FOLDER
+from .match import Match, Matching, shared_data
 from .saved_plan import with_saved_facts
-from .sources import Source, counts_rows, described
-from .wording import arguments_of, call_of, changed_arguments, some
-
-_LEAK = "That would leak a hold-out set, so no allow= permits it."
+from .sources import PlacedSource
 
 
 def refuse_renumbering(matching: Matching, manifest: Mapping[str, str]) -> None:
     for match in matching.matches:
+        present = match.source
         if match.saved:
             _check_pair(match, match.saved, manifest)
-        for saved, _ in match.claims:
+        for saved, _, _ in match.claims:
             if saved is not match.saved:
-                _check_options(saved, match.source)
-                if _selects(saved) or (_selects(match.source) and not match.saved):
-                    raise _other_selection(saved, match.source)
-        for saved in matching.saved if match.saved is None else ():
-            if (counts_rows(saved.description) or counts_rows(match.source.description)) and shared_data(
-                match.node, saved.description, manifest
-            ) > SAME_FOLDER:
-                raise _other_selection(saved, match.source)
+                _check_records(saved, present)
+                if _selects(saved) or (_selects(present) and not match.saved):
+                    raise _other_selection(saved, present)
+        if match.saved is None:
+            for saved in matching.saved:
+                if (saved.is_pinned or present.is_pinned) and shared_data(present, saved, manifest) > SAME_FOLDER:
+                    raise _other_selection(saved, present)
 
 
-def refuse_edited_filters(matching: Matching, rules: Rules, epoch: int) -> None:
-    """A filter before a `take` or `skip` can be edited without any sign in a description."""
+def refuse_edited_filters(matching: Matching) -> None:
+    """A filter before a `take` or `skip` can be edited without any sign in a config."""
     for match in matching.matches:
-        if match.saved and counts_rows(match.saved.description):
-            for node in walk(with_saved_facts(match.node, match.saved.description, rules, epoch)):
-                if (
-                    isinstance(node, Select)
-                    and (saved := (node.resolved or {}).get("chosen"))
-                    and saved != node.chosen()
-                ):
-                    raise _other_selection(match.saved, match.source)
+        if match.saved and match.saved.is_pinned:
+            nodes = nodes_in(with_saved_facts(match.source.node, match.saved.node))
+            if any(isinstance(node, Pinned) and node.chooses_other_rows() for node in nodes):
+                raise _other_selection(match.saved, match.source)
 
 
-def _selects(source: Source) -> bool:
-    return counts_rows(source.description) or source.description.get("rows", [0, None]) != [0, None]
+def _selects(source: PlacedSource) -> bool:
+    return source.is_pinned or source.node.selected_rows != ALL_ROWS
 
 
-def _other_selection(saved: Source, present: Source) -> StateMismatchError:
+def _other_selection(saved: PlacedSource, present: PlacedSource) -> StateMismatchError:
     old, new = _selection(saved), _selection(present)
-    change = (
-        f"{old} were read when this state was saved, and {new} would be now" if old != new else "a filter is edited"
-    )
+    change = "a filter is edited"
+    if old != new:
+        change = f"{old} were read when this state was saved, and {new} would be now"
     return StateMismatchError(
-        f"take, skip or a stage that numbers rows selects other rows of {saved.title}: {change}. {_LEAK} Keep those "
+        f"take, skip or a stage that numbers rows selects other rows of {saved.title}: {change}. {LEAK} Keep those "
         "stages as they were, and put new ones after them."
     )
 
 
-def _selection(source: Source) -> str:
-    description = source.description
-    start, stop = description.get("rows", [0, None])
+def _selection(source: PlacedSource) -> str:
+    start, stop = source.node.selected_rows
     rows = f"the rows from {start:,} " + ("on" if stop is None else f"up to {stop:,}")
-    if not counts_rows(description):
-        return rows if _selects(source) else "all rows"
-    return f"{rows} of {call_of(description['from'][0])}"
+    if source.is_pinned:
+        return f"{rows} of {described(source.node.parents[0]).config.call}"
+    return rows if _selects(source) else "all rows"
 
 
-def _check_pair(match: Match, saved: Source, manifest: Mapping[str, str]) -> None:
-    old, new = saved.description, match.source.description
-    if counts_rows(old) and counts_rows(new):
-        _check_same_below(match, match.node, old, manifest)
-    elif counts_rows(old) or counts_rows(new) or old.get("rows", [0, None]) != new.get("rows", [0, None]):
-        raise _other_selection(saved, match.source)
+def _check_pair(match: Match, saved: PlacedSource, manifest: Mapping[str, str]) -> None:
+    present = match.source
+    if isinstance(present.node, Pinned) and saved.is_pinned:
+        _check_same_below(match, present.node, present.node, saved.node, manifest)
+    elif saved.is_pinned or present.is_pinned or saved.node.selected_rows != present.node.selected_rows:
+        raise _other_selection(saved, present)
     else:
-        _check_options(saved, match.source)
-        if isinstance(match.node, Files) and match.earlier is not None:
-            _check_counted_files(match.node, match, old.get("facts", {}))  # type: ignore[arg-type]
+        _check_records(saved, present)
+        if saved.corpus and present.corpus and match.earlier is not None:
+            counted = saved.corpus.counted_files
+            if match.kept_places[:counted] != list(range(counted)):
+                changes = present.corpus.files.differences(match.earlier) or ["The files are listed in another order"]
+                raise DataChangedError(
+                    f"{changes[0]}. take or skip counts the rows of these files, and would now select others. {LEAK} "
+                    "Restore the files, and list new ones after them."
+                )
 
 
-def _check_options(saved: Source, present: Source) -> None:
-    old, new = (
-        {
-            name: value
-            for name, value in arguments_of(each.description).items()
-            if name not in ("seed", "streams", "rows")
-        }
-        for each in (saved, present)
+def _check_records(saved: PlacedSource, present: PlacedSource) -> None:
+    if isinstance(saved.node, Source) and isinstance(present.node, Source):
+        present.node.config.refuse_other_records(saved.node.config, saved.title)
+
+
+def _check_same_below(match: Match, pinned: Pinned, node: Node, saved: Node, manifest: Mapping[str, str]) -> None:
+    node = described(node)
+    old, new = saved.config, node.config
+    if (old.identity, old.mixture, len(saved.parents)) != (new.identity, new.mixture, len(node.parents)):
+        changes = changed_arguments(new.call, old.arguments(), new.arguments()) if old.name == new.name else []
+        change = some(changes) or f"{new.call} stands where {old.call} stood"
+        raise StateMismatchError(f"{change}, at or before {pinned.why_pinned} Put new stages after it.")
+    if isinstance(node, Source) and isinstance(saved, Source) and node.corpus and saved.corpus:
+        match.appended += _appended_files(pinned, node.corpus, saved.corpus, manifest)
+    for parent, saved_parent in zip(node.parents, saved.parents):
+        _check_same_below(match, pinned, parent, saved_parent, manifest)
+
+
+def _appended_files(pinned: Pinned, present: Corpus, saved: Corpus, manifest: Mapping[str, str]) -> list[str]:
+    """In words. Any other change of the files is refused."""
+    if present.files.same_as(saved.config.summary):
+        return []
+    earlier = present.files.earlier(saved.config.summary, manifest)
+    changes = ["The files differ"] if earlier is None else present.files.differences(earlier)
+    is_appended = earlier is not None and present.files.places(earlier) == list(range(len(earlier)))
+    is_one_pass = all(
+        len(each.parents) == 1 and not each.links[0].has_laps for each in nodes_in(pinned) if each.parents
     )
-    if "items" in old and old != new:
-        raise _other_items(f"had {old['items']:,} items when this state was saved and has {new['items']:,} now")
-    before, now = saved.description.get("glimpse"), present.description.get("glimpse", {})
-    if before and "order" in now and before.get("order") != now["order"] and before["content"] != now["content"]:
-        raise _other_items("is in another order than when this state was saved")
-    if "num_shards" in old and "num_shards" in new and old != new:
-        raise StateMismatchError(
-            f"The iterable had {old['num_shards']} shards when this state was saved and has {new['num_shards']} now. "
-            "Only it can read the states of those shards, so no allow= permits that. Restore num_shards."
-        )
-    if old != new:
-        raise StateMismatchError(
-            f"{some(changed_arguments('load_dataset', old, new))}. That decides which records of {saved.title} "
-            "are rows, so no allow= permits it. Restore the option. To drop rows, add ds.filter(...) and pass "
-            'allow={"pipeline"}.'
-        )
-
-
-def _other_items(change: str) -> StateMismatchError:
-    return StateMismatchError(
-        f"The map-style data {change}, so it is not known which items were read, and no allow= permits that. Restore "
-        "it. To shuffle or filter it, do so after wrapping: rs.resumable(data).filter(...). To add items, make them a "
-        "source of their own in rs.mix."
-    )
-
-
-def _check_counted_files(node: Files, match: Match, facts: FilesResolved) -> None:
-    earlier = match.earlier or []
-    counted = max([-1, *(cut[0] for cut in facts.get("cuts", ()) if cut and any(cut))]) + 1
-    counted = min(len(earlier), len(earlier) if "limit" in facts else counted)
-    if node.files.places(earlier)[:counted] != list(range(counted)):
-        change = next(iter(node.files.differences(earlier)), "The files are listed in another order")
-        raise DataChangedError(
-            f"{change}. take or skip counts the rows of these files, and would now select others. {_LEAK} Restore the "
-            "files, and list new ones after them."
-        )
-
-
-def _check_same_below(match: Match, node: Node, saved: Description, manifest: Mapping[str, str]) -> None:
-    node = described(node)[0]
-    present, parents = node.describe(), saved.get("from", [])
-    shapes = [
-        (each["kind"], arguments_of(each), each.get("function"), len(each.get("from", []))) for each in (saved, present)
-    ]
-    has_other_weights = saved.get("weights") != present.get("weights") and "rows" not in saved.get("facts", {})
-    mixes = [digest([each.get(key) for key in ("names", "schedule", "max_epochs")]) for each in (saved, present)]
-    if shapes[0] != shapes[1] or has_other_weights or mixes[0] != mixes[1]:
-        changes = changed_arguments(call_of(present), arguments_of(saved), arguments_of(present))
-        is_edited = changes and shapes[0][0] == shapes[1][0] and shapes[0][2] == shapes[1][2]
-        change = some(changes) if is_edited else f"{call_of(present)} stands where {call_of(saved)} stood"
-        raise StateMismatchError(f"{change}, at or before {_why(match.node)} Put new stages after it.")
-    if isinstance(node, Files) and not node.files.same_as(saved["files"]):
-        earlier = node.files.earlier(saved["files"], manifest)
-        changes = ["The files differ"] if earlier is None else node.files.differences(earlier)
-        is_appended = earlier is not None and node.files.places(earlier) == list(range(len(earlier)))
-        has_one_order = not any(len(each.parents) > 1 or isinstance(each, Repeat) for each in walk(match.node))
-        if not is_appended or is_random(match.node) or not has_one_order or isinstance(match.node, Select):
-            change = some(changes) or "The files are listed in another order"
-            raise DataChangedError(f"{change}, below {_why(match.node)} Restore the files.")
-        match.appended += changes
-    for parent, old in zip(node.parents, parents):
-        _check_same_below(match, parent, old, manifest)
-
-
-def _why(node: Node) -> str:
-    if isinstance(node, Select):
-        return f"a take or skip, which would now select other rows. {_LEAK}"
-    assert isinstance(node, ShardByRow)
-    if isinstance(node.parent, Zip):
-        return "concatenate_datasets(axis=1), whose rows would no longer line up. No allow= permits that."
-    return f"a {node.reason}, whose rows would get other indices. {_LEAK}"
+    if not (is_appended and is_one_pass and pinned.takes_added_files) or is_random(pinned):
+        change = some(changes) or "The files are listed in another order"
+        raise DataChangedError(f"{change}, below {pinned.why_pinned} Restore the files.")
+    return changes

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..ledger.route import Route
-from .tree import Level
+from .leaves import Level
 
 Laps = tuple[int, ...]
 _ENDLESS = 1 << 20  # stands for the number of laps of an inner level that has no limit

@@ -1,4 +1,4 @@
-"""What the lanes of a saved run have not read: for each source and each pass under way, a list of slices."""
+"""Step 3 of a change: what the lanes of a saved run have not read."""
 
 import sys
 from collections import defaultdict
@@ -12,19 +12,18 @@ from ..core.inputs import Input
 from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, CountingAnchor, Position
+from ..core.walk import step_down
 from ..ledger.bits import Bits
 from ..ledger.slices import Slice, SliceId
 from ..ledger.writer import NO_ENTRY, Ledger, LedgerEntry, LedgerWriter, merge
 from ..sources.base import Divisible
-from ..stages.shard_by_row import ShardByRow
-from ..stages.take_in_order import TakeAnchor, TakeInOrder
+from .leaves import Branches
 from .recovery import Recovery
-from .tree import Branches
 
 _MOST_LAPS = 256  # that are kept of a source which repeats without an end, if some lane has fallen so far behind
 
 
-class Reading(NamedTuple):
+class SavedLane(NamedTuple):
     """One saved lane, in one node."""
 
     lane: Lane
@@ -32,8 +31,8 @@ class Reading(NamedTuple):
     ledger: Ledger
 
 
-class Counts(NamedTuple):
-    """What the stages above a source had counted, from the source up."""
+class Numbering(NamedTuple):
+    """How far the stages above a source had numbered their rows, from the source up."""
 
     takes: tuple[tuple[int, int], ...] = ()
     """For each `take` after a shuffle: its count, and how many more rows these lanes owed it."""
@@ -41,80 +40,87 @@ class Counts(NamedTuple):
     """For each stage that gives indices: the next."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Remainder:
-    """What is unread of one pass over a source."""
+    """What the whole job has not read in one pass over one source.
 
-    laps: tuple[int, ...]
+    If 4 lanes have each read half of their quarter of a file, it has 4 slices.
+    """
+
     slices: list[Slice] = field(default_factory=list)
-    counts: Counts = field(default_factory=Counts)
     number: int = 0
-    """How many passes came before, where `laps` does not tell."""
+    """How many passes over the source came before this one in the epoch."""
+    laps: tuple[int, ...] = ()
+    """As in `Route`."""
+    inner_times: list[int | None] | None = None
+    """The most laps of each level but the outermost. `number` means the same only under the same ones."""
+    numbering: Numbering = field(default=Numbering())
 
 
 class RemainderFinder:
-    def __init__(self, root: Node, readings: list[Reading], recovery: Recovery) -> None:
-        self.rests: dict[Branches, list[Remainder]] = defaultdict(list)
+    def __init__(self, root: Node, lanes: list[SavedLane], recovery: Recovery) -> None:
+        self.remainders: dict[Branches, list[Remainder]] = defaultdict(list)
         """By source, with the earliest pass first. A source that cannot be worked out has none."""
         self.partly_used = 0
         """How many rows have had some of their outputs handed on, but not all."""
         self._recovery = recovery
-        self._routes = {slice_id.route for each in readings for slice_id in each.ledger}
-        self._visit(root, readings, Counts())
+        self._routes = {slice_id.route for each in lanes for slice_id in each.ledger}
+        self._visit(root, lanes, Numbering())
 
-    def _visit(self, node: Node, readings: list[Reading], counts: Counts) -> None:
+    def _visit(self, node: Node, lanes: list[SavedLane], numbering: Numbering) -> None:
         node = node.expansion
         if isinstance(node, Divisible):
-            self._visit_leaf(node, readings, counts)
-        elif isinstance(node, ShardByRow):
-            counts = counts._replace(indices=(_next_index(readings), *counts.indices))
-            self._visit(node.parent, [self._as_one_lane(node, readings)], counts)
-        else:
-            if isinstance(node, TakeInOrder):
-                counts = counts._replace(
-                    takes=((node.count, sum(_owed(node, each) for each in readings)), *counts.takes)
-                )
-            places = [node.inputs(each.lane, each.position) for each in readings]
-            for parent, in_parent in zip(node.parents, zip(*places)):
-                for on_lap in self._laps(in_parent, readings):
-                    self._visit(parent, on_lap, counts)
-
-    def _laps(self, places: Sequence[Input], readings: list[Reading]) -> Iterator[list[Reading]]:
-        """For each lap under way, the lanes that have not finished it."""
-        laps = [each.lap for each in places if each.lap is not None]
-        if not laps:
-            yield [Reading(each.lane, each.position, reading.ledger) for each, reading in zip(places, readings)]
+            self._visit_leaf(node, lanes, numbering)
             return
-        branches, outer = places[0].lane.route
+        steps = [step_down(node, each.lane, each.position) for each in lanes]
+        for parent, link, places in zip(node.parents, node.links, zip(*steps)):
+            below = numbering
+            if link.most_rows is not None:
+                owed = sum(_owed(link.most_rows, each, place) for each, (_, place) in zip(lanes, places))
+                below = below._replace(takes=((link.most_rows, owed), *below.takes))
+            if link.is_read_by_all:
+                below = below._replace(indices=(_next_index(lanes), *below.indices))
+                self._visit(parent, [self._as_one_lane(parent, places, lanes)], below)
+            elif link.has_laps:
+                for on_lap in self._laps(places, lanes):
+                    self._visit(parent, on_lap, below)
+            else:
+                pairs = zip(places, lanes)
+                self._visit(parent, [SavedLane(lane, at.position, each.ledger) for (lane, at), each in pairs], below)
+
+    def _laps(self, places: Sequence[tuple[Lane, Input]], lanes: list[SavedLane]) -> Iterator[list[SavedLane]]:
+        """For each lap under way, the lanes that have not finished it."""
+        laps = [place.lap for _, place in places]
+        branches, outer = places[0][0].route
         # A block in hand above can hold rows of laps that no position has come to.
         in_ledger = [
             route.laps[len(outer)]
             for route in self._routes
             if route.branches[: len(branches)] == branches and route.laps[: len(outer)] == outer != route.laps
         ]
-        last = max(*laps, *in_ledger, *(each.lane.laps_under_way.stop - 1 for each in places))
+        last = max(*laps, *in_ledger, *(lane.laps_under_way.stop - 1 for lane, _ in places))
         for lap in range(max(min(laps), last + 1 - _MOST_LAPS), last + 1):
             on_lap = [
-                Reading(each.lane.on_lap(lap), each.position if own == lap else START, reading.ledger)
-                for each, own, reading in zip(places, laps, readings)
-                if own == lap or (own < lap and each.goes_on)
+                SavedLane(lane.on_lap(lap), place.position if place.lap == lap else START, each.ledger)
+                for (lane, place), each in zip(places, lanes)
+                if place.lap == lap or (place.lap < lap and place.goes_on)
             ]
             if on_lap:
                 yield on_lap
 
-    def _as_one_lane(self, node: ShardByRow, readings: list[Reading]) -> Reading:
-        """Every lane reads all that is below `node`. This is the slowest, with the rows that any has handed on."""
-        rows = [_anchor_row(each.position) for each in readings]
-        slowest, lanes = readings[rows.index(min(rows))], readings[0].lane.count
-        lane, position, _, _ = node.inputs(slowest.lane, slowest.position)[0]
+    def _as_one_lane(self, node: Node, places: Sequence[tuple[Lane, Input]], saved_lanes: list[SavedLane]) -> SavedLane:
+        """Every lane reads all of `node`. This is the slowest, with the rows that any has handed on."""
+        rows = [_anchor_row(each.position) for each in saved_lanes]
+        slowest, lanes = saved_lanes[rows.index(min(rows))], saved_lanes[0].lane.count
+        lane, (position, *_) = places[rows.index(min(rows))]
         if lanes == 1:
-            return Reading(lane, position, slowest.ledger)
+            return SavedLane(lane, position, slowest.ledger)
         ledger: Ledger = {}
-        for each in readings:
+        for each in saved_lanes:
             merge(ledger, each.ledger)
         numbers = ledger.get(SliceId(slowest.lane.route, 0, 0), NO_ENTRY).done
-        done, reached = set(numbers.numbers().tolist()), {each.lane.share: row for each, row in zip(readings, rows)}
-        stop = max(*rows, numbers.stop) if len(readings) == lanes else sys.maxsize  # the others have read to the end
+        done, reached = set(numbers.numbers().tolist()), {each.lane.share: row for each, row in zip(saved_lanes, rows)}
+        stop = max(*rows, numbers.stop) if len(saved_lanes) == lanes else sys.maxsize  # the others have read to the end
         ledger_writer = LedgerWriter()
 
         def read(cursor: Cursor) -> None:
@@ -124,27 +130,29 @@ class RemainderFinder:
                 if number in done or number < reached.get(number % lanes, sys.maxsize):
                     ledger_writer.passed(origins)
 
-        if (before := self._recovery.replay(node.parent, lane, position, read)) is None:
+        if (before := self._recovery.replay(node, lane, position, read)) is None:
             self._recovery.repeats += sum(row - min(rows) for row in rows) // lanes + len(done)
-            before, ledger_writer = self._recovery.ledger(node.parent, lane, position), LedgerWriter()
+            before, ledger_writer = self._recovery.ledger(node, lane, position), LedgerWriter()
         merge(ledger, before)
         merge(ledger, ledger_writer.pending)
-        return Reading(lane, position, ledger)
+        return SavedLane(lane, position, ledger)
 
-    def _visit_leaf(self, node: Divisible, readings: list[Reading], counts: Counts) -> None:
-        route, carryover = readings[0].lane.route, readings[0].lane.assignment
-        rest = Remainder(route.laps, [], counts, carryover.number if carryover else 0)
-        for each in readings:
-            for slice_id, slice_ in node.unread(each.lane, each.position):
-                rest.slices.append(self._with_entry(slice_, each.ledger.get(slice_id)))
-        self.rests[route.branches].append(rest)
+    def _visit_leaf(self, node: Divisible, lanes: list[SavedLane], numbering: Numbering) -> None:
+        route, assignment = lanes[0].lane.route, lanes[0].lane.assignment
+        slices = [
+            self._with_entry(slice_, each.ledger.get(slice_id))
+            for each in lanes
+            for slice_id, slice_ in node.unread(each.lane, each.position)
+        ]
+        remainders = self.remainders[route.branches]
+        remainders.append(Remainder(slices, assignment.number if assignment else 0, route.laps, numbering=numbering))
         # Without a repeat above it, a source reads only the first of the passes that were under way.
         for ahead in count(1):
-            later = [each.lane.carryover.assignments.get(route.on_lap(ahead).name) for each in readings]
+            later = [each.lane.carryover.assignments.get(route.on_lap(ahead).name) for each in lanes]
             if later[0] is None:
                 break
             slices = [slice_ for each in later if each for slice_ in each.unread(node.whole_file)]
-            self.rests[route.branches].append(Remainder(route.laps, slices, counts, later[0].number))
+            remainders.append(Remainder(slices, later[0].number, route.laps, numbering=numbering))
 
     def _with_entry(self, slice_: Slice, entry: LedgerEntry | None) -> Slice:
         if entry is None and not slice_.done:
@@ -160,19 +168,20 @@ def _anchor_row(position: Position) -> int:
     return cast(CountingAnchor, position["at"])["row"] if position["at"] else 0
 
 
-def _handed_on(reading: Reading) -> Bits:
+def _handed_on(saved: SavedLane) -> Bits:
     """The rows of a stage that numbers them, from its anchor on."""
-    return reading.ledger.get(SliceId(reading.lane.route, 0, 0), NO_ENTRY).done.since(_anchor_row(reading.position))
+    return saved.ledger.get(SliceId(saved.lane.route, 0, 0), NO_ENTRY).done.since(_anchor_row(saved.position))
 
 
-def _owed(node: TakeInOrder, reading: Reading) -> int:
-    lane, anchor = reading.lane, cast(TakeAnchor | None, reading.position["at"])
-    even = len(range(lane.share, node.count, lane.count))
-    share = anchor["share"] if anchor else lane.carryover.takes.get(lane.route.name, even)
-    return share - _anchor_row(reading.position) - _handed_on(reading).size
+def _owed(most_rows: int, saved: SavedLane, place: Input) -> int:
+    """How many more rows the lane would have given to a `take`."""
+    lane, share = saved.lane, place.most_rows
+    if share is None:
+        share = lane.carryover.takes.get(lane.route.name, len(range(lane.share, most_rows, lane.count)))
+    return share - _anchor_row(saved.position) - _handed_on(saved).size
 
 
-def _next_index(readings: list[Reading]) -> int:
-    lane = readings[0].lane
+def _next_index(saved_lanes: list[SavedLane]) -> int:
+    lane = saved_lanes[0].lane
     first = lane.carryover.indices.get(lane.route.into(0).name, 0)
-    return first + max(max(_anchor_row(each.position), _handed_on(each).stop) for each in readings)
+    return first + max(max(_anchor_row(each.position), _handed_on(each).stop) for each in saved_lanes)

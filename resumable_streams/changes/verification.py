@@ -3,25 +3,11 @@
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from ..core.node import Node, walk
+from ..core.node import nodes_in
 from ..errors import BadDataError, DataChangedError, StateMismatchError
 from ..ledger.writer import NO_ENTRY, LedgerWriter
-from ..stages.convert import Convert
-from ..stages.group import Group
-from ..stages.map import Filter, Map
-from ..stages.mix.node import Mix
-from ..stages.pack.base import Pack
+from ..stages.map import FilterConfig
 from ..state.snapshot import Snapshot
-
-
-def depends_on_functions(root: Node) -> bool:
-    """Whether the rows that a position stands for depend on what the user's functions give."""
-    return any(
-        isinstance(node, (Pack, Group, Mix))
-        or (isinstance(node, Map) and not node.one_to_one)
-        or (isinstance(node, Convert) and node.skip_bad)
-        for node in walk(root)
-    )
 
 
 def still_fits(snapshot: Snapshot, number: int, *, strictly: bool = False) -> bool:
@@ -32,7 +18,7 @@ def still_fits(snapshot: Snapshot, number: int, *, strictly: bool = False) -> bo
     _, position, lazy_ledger, *_ = snapshot.lanes[number]
     if not position["at"]:
         return True
-    if lazy_ledger is None and any(isinstance(node, Filter) for node in walk(snapshot.plan.root)):
+    if lazy_ledger is None and any(isinstance(node.config, FilterConfig) for node in nodes_in(snapshot.plan.root)):
         return False  # without a ledger, a filter that keeps as many other rows would go unnoticed
     lane = replace(snapshot.lane(number), ledger_writer=LedgerWriter(recovering=True, for_all_lanes=True))
     with closing(lane), suppress(BadDataError):  # reading will reach the damage and report it

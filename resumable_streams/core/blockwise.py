@@ -25,13 +25,16 @@ def counting_anchor(position: Position) -> BlockwiseAnchor:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Blockwise(Stage):
-    size: int
+    @property
+    def block_size(self) -> int:
+        """How many of the parent's rows go into a block."""
+        raise NotImplementedError
 
     def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         raise NotImplementedError
 
     def first_size(self, lane: Lane) -> int:
-        return self.size
+        return self.block_size
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return self.open_with_parent(lane, position)[0]
@@ -39,7 +42,7 @@ class Blockwise(Stage):
     def open_with_parent(self, lane: Lane, position: Position) -> tuple[Iterator[Block], Cursor]:
         anchor = counting_anchor(position)
         parent = self.parent.cursor(lane, anchor["parent"])
-        size = self.size if anchor["row"] else self.first_size(lane)
+        size = self.block_size if anchor["row"] else self.first_size(lane)
         if "of" in position:  # it was smaller if the data ended there before files were added
             size = position["of"][0]
         return resume(self._blocks(lane, parent, anchor, size), position, lane), parent
@@ -56,7 +59,7 @@ class Blockwise(Stage):
             # A function that changes the row count can keep it by chance, so it is never trusted again.
             if origins is None or "regroups" in anchor:
                 origins, anchor["regroups"] = lane.ledger_writer.divide(inputs.origins, len(rows)), True
-            size = self.size
+            size = self.block_size
             yield Block(rows, origins, {"at": start, "of": [count, len(rows)]}, at(anchor))
         position = at({**anchor, "parent": parent.position()})
         yield Block([], [], position, position)

@@ -1,29 +1,32 @@
-"""The base of the nodes that have several sources."""
+"""The base of the stages that have several parents."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypedDict, cast
+from functools import cached_property
+from typing import Any, TypedDict, cast
 
-from .inputs import Link
+from .inputs import Input, Link
 from .lane import Lane
 from .node import Node
 
 
-class BranchesResolved(TypedDict, total=False):
+class BranchesFacts(TypedDict, total=False):
     branches: list[int]
     """In version-1 states: a number for each source, once sources have left or joined. Else it is the index."""
-    rows: list[float]
-    """For a mix by size: the estimated rows of each source."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Branches(Node):
-    @property
-    def found(self) -> BranchesResolved:
-        return cast(BranchesResolved, self.resolved or {})
+    """It must open each parent with the lane that `lane_for` gives, so that the ledger can tell the sources apart."""
 
-    def link(self, index: int) -> Link:
-        return Link(is_branch=True)
+    @cached_property
+    def links(self) -> Sequence[Link]:
+        return [Link(is_branch=True)] * len(self.parents)
+
+    def inputs(self, anchor: Any) -> list[Input]:
+        raise NotImplementedError
 
     def lane_for(self, index: int, lane: Lane) -> Lane:
-        """The lane as one source sees it, in which users' functions draw numbers of their own."""
-        return lane.on_branch(index, self.found["branches"][index] if "branches" in self.found else index)
+        """Users' functions draw numbers of their own in each parent."""
+        facts = cast(BranchesFacts, self.facts or {})
+        return lane.on_branch(index, facts["branches"][index] if "branches" in facts else index)

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from .node import Node
 
 ALL_SOURCES = "all"
-_PLAIN_WORDS = {"files": "decode", "indexed": "load items", "columns": "convert columns", "stride": "share by row"}
 
 
 class Label(NamedTuple):
@@ -28,14 +27,9 @@ def name_in_mix(node: "Node", consumer: "Node", route: Route) -> str | None:
 
 def label_of(node: "Node", mix_names: Sequence[str]) -> Label:
     """The second `map <lambda>` of a source is `map <lambda> #2`."""
-    stage, alike = _stage_name(node), 1
+    stage, alike = node.config.label, 1
     while len(node.parents) == 1:
         node = node.parents[0]
-        alike += _stage_name(node) == stage
+        alike += node.config.label == stage
     source = "/".join(mix_names) or (ALL_SOURCES if node.parents else node.source_name)
     return Label(source, stage if alike == 1 else f"{stage} #{alike}")
-
-
-def _stage_name(node: "Node") -> str:
-    kind, function = _PLAIN_WORDS.get(node.kind, node.kind), node.metadata().get("function")
-    return f"{kind} {function}" if function else kind

@@ -1,36 +1,63 @@
-"""The base of every source and stage."""
+"""The base of every source and stage.
 
-from collections.abc import Iterator, Sequence
+A stage with one parent needs `config` and `open`. One with several also needs `inputs`. The other methods have defaults
+that suit a stage which uses each row of its parents once.
+"""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
+import msgspec
+
+from ..errors import StateMismatchError
 from ..randomness import key_of
 from .block import Block
+from .config import Config, Description, Facts, Fields
 from .cursor import Cursor
-from .defaults import Defaults
-from .description import Description, Settings
 from .inputs import Input, Link
 from .lane import Lane
 from .meter import metered
-from .position import START, Position, StageAnchor
+from .position import START, Mark, Position, StageAnchor
+from .progress import Measures, Reached, mean
+
+_KINDS: dict[object, tuple[type[Config], type["Node"]]] = {}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Node:
-    """One step of a pipeline. It never changes and holds no position, so any lane can open it anywhere."""
+    """One step of a pipeline. It never changes and holds no position, so any lane can open it anywhere.
 
-    kind: ClassVar[str]
+    >>> root = rs.resumable([{"n": 1}, {"n": 2}]).repeat(2).run.plan.root
+    >>> cursor = root.cursor(Lane())
+    >>> cursor.take(3).rows
+    [{'n': 1}, {'n': 2}, {'n': 1}]
+    >>> root.cursor(Lane(), cursor.position()).take(3).rows
+    [{'n': 2}]
+    """
+
     counts: ClassVar[bool] = False
     """Whether it marks origins as `Counted`."""
 
+    config: Config
+    """A subclass that declares the type of this field is the class for that kind of node in a saved plan."""
     parents: tuple["Node", ...] = ()
-    resolved: Settings | None = field(default=None, repr=False)
-    """What only reading could tell, such as inferred types. `resolve` finds it once, and states keep it as "facts"."""
+    facts: Facts | None = field(default=None, repr=False)
+    """What only reading could tell, such as inferred types. `resolve` finds it once, and states keep it."""
 
     def __init_subclass__(cls) -> None:
         if "open" in vars(cls):  # so every node is timed, whoever opens it
             cls.open = metered(cls.open)  # type: ignore[method-assign, assignment]
+        if config_type := inspect.get_annotations(cls).get("config"):
+            _KINDS[config_type.__struct_config__.tag] = (config_type, cls)
+
+    @property
+    def kind(self) -> str:
+        return self.config.kind
+
+    # Reading
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         """The lane's rows after `position`. Starting and resuming are both this call."""
@@ -45,18 +72,64 @@ class Node:
         passed = cursor.discard(count, lane.ledger_writer)
         return cursor.position(), passed
 
+    def key(self, lane: Lane, *parts: int) -> int:
+        """A key for this node's randomness. It is the same in all lanes unless `parts` tell them apart."""
+        seed = lane.seed if self._seed is None else self._seed
+        return key_of(seed, lane.epoch, lane.lap, self.salt, *parts)
+
+    @cached_property
+    def _seed(self) -> int | None:
+        return None if self.config.seed_or_unset is msgspec.UNSET else self.config.seed_or_unset
+
+    @cached_property
+    def salt(self) -> int:
+        """Makes this node's random numbers differ from those of the stages below it."""
+        below = self.parent.salt if isinstance(self, Stage) else 0
+        return key_of(self.kind, str(self._seed), below)
+
+    # What a position means. `walk.py` follows a plan with these.
+
     @property
     def expansion(self) -> "Node":
-        """The node whose positions this one has. A cast has those of its parent. Ask that node for the next two."""
+        """The node whose positions this one has, and which answers the other questions of this section for it."""
         return self
 
-    def link(self, index: int) -> Link:
-        """How it reads the parent with this `index`."""
-        return Link()
+    @cached_property
+    def links(self) -> Sequence[Link]:
+        """How it reads each parent."""
+        return [Link()] * len(self.parents)
 
-    def inputs(self, lane: Lane, position: Position) -> list[Input]:
-        """Where the lane stands in each parent, when it stands at `position` here."""
+    def inputs(self, anchor: Any) -> list[Input]:
+        """Where a lane stands in each parent, when it stands at `anchor` here."""
         return []
+
+    def lane_for(self, index: int, lane: Lane) -> Lane:
+        """The lane as the parent with this `index` sees it, but not yet on a lap."""
+        return lane
+
+    def marks(self, anchor: Any) -> Mapping[int, Mark]:
+        """For a node whose rows the ledger records: by span, the first row that is not behind `anchor`."""
+        return {}
+
+    def measures(self, position: Position) -> Measures:
+        """What a lane at `position` has counted here, for progress."""
+        return {}
+
+    def rows_passed(self, position: Position) -> int:
+        """How many rows after its anchor the position stands."""
+        return position.get("skip", 0)
+
+    # How much it has
+
+    def share(self, reached: Reached) -> float:
+        """How much of its present pass it has given, from 0 to 1."""
+        passes = reached.passes(self)
+        return passes[0] if len(passes) == 1 else mean(passes, [parent.data_size for parent in self.parents])
+
+    @cached_property
+    def data_size(self) -> int:
+        """The bytes of the files below it, plus the items of map-style data."""
+        return sum(parent.data_size for parent in self.parents)
 
     @property
     def length(self) -> int | None:
@@ -68,19 +141,11 @@ class Node:
         """Whether a pass over it never ends."""
         return any(parent.is_endless for parent in self.parents)
 
-    @cached_property
-    def source_name(self) -> str:
-        """What a profile calls a source that has no name in a mix."""
-        return f"{self.kind} data"
-
-    @cached_property
-    def parent_names(self) -> Sequence[str]:
-        """Only a mix has names for its parents."""
-        return cast(Sequence[str], self.metadata().get("names", ()))
-
     def estimate_length(self) -> float:
         """About how many rows one epoch has, from a bounded sample."""
         return sum(parent.estimate_length() for parent in self.parents)
+
+    # Building a plan
 
     def shuffled(self, seed: int | None, streams: int) -> "Node":
         """This node with its shards in a random order, `streams` of them open at a time."""
@@ -91,56 +156,58 @@ class Node:
         return None
 
     def resolve(self, lanes: int) -> "Node":
-        """This node with `resolved` filled in, here and below."""
+        """This node with `facts` filled in, here and below."""
         return replace(self, parents=tuple(parent.resolve(lanes) for parent in self.parents))
 
-    def arguments(self) -> Settings:
-        """What must stay the same for a position to keep its meaning."""
-        return {}
+    # Saving and loading
 
-    def metadata(self) -> Settings:
-        """What a state records about this node, and a load does not require to be the same."""
-        return {}
+    @property
+    def is_saved(self) -> bool:
+        """False for a stage that a state leaves out of its plan, such as a cast."""
+        return True
 
-    def defaults(self) -> Defaults | None:
-        """None unless it has arguments or rules that a release has changed. Then it has the next three methods too."""
-        return None
+    @property
+    def depends_on_values(self) -> bool:
+        """Whether the user's functions, or the values in rows, can decide which rows it gives and in which order."""
+        return True
 
-    def defaults_in(self, saved: Description) -> Defaults | None:
-        """Those of a saved stage of the same kind. None if they do not apply here, as for another tokenizer."""
-        raise NotImplementedError
+    @classmethod
+    def stand_in(cls, config: Any, parents: tuple["Node", ...]) -> "Node":
+        """The node of a saved plan. A class that needs more than its config, such as a function, overrides this."""
+        return cls(config=config, parents=parents)
 
-    def defaults_of_format_2(self) -> Defaults:
-        raise NotImplementedError
+    def with_facts_of(self, saved: "Node") -> "Node":
+        """Takes over what the same node found out in a saved run, so that a resume need not read it again."""
+        return replace(self, facts=saved.facts)
 
-    def with_defaults(self, defaults: Defaults) -> "Node":
-        """An argument that the user has given stays as it is."""
-        raise NotImplementedError
+    def after_change(self, saved: "Node", *, present_rules: bool) -> "Node":
+        """Like `with_facts_of`, for a lane that starts on a remainder. Most nodes find their facts out again."""
+        return self
+
+    # Words
+
+    @property
+    def parent_names(self) -> Sequence[str]:
+        """Only a mix has names for its parents."""
+        return ()
+
+    def parent_label(self, index: int) -> str:
+        """For the `repr` of a stream."""
+        return str(index)
+
+    @cached_property
+    def source_name(self) -> str:
+        """What a profile calls a source that has no name in a mix."""
+        return f"{self.kind} data"
 
     def explain(self, lanes: int) -> str | None:
         """What a resume costs here, for `stream.explain()`."""
         return None
 
-    def describe(self) -> Description:
-        extras = {"facts": self.resolved, "from": [parent.describe() for parent in self.parents]}
-        present = {name: value for name, value in extras.items() if value}
-        return cast(Description, {"kind": self.kind, **self.arguments(), **self.metadata(), **present})
-
-    @cached_property
-    def salt(self) -> int:
-        """Makes this node's random numbers differ from those of the stages below it."""
-        below = self.parent.salt if isinstance(self, Stage) else 0
-        return key_of(self.kind, str(self.arguments().get("seed")), below)
-
-    def key(self, lane: Lane, *parts: int) -> int:
-        """A key for this node's randomness. It is the same in all lanes unless `parts` tell them apart."""
-        seed = getattr(self, "seed", None)
-        return key_of(lane.seed if seed is None else seed, lane.epoch, lane.lap, self.salt, *parts)
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Stage(Node):
-    """A node with one parent."""
+    """A node with one parent. Its anchor must be a `StageAnchor`."""
 
     @property
     def parent(self) -> Node:
@@ -149,25 +216,66 @@ class Stage(Node):
     def on(self, parent: Node) -> Node:
         return replace(self, parents=(parent,))
 
-    def parent_position(self, position: Position) -> Position:
-        if not position["at"]:
-            return START
-        return cast(StageAnchor, position["at"])["parent"]
-
-    def inputs(self, lane: Lane, position: Position) -> list[Input]:
-        return [Input(lane, self.parent_position(position))]
+    def inputs(self, anchor: Any) -> list[Input]:
+        return [Input(cast(StageAnchor, anchor)["parent"])]
 
 
-def walk(node: Node) -> Iterator[Node]:
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Transparent(Stage):
+    """A stage that works row by row. It has its parent's positions, and changes no random numbers above it."""
+
+    @cached_property
+    def expansion(self) -> Node:
+        return self.parent.expansion
+
+    @cached_property
+    def salt(self) -> int:
+        return self.parent.salt
+
+
+def nodes_in(node: Node) -> Iterator[Node]:
     """`node`, and then all that are below it."""
     yield node
     for parent in node.parents:
-        yield from walk(parent)
+        yield from nodes_in(parent)
 
 
 def is_random(node: Node) -> bool:
     """Whether the order of its rows depends on a seed."""
-    return any("seed" in each.arguments() for each in walk(node))
+    return any(each.config.seed_or_unset is not msgspec.UNSET for each in nodes_in(node))
+
+
+def described(node: Node) -> Node:
+    """The first node from `node` down that a state has."""
+    while not node.is_saved:
+        (node,) = node.parents
+    return node
+
+
+def describe(node: Node, *, on_any_rank: bool = False) -> Description:
+    node = described(node)
+    fields = node.config.on_any_rank() if on_any_rank else node.config.saved()
+    if node.facts:
+        fields["facts"] = node.facts
+    if node.parents:
+        fields["from"] = [describe(parent, on_any_rank=on_any_rank) for parent in node.parents]
+    return cast(Description, fields)
+
+
+def saved_node(description: Description) -> Node:
+    """The reverse of `describe`. Without the user's functions and data, the node tells all but its rows."""
+    kind, parents = description["kind"], tuple(map(saved_node, description.get("from", [])))
+    if kind not in _KINDS:
+        raise StateMismatchError(f"This state has a stage of the unknown kind {kind!r}. Upgrade resumable_streams.")
+    config_type, node_type = _KINDS[kind]
+    fields: Fields = {name: value for name, value in description.items() if name not in ("from", "facts")}
+    try:
+        config = config_type.parse(fields)
+    except msgspec.ValidationError as error:
+        raise StateMismatchError(
+            f"This state is malformed: {error}, in its {kind}. Upgrade resumable_streams."
+        ) from None
+    return replace(node_type.stand_in(config, parents), facts=description.get("facts", {}))
 
 
 def within(outer: tuple[int, int | None], start: int, stop: int | None) -> tuple[int, int | None]:

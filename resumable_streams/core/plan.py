@@ -15,10 +15,10 @@ from ..ledger.assignments import NOTHING, Carryover
 from ..ledger.origins import with_origin_column
 from ..ledger.writer import LedgerWriter
 from .block import Block
-from .description import Description
+from .config import Description
 from .lane import Lane
 from .meter import Meter
-from .node import Node, walk
+from .node import Node, describe, nodes_in
 from .position import Position
 from .process_group import in_process_group, shared_store
 from .rules import Rules
@@ -45,7 +45,7 @@ class Plan:
 
     @property
     def unseeded(self) -> bool:
-        return any(node.arguments().get("seed", 0) is None for node in walk(self.root))
+        return any(node.config.seed_or_unset is None for node in nodes_in(self.root))
 
     def with_seed(self) -> "Plan":
         """Draw the seed for unseeded stages. In a process group, all ranks get the one that was drawn first."""
@@ -89,15 +89,16 @@ class Plan:
 
     @cached_property
     def _has_counters(self) -> bool:
-        return any(node.counts for node in walk(self.root))
+        return any(node.counts for node in nodes_in(self.root))
 
     @cached_property
     def description(self) -> Description:
-        return self.root.describe()
+        return describe(self.root)
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.description, self.features, self.seed, self.lanes, self.rules.version)
+        """Equal on ranks that divide the same data in the same way."""
+        return digest([describe(self.root, on_any_rank=True), self.features, self.seed, self.lanes, self.rules.version])
 
     def explain(self) -> str:
         """Sources first, in the order in which rows travel."""
@@ -119,16 +120,3 @@ def _upwards(node: Node) -> list[Node]:
 
 def digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(_sorted_json(value))
-
-
-def fingerprint(plan: Description, features: str | None, seed: int, lanes: int, rules: int) -> str:
-    """Equal on ranks that divide the same data in the same way."""
-    return digest([wherever_stored(plan), features, seed, lanes, rules])
-
-
-def wherever_stored(description: Description) -> dict[str, object]:
-    """The description without the place of its files, since each rank may read a copy of its own."""
-    result = {**description, "from": [wherever_stored(parent) for parent in description.get("from", [])]}
-    if "glimpse" in description:  # each rank may have run a random map of its own
-        result["glimpse"] = description["glimpse"].get("order")
-    return {**result, "files": description["files"]["digest"]} if "files" in description else result

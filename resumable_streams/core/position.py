@@ -1,7 +1,7 @@
 """A position: the place between two rows of one node in one lane. It is plain JSON, and is never changed in place."""
 
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 
 class _AtAnchor(TypedDict):
@@ -38,6 +38,13 @@ class CountingAnchor(StageAnchor):
 class BlockwiseAnchor(CountingAnchor, total=False):
     regroups: bool
     """Whether a batched map has been seen to give other rows than one for each of its inputs, in their order."""
+
+
+class Mark(NamedTuple):
+    """A low-water mark in one span: the ledger needs no bit for the rows before it."""
+
+    slice_number: int = 0
+    row: int = 0
 
 
 def at(anchor: Mapping[str, object] | list[Position]) -> Position:

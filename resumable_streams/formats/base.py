@@ -1,13 +1,13 @@
 """The interface of a file format: a `Reader` turns an `Extent` of a file into `Records`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from itertools import repeat
 from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import pyarrow as pa
 
-from ..errors import bad_data, logger
+from ..errors import StateMismatchError, bad_data, logger
 from ..storage.anchors import Anchor as Anchor
 from ..storage.file import File, ReadAhead
 from ..storage.settings import Shard, Store
@@ -17,7 +17,11 @@ from .seeking import Seeker
 
 Row = Any
 """Usually a dict of columns, but a user's `map` or generator may give anything."""
+RowOptions = dict[str, str | int | None]
+"""The options of `load_dataset` that decide which records are rows, such as `{"sep": ";"}`."""
 Cast = Callable[[pa.Table, pa.Schema], pa.Table]
+
+_READERS: dict[str, type["Reader"]] = {}
 
 RULES = 3
 """The version of the rules that decide which records are rows, and which are bad.
@@ -42,20 +46,6 @@ class InferredFormat(TypedDict, total=False):
     """Arrow: true for the IPC file format, which has a footer, and false for the stream format."""
     head: list[int]
     """A user's iterable: a hash of its first row."""
-
-
-class RowOptions(TypedDict, total=False):
-    """The options of `load_dataset` that decide which records are rows. A resume must have the same ones."""
-
-    sep: str
-    header: int | None
-    skiprows: int
-    filters: str
-    """Parquet: the filter expression, as text."""
-    row_groups: str
-    """Parquet: a digest of the row groups that `reshard()` gave to each shard."""
-    num_shards: int
-    """A user's iterable: into how many parts it divides its rows."""
 
 
 class Extent(NamedTuple):
@@ -143,6 +133,10 @@ class Reader:
     hides_sources: str | None = None
     """For a reader of a whole stream: why the sources in that stream cannot be seen, and the remedy."""
 
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            _READERS[cls.name] = cls
+
     def read(self, extent: Extent, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
         """The extent's rows after `anchor`.
 
@@ -228,6 +222,15 @@ class Reader:
             raise bad_data(file.label, offset, problem, column=column, place=self.place(offset)) from None
         error = bad_data(file.label, offset, problem, column=column, place=self.place(offset))
         logger.warning("Skipping a bad row: %s", error)
+
+
+def stand_in_reader(name: str) -> Reader:
+    """For the files of a saved run. With what that run inferred, it tells how they divide, but it cannot read."""
+    if name not in _READERS:
+        raise StateMismatchError(f"This state has files of the unknown format {name!r}. Upgrade resumable_streams.")
+    required = [each for each in fields(_READERS[name]) if each.default is each.default_factory is MISSING]
+    options: dict[str, Any] = dict.fromkeys(each.name for each in required)
+    return replace(_READERS[name](**options), store=Store())
 
 
 _LINEAR = "decompresses and discards from the start of the file, so the cost GROWS with the position in the file"

@@ -10,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ..core.description import ContentSample
+from ..core.node import Node
+from ..core.plan import Plan
 from ..randomness import key_of
-from ..sources.indexed import Indexed
+from ..sources.config import ContentSample
+from ..sources.indexed import Indexed, IndexedConfig
 from .known_columns import features_summary
 
 _SAMPLES = 8
@@ -30,17 +32,18 @@ def is_map_style(dataset: object) -> bool:
 def indexed(dataset: Any) -> Indexed:
     is_table = isinstance(dataset, datasets.Dataset)
     plain = is_table and dataset.format["type"] is None and not any(dataset.features._column_requires_decoding.values())
-    return Indexed(dataset=dataset, items=len(dataset), plain=plain, content_sample=_content_sample_of(dataset))
+    config = IndexedConfig(items=len(dataset), content_sample=_content_sample_of(dataset))
+    return Indexed(config=config, dataset=dataset, plain=plain)
 
 
-def _content_sample_of(dataset: Any) -> ContentSample:
+def _content_sample_of(dataset: Any) -> ContentSample | None:
     """Only for data whose items can be looked at without running code of the user's."""
     count = len(dataset)
     places = [count * sample // _SAMPLES for sample in range(_SAMPLES)] if count else []
     if isinstance(dataset, np.ndarray) and dataset.dtype.kind in "iu":
         return ContentSample(content=_hash([np.ravel(dataset[place])[:_LONGEST].tolist() for place in places]))
     if not isinstance(dataset, datasets.Dataset):
-        return ContentSample()
+        return None
     stored = places if dataset._indices is None else [dataset._indices.column(0)[place].as_py() for place in places]
     table = dataset.data.select([each.name for each in dataset.data.schema if _is_plain(each.type)])
     rows = [row for place in stored for row in table.slice(place, 1).to_pylist()]
@@ -69,7 +72,19 @@ def _hash(values: object) -> str:
     return f"{key_of(str(values)):016x}"
 
 
-def as_trainer_had_it(source: Indexed, features: str | None) -> Indexed | None:
+def as_trainer_had_it(plan: Plan, saved: Node, features: str | None, seed: int) -> Plan:
+    """Trainer shuffles map-style data that it wraps itself, and first removes the columns that the model lacks."""
+    root = plan.root
+    if not (isinstance(root, Indexed) and isinstance(saved, Indexed)):
+        return plan
+    if plan.features != features and (narrow := _with_features(root, features)):
+        root, plan = narrow, replace(plan, features=features)
+    if saved.is_shuffled and not root.is_shuffled:
+        return replace(plan, root=root.shuffled(seed, 1))
+    return replace(plan, root=root)
+
+
+def _with_features(source: Indexed, features: str | None) -> Indexed | None:
     """`source`, described without the columns that Trainer removed. None if no choice of them gives `features`."""
     if not (isinstance(source.dataset, datasets.Dataset) and features):
         return None
@@ -82,9 +97,8 @@ def as_trainer_had_it(source: Indexed, features: str | None) -> Indexed | None:
         names = choices.popleft()
         summary = features_summary(datasets.Features({name: own[name] for name in names})) or ""
         if summary == features:
-            return replace(
-                source, content_sample=_content_sample_of(source.dataset.remove_columns(list(own.keys() - names)))
-            )
+            sample = _content_sample_of(source.dataset.remove_columns(list(own.keys() - names)))
+            return replace(source, config=source.config.but(content_sample=sample))
         if summary.startswith(spelt) or spelt.startswith(summary):
             later = list(own)[list(own).index(names[-1]) + 1 :] if names else own
             choices.extend([*names, name] for name in later)

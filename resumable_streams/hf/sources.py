@@ -82,7 +82,7 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) 
         if shuffle == "unseeded" and len({shard.name for shard in shards}) < len(shards):
             raise ResumableError("These shards cannot be told apart after an unseeded shuffle. Pass seed= to shuffle.")
         name = type(builder).__name__ if builder else name_of(generator_of(leaf))
-        return Files(files=FileList("", shards), reader=fallback(f"no seeking reader for {name}"))
+        return Files.of(FileList("", shards), fallback(f"no seeking reader for {name}"))
 
     if shuffle:
         listed = {
@@ -102,7 +102,7 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) 
         if any(shard.recipe for shard in shards):
             groups = sorted(f"{shard.name}{shard.recipe}" for shard in shards)
             reader = replace(reader, groups_digest=f"{key_of(*groups):016x}")
-    return Files(files=FileList(root, shards), reader=reader, features=features_summary(features))
+    return Files.of(FileList(root, shards), reader, features_summary(features))
 
 
 def known_columns_of(leaf: Any, reader: Reader) -> KnownColumns:
@@ -126,7 +126,7 @@ def opaque(node: Any, reading: Reading) -> Files:
         f"Upgrade resumable_streams, or install the release of datasets that saved the state: {private.TESTED}",
     )
     shard = Shard(f"{name}-{key_of(_outline_of_tree(node)):016x}", NOMINAL_SIZE, recipe={"node": node})
-    return Files(files=FileList("", [shard]), reader=reader)
+    return Files.of(FileList("", [shard]), reader)
 
 
 def children_of(node: Any) -> list[Any]:

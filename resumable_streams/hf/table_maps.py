@@ -34,7 +34,7 @@ class TableMap(Map):
 
     def _results(self, rows: list[Row], first_row: int) -> list[Any]:
         table, formatter = table_of(rows, self.schema), private.get_formatter(self.format_type)
-        tables = [table] if self.batched else [table.slice(index, 1) for index in range(len(table))]
+        tables = [table] if self.config.batched else [table.slice(index, 1) for index in range(len(table))]
         return self.call(
             tables if self.input_columns else list(map(formatter.format_batch, tables)), first_row, len(rows)
         )

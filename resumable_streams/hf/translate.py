@@ -17,10 +17,11 @@ from ..sources.stateful import is_stateful, stateful_source
 from ..stages import select
 from ..stages.bad_rows import Transform
 from ..stages.concat import Concat
-from ..stages.convert import Convert
-from ..stages.group import Group
+from ..stages.convert import Convert, ConvertConfig
+from ..stages.group import Group, GroupConfig
+from ..stages.interleave.config import InterleaveConfig
 from ..stages.interleave.node import Interleave
-from ..stages.map import Filter, Map, batch_of, block_size
+from ..stages.map import Filter, FilterConfig, Map, MapConfig, batch_of, block_size_for
 from ..stages.repeat import repeat
 from ..stages.shard_by_row import FixedRows, ShardByRow
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
@@ -147,9 +148,9 @@ class _Translator:
         # Decoded media are large, so few rows are decoded at a time.
         return parent if step.does_nothing else self._convert(parent, step, size=8 if step.decodes_media else 256)
 
-    def _convert(self, parent: Node, transform: Transform, size: int = 256, columns: str | None = None) -> Node:
-        skip_bad = self.reading.skip_bad
-        return Convert(parents=(parent,), transform=transform, size=size, columns=columns, skip_bad=skip_bad)
+    def _convert(self, parent: Node, transform: Transform, size: int = 256, columns: str = "") -> Node:
+        config, skip_bad = ConvertConfig(columns), self.reading.skip_bad
+        return Convert(config=config, parents=(parent,), transform=transform, batch_size=size, skip_bad=skip_bad)
 
     def _select(self, node: Any, above: _Above) -> _Part:
         names = list(node.column_names)
@@ -162,25 +163,27 @@ class _Translator:
         filters, formatting = hasattr(node, "mask_function"), node.formatting
         function = (node.mask_function or bool) if filters else node.function
         if getattr(node, "is_batch_accumulate_arrow_table_function", False):
-            grouped = Group(parents=(parent,), columns=node.function.keywords["columns"])
+            grouped = Group(config=GroupConfig(list(node.function.keywords["columns"])), parents=(parent,))
             return _Part(ShardByRow(parents=(grouped,), reason="batch(by_column=)"))
         if renaming := column_changes.renaming_of(node):
             renamed = self._convert(parent, renaming, columns=renaming.description)
             return _Part(renamed, columns.renamed(renaming.new_name))
         concurrency = node.max_num_running_async_map_functions_in_parallel
+        size = block_size_for(node.batched, node.batch_size, function, concurrency)
+        decodes = getattr(function, "func", None) is private._apply_async
+        if decodes:
+            function = keeping_misfits(node.function)
+        config_type = FilterConfig if filters else MapConfig
         arguments: dict[str, Any] = {
+            "config": config_type.of(function, size, node.batched, node.with_indices, node.drop_last_batch),
             "parents": (parent,),
             "function": function,
-            "size": block_size(node.batched, node.batch_size, function, concurrency),
             "remove_columns": node.remove_columns or (),
-            **{
-                key: getattr(node, key)
-                for key in ("batched", "with_indices", "drop_last_batch", "input_columns", "fn_kwargs")
-            },
+            "input_columns": node.input_columns,
+            "fn_kwargs": node.fn_kwargs,
         }
-        if getattr(function, "func", None) is private._apply_async:
-            decoding = Map(**{**arguments, "function": keeping_misfits(node.function)})
-            return _Part(self._convert(decoding, raise_misfits))
+        if decodes:
+            return _Part(self._convert(Map(**arguments), raise_misfits))
         if formatting and formatting.is_table:
             if node.batched and columns.schema is not None:
                 arguments["parents"] = (self._convert(parent, partial(refuse_other_types, columns.schema)),)
@@ -219,17 +222,16 @@ class _Translator:
 
     def _mix(self, node: Any, above: _Above) -> _Part:
         parents, columns = self._several(node.ex_iterables, above)
-        weights, seed = None, None
+        config = InterleaveConfig(node.stopping_strategy, [1.0] * len(parents))
         if hasattr(node, "generator"):
-            given = [1.0] * len(parents) if node.probabilities is None else node.probabilities
-            weights, seed = tuple(map(float, given)), seed_of(node.generator)
+            given = config.weights if node.probabilities is None else node.probabilities
+            weights = list(map(float, given))
             if parents and (len(weights) != len(parents) or not min(weights) >= 0 or not sum(weights) > 0):
                 raise ValueError(
                     f"probabilities={given} must hold a weight of 0 or more for each of {len(parents)} sources."
                 )
-        return _Part(
-            Interleave(parents=parents, strategy=node.stopping_strategy, probabilities=weights, seed=seed), columns
-        )
+            config = config.but(weights=weights, seed=seed_of(node.generator))
+        return _Part(Interleave(config=config, parents=parents), columns)
 
     def _concat(self, node: Any, above: _Above) -> _Part:
         parents, columns = self._several(regroup(node.ex_iterables) if above.shuffling else node.ex_iterables, above)

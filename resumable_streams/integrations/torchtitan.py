@@ -7,7 +7,7 @@ import numpy as np
 import torch.distributed as dist
 
 from ..core.block import Row
-from ..core.node import walk
+from ..core.node import nodes_in
 from ..core.process_group import in_process_group
 from ..errors import ResumableError
 from ..stages.marks import IGNORED_LABEL, Array
@@ -35,7 +35,7 @@ def packed_rows(dataset: object, tokenizer: Tokenizer, column: str, length: int,
     """A row has the context length and not that of a microbatch, so that the microbatch can change on a resume."""
     stream = dataset if isinstance(dataset, ResumableStream) else resumable(dataset)
     # Epochs would not do: the rows that are too few for an epoch's last step depend on the number of ranks.
-    if repeat and not any(isinstance(node, Mix) for node in walk(stream.run.plan.root)):
+    if repeat and not any(isinstance(node, Mix) for node in nodes_in(stream.run.plan.root)):
         stream = stream.repeat(None)
     if "input_ids" in (stream.column_names or ()):
         return stream

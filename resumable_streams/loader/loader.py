@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from ..core.arguments import whole_number
 from ..core.process_group import in_process_group
+from ..core.progress import Counts
 from ..core.ramp import BatchSize, Ramp
 from ..errors import ResumableError, warn
 from ..reports.progress import Progress, progress_of
@@ -18,7 +19,7 @@ from ..run.lane_reader import LaneReader
 from ..run.run import Layout, Stopped
 from ..stages.pack.base import with_labels
 from ..state import checkpoint
-from ..state.counts import Counts, counts_in
+from ..state.counts import counts_in
 from ..state.merging import merge_states
 from ..state.schema import without_windows
 from ..state.skipping import skip_rows
@@ -351,7 +352,7 @@ class ResumableLoader:
         self._stop()
         self._run.load(snapshot)
         others = [lane for number, lane in snapshot.lanes.items() if number not in own.lanes]
-        self._others_counts = (snapshot.epoch, [counts_in(snapshot.plan.description, others)])
+        self._others_counts = (snapshot.epoch, [counts_in(snapshot.plan.root, others)])
 
     def gather_state(self, *, windows: checkpoint.Folder | None = None) -> dict[str, Any]:
         """The whole job's state, on every rank. It loads on any layout.
@@ -473,8 +474,8 @@ class ResumableLoader:
             others = heard
         elif epoch != snapshot.epoch or not snapshot.rows:
             others = []
-        counts = [counts_in(plan.description, snapshot.lanes.values()), *others]
-        return progress_of(plan.description, plan.lanes, snapshot.rows, counts, is_over=snapshot.finished)
+        counts = [counts_in(plan.root, snapshot.lanes.values()), *others]
+        return progress_of(plan, snapshot.rows, counts, is_over=snapshot.finished)
 
     def profile(self, *, show: bool | None = None, reset: bool = False) -> Profile:
         """This rank's time by source and stage, and how long its training loop has waited for batches.

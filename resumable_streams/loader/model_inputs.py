@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ..core.block import Row
-from ..core.node import Node, walk
+from ..core.node import Node, nodes_in
 from ..errors import ResumableError
 from ..stages.marks import (
     ATTENTION_MASK,
@@ -65,8 +65,8 @@ class ModelInputs:
         if isinstance(function, ModelInputs):  # a trainer's, which knows the model
             return function
         packings = packings_in(root)
-        has_own_labels = bool(packings) or any(isinstance(node, TokenizeChat) for node in walk(root))
-        ends = {node.encoder.eos_token_id for node in walk(root) if isinstance(node, Tokenize)}
+        has_own_labels = bool(packings) or any(isinstance(node, TokenizeChat) for node in nodes_in(root))
+        ends = {node.encoder.eos_token_id for node in nodes_in(root) if isinstance(node, Tokenize)}
         ends |= {each.eos_token_id for each in packings if isinstance(each.eos_token_id, int)}
         return cls(
             function,

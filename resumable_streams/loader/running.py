@@ -8,11 +8,12 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from ..core.block import Block, Row
+from ..core.progress import Counts
 from ..core.ramp import Ramp
 from ..ledger.counters import UNCOLLATED, total
 from ..ledger.origins import Origin
 from ..randomness import key_of
-from ..state.counts import Counts, counts_in
+from ..state.counts import counts_in
 from ..state.snapshot import Snapshot
 from .bad_rows import BadRowsInBatches
 from .collate import Collator, Seed
@@ -172,7 +173,7 @@ class Running:
         """A loader is the only reader of its own run, so there is nothing to hold back."""
 
     def own_counts(self) -> Counts:
-        return counts_in(self._start.plan.description, self.snapshot().lanes.values())
+        return counts_in(self._start.plan.root, self.snapshot().lanes.values())
 
     def others_counts(self) -> list[Counts]:
         """As of the last agreement."""

@@ -5,11 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..core.description import Description
+from ..core.plan import Plan
+from ..core.progress import Counts, Reached, summed
 from ..ledger.counters import CUT, DROPPED, NONE, PACKED, PADDED, UNCOLLATED
-from ..ledger.route import Route
-from ..state.counts import Counts, summed
-from .share import Shares, size_of
 
 
 class SourceProgress(NamedTuple):
@@ -55,20 +53,21 @@ class Progress:
         return min(1.0, self.read / self.total) if self.total else 1.0
 
 
-def progress_of(plan: Description, lanes: int, rows: int, of_ranks: Iterable[Counts], *, is_over: bool) -> Progress:
-    counts, total = summed(of_ranks), size_of(plan)
-    shares = Shares(counts, lanes, is_over=is_over)
-    read = round(total * min(1.0, shares.of(plan, Route())))
+def progress_of(plan: Plan, rows: int, of_ranks: Iterable[Counts], *, is_over: bool) -> Progress:
+    counts, total = summed(of_ranks), plan.root.data_size
+    has_take = any(measure == "numbered" for measure, _, _ in counts.measures)
+    reached = Reached(counts, plan.lanes, has_run_out=is_over and not has_take)
+    read = round(total * min(1.0, plan.root.share(reached)))
     sources = {
-        name: SourceProgress(round(shares.given(name)[0]), round(shares.given(name)[1]), round(epochs, 6))
-        for name, epochs in shares.epochs.items()
+        name: SourceProgress(round(reached.given(name)[0]), round(reached.given(name)[1]), round(epochs, 6))
+        for name, epochs in reached.epochs.items()
     }
     return Progress(
         rows=rows,
         read=total if is_over else read,
         total=total,
-        bad_rows=round(counts.bad_rows + counts.counters.get(UNCOLLATED, NONE)[0]),
-        bad_files=round(counts.bad_files),
+        bad_rows=round(counts.below("bad_rows") + counts.counters.get(UNCOLLATED, NONE)[0]),
+        bad_files=round(counts.below("bad_files")),
         sources=sources,
         pack=PackProgress(*(round(counts.counters.get(name, NONE)[1]) for name in (PACKED, PADDED, CUT, DROPPED))),
     )

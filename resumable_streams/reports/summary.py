@@ -2,38 +2,24 @@
 
 from collections.abc import Iterator
 
-from ..changes.sources import title_of
-from ..changes.wording import call_of
-from ..core.description import Description
-from ..stages.mix.node import Mix
-from ..stages.shard_by_row import ShardByRow
+from ..core.node import Node, described
 
 
-def summary_of(plan: Description, columns: list[str] | None, lanes: int | None) -> str:
+def summary_of(root: Node, columns: list[str] | None, lanes: int | None) -> str:
     head = [f"columns: {columns or 'unknown'}", f"lanes: {lanes or 'ranks times workers'}"]
-    return "\n".join(["ResumableStream(", *(f"    {line}" for line in [*head, *_lines(plan)]), ")"])
+    return "\n".join(["ResumableStream(", *(f"    {line}" for line in [*head, *_lines(root)]), ")"])
 
 
-def _lines(node: Description) -> Iterator[str]:
+def _lines(node: Node) -> Iterator[str]:
     """The source, and then its stages in their order."""
-    parents = node.get("from", [])
-    if not parents:
-        start, stop = node.get("rows", [0, None])
-        selection = f", rows {start:,} to {'the end' if stop is None else format(stop, ',')}" if start or stop else ""
-        yield title_of(node) + selection + (", shuffled" if "items" in node and "seed" in node else "")
-    elif len(parents) == 1 and node["kind"] != Mix.kind:
-        yield from _lines(parents[0])
-        if node["kind"] != ShardByRow.kind:
-            yield f".{call_of(node)}"
+    node = described(node)
+    if not node.parents:
+        yield node.config.call
+    elif len(node.parents) == 1 and not node.parent_names:
+        yield from _lines(node.parents[0])
+        if node.config.as_written(above=()):
+            yield f".{node.config.call}"
     else:
-        yield f"{call_of(node)} of"
-        for index, parent in enumerate(parents):
-            yield f"    {_label(node, index)}: " + " ".join(line.strip() for line in _lines(parent))
-
-
-def _label(node: Description, index: int) -> str:
-    if node["kind"] != Mix.kind:
-        return str(index)
-    name, limit = node["names"][index], node["max_epochs"][index]
-    weights = " then ".join(f"{weights.get(name, 0):g}" for _, weights in node["schedule"]["points"])
-    return f"{name} (weight {weights}{f', max_epochs={limit}' if limit else ''})"
+        yield f"{node.config.call} of"
+        for index, parent in enumerate(node.parents):
+            yield f"    {node.parent_label(index)}: " + " ".join(line.strip() for line in _lines(parent))

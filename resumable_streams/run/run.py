@@ -11,10 +11,9 @@ from typing import NamedTuple, Protocol
 from torch.utils.data import get_worker_info
 
 from ..changes.restore import Wanted, restore
-from ..core.node import walk
 from ..core.plan import Plan
 from ..errors import ResumableError, logger, warn
-from ..sources.files.node import Files
+from ..sources.base import corpora_in
 from ..state.defaults import Beginning
 from ..state.snapshot import Snapshot
 from ..state.window_files import WindowFiles
@@ -118,7 +117,7 @@ class Run:
 
     def manifest(self) -> dict[str, str]:
         """The lists of all files, those of sources that have left included."""
-        lists = {node.files.digest: node.files.packed for node in walk(self.plan.root) if isinstance(node, Files)}
+        lists = {corpus.files.digest: corpus.files.packed for corpus in corpora_in(self.plan.root)}
         return {**(self._restored.absent_files if self._restored else {}), **lists}
 
     def load(self, snapshot: Snapshot) -> None:

@@ -1,14 +1,23 @@
-"""What the ledger and a change need to know of a source."""
+"""The roles in which the ledger and a change know a node: divisible, a source, or pinned."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ..core.lane import Lane
-from ..core.node import Node
+from ..core.node import Node, nodes_in
 from ..core.position import Position
+from ..core.progress import Reached
+from ..core.walk import walk
+from ..formats.base import Reader
 from ..ledger.assignments import Assignment
 from ..ledger.slices import Slice, SliceId
+from .config import ALL_ROWS, Rows, SourceConfig
 from .files.corpus import Corpus
+from .files.file_list import FileList
+from .files.span_reader import SpanAnchor
+
+LEAK = "That would leak a hold-out set, so no allow= permits it."
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -59,3 +68,87 @@ class Divisible(Node):
     def arranged(self, slices: list[Slice], order: int | None) -> list[Slice]:
         """Unread slices, in the order in which to read them after a change. `order` is the key of its shuffle."""
         return slices
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Source(Divisible):
+    """A node without parents: files, or map-style data."""
+
+    config: SourceConfig
+
+    @property
+    def depends_on_values(self) -> bool:
+        return False
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.config.is_shuffled
+
+    @property
+    def selected_rows(self) -> Rows:
+        return self.config.rows
+
+    def share(self, reached: Reached) -> float:
+        start, stop = self.config.rows
+        by_size = reached.get("read") / self.data_size if self.data_size else 1.0
+        if stop is None:
+            return by_size
+        return max(by_size, reached.get("rows") / max(1, stop - start))
+
+    def overlap(self, saved: "Source", manifest: Mapping[str, str]) -> float:
+        """How much of the saved source's data it has, from 0 to about 1."""
+        raise NotImplementedError
+
+    def may_be(self, saved: "Source", *, is_listed: bool) -> bool:
+        """Whether it can be the saved source although no data is known to be in both."""
+        raise NotImplementedError
+
+    def open_files(self, position: Position) -> list[SpanAnchor]:
+        return []
+
+    def with_files(self, files: FileList, reader: Reader) -> "Source":
+        """For a saved source that has a `corpus`: one that can read it."""
+        raise NotImplementedError
+
+    def file_by_file(self, position: Position) -> Position:
+        """The same place, in a form from which each open file can go on although others are gone."""
+        return position
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pinned(Node):
+    """A stage that chooses or pairs rows by their numbers. No change is allowed at or below it."""
+
+    takes_added_files: ClassVar[bool] = False
+    """Whether files may be appended below it, if the rows before them keep their order."""
+
+    @property
+    def why_pinned(self) -> str:
+        """Ends the sentence "This has changed, at or before ..."."""
+        raise NotImplementedError
+
+    @property
+    def selected_rows(self) -> Rows:
+        return ALL_ROWS
+
+    @property
+    def divided_source(self) -> Source | None:
+        """A source below it of which the lanes divide a part among them, as usual."""
+        return None
+
+    def chooses_other_rows(self) -> bool:
+        """Whether reading shows that it no longer chooses the rows that its facts record."""
+        return False
+
+
+def sources_in(root: Node) -> list[Source]:
+    return [node for node in nodes_in(root) if isinstance(node, Source)]
+
+
+def corpora_in(root: Node) -> list[Corpus]:
+    return [source.corpus for source in sources_in(root) if source.corpus]
+
+
+def open_files(root: Node, position: Position) -> list[SpanAnchor]:
+    sources = ((node, inner) for node, inner, _, _ in walk(root, position) if isinstance(node, Source))
+    return [anchor for source, inner in sources for anchor in source.open_files(inner)]

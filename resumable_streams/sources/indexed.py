@@ -1,23 +1,26 @@
 """A map-style dataset as a source. Lanes take its indices in turn, so the global order is the same on any number."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, ClassVar, TypedDict, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, TypedDict, cast
 
 import numpy as np
 
 from ..core.block import Block
-from ..core.description import ContentSample, Settings
+from ..core.config import Fields
 from ..core.lane import Lane
 from ..core.node import Node, within
-from ..core.position import Position, at
+from ..core.position import Mark, Position, at
+from ..core.progress import Measures
+from ..errors import StateMismatchError
 from ..ledger.assignments import Assignment
 from ..ledger.joining import cut
 from ..ledger.origins import Origin, OriginsInPlace, Place
 from ..ledger.slices import Slice, SliceId, Step, Unread
 from ..randomness import Indices, permute
-from .base import Divisible
+from .base import Source
+from .config import SourceConfig
 from .items import ItemLoader
 
 _AT_ONCE = 4096  # indices permuted
@@ -36,23 +39,57 @@ class IndexedAnchor(_Read, total=False):
     row: int
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Indexed(Divisible):
-    kind: ClassVar[str] = "indexed"
+class IndexedConfig(SourceConfig, frozen=True, kw_only=True, tag="indexed"):
+    notes = ("glimpse",)
 
-    dataset: Any
     items: int
+
+    def on_any_rank(self) -> Fields:
+        order = self.content_sample and self.content_sample.get("order")
+        return {**self.saved(), "glimpse": order}  # each rank may have run a random map of its own
+
+    @property
+    def label(self) -> str:
+        return "load items"
+
+    @property
+    def title(self) -> str:
+        return f"map-style data of {self.items:,} items"
+
+    @property
+    def call(self) -> str:
+        return super().call + (", shuffled" if self.is_shuffled else "")
+
+    def refuse_other_records(self, saved: "IndexedConfig", title: str) -> None:
+        before, now = saved.content_sample, self.content_sample or {}
+        if saved.items != self.items:
+            change = f"had {saved.items:,} items when this state was saved and has {self.items:,} now"
+        elif before and "order" in now and before.get("order") != now["order"] and before["content"] != now["content"]:
+            change = "is in another order than when this state was saved"
+        else:
+            return
+        raise StateMismatchError(
+            f"The map-style data {change}, so it is not known which items were read, and no allow= permits that. "
+            "Restore it. To shuffle or filter it, do so after wrapping: rs.resumable(data).filter(...). To add items, "
+            "make them a source of their own in rs.mix."
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Indexed(Source):
+    config: IndexedConfig
+    dataset: Any
     plain: bool = False
     """Whether it is a table that runs no code of the user's and gives the same rows in batches as singly."""
-    content_sample: ContentSample = field(default_factory=ContentSample)
-    rows: tuple[int, int | None] = (0, None)
-    shuffle: bool = False
-    seed: int | None = None
 
     @property
     def length(self) -> int:
-        start, stop = within((0, self.items), *self.rows)
+        start, stop = within((0, self.config.items), *self.config.rows)
         return (stop or 0) - start
+
+    @cached_property
+    def data_size(self) -> int:
+        return self.length
 
     def estimate_length(self) -> float:
         return self.length
@@ -60,10 +97,6 @@ class Indexed(Divisible):
     @property
     def total(self) -> int:
         return self.length
-
-    @property
-    def is_shuffled(self) -> bool:
-        return self.shuffle
 
     def can_cut(self, slice_: Slice) -> bool:
         return True
@@ -76,9 +109,9 @@ class Indexed(Divisible):
     def own_assignment(self, lane: Lane) -> Assignment:
         size = len(range(lane.share, self.length, lane.count))
         # A share keeps its items through a cycle, in a new order on each lap.
-        in_share = self.key(lane, lane.share) if self.shuffle and lane.lap != lane.cycle else None
-        overall = self.key(lane.at_cycle_start()) if self.shuffle else None
-        order = (Step(lane.share, lane.count, in_share, size), Step(self.rows[0], 1, overall, self.length))
+        in_share = self.key(lane, lane.share) if self.is_shuffled and lane.lap != lane.cycle else None
+        overall = self.key(lane.at_cycle_start()) if self.is_shuffled else None
+        order = (Step(lane.share, lane.count, in_share, size), Step(self.config.rows[0], 1, overall, self.length))
         return Assignment(spans=[[Slice(hi=size, order=order)]])
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
@@ -134,17 +167,30 @@ class Indexed(Divisible):
         after = self._after(lane, anchor, count, lane.ledger_writer.passed)
         return at(after), after["read"] - anchor["read"]
 
+    def marks(self, anchor: IndexedAnchor) -> Mapping[int, Mark]:
+        return {0: _mark_of(anchor)}
+
+    def measures(self, position: Position) -> Measures:
+        read = _anchor_of(position)["read"]
+        return {"read": read, "rows": read, "skipped": position.get("skip", 0)}
+
     def shuffled(self, seed: int | None, streams: int) -> Node:
-        return replace(self, shuffle=True, seed=seed)
+        return replace(self, config=self.config.but(seed=seed))
 
     def narrowed(self, start: int, stop: int | None) -> Node | None:
-        return replace(self, rows=within(self.rows, start, stop))
+        return replace(self, config=self.config.but(rows=within(self.config.rows, start, stop)))
 
-    def arguments(self) -> Settings:
-        return {"items": self.items, "rows": list(self.rows), **({"seed": self.seed} if self.shuffle else {})}
+    @classmethod
+    def stand_in(cls, config: IndexedConfig, parents: tuple[Node, ...]) -> Node:
+        return cls(config=config, dataset=range(config.items))
 
-    def metadata(self) -> Settings:
-        return {"glimpse": self.content_sample} if self.content_sample else {}
+    def overlap(self, saved: Source, manifest: Mapping[str, str]) -> float:
+        if not isinstance(saved, Indexed) or saved.config.items != self.config.items:
+            return 0.0
+        return 1.1 if saved.config.content_sample == self.config.content_sample else 1.0
+
+    def may_be(self, saved: Source, *, is_listed: bool) -> bool:
+        return isinstance(saved, Indexed)
 
     def explain(self, lanes: int) -> str | None:
         return f"map-style source of {self.length:,} items: the state is a count, and no passed item is loaded"
@@ -159,14 +205,13 @@ def _moved(lane: Lane, anchor: IndexedAnchor, count: int, slice_: int, row: int)
     return IndexedAnchor(read=read, piece=slice_, row=row) if lane.assignment else IndexedAnchor(read=read)
 
 
-def next_row(anchor: IndexedAnchor) -> tuple[int, int]:
-    """The number of the open slice, and of the next row in it."""
-    return anchor.get("piece", 0), anchor.get("row", anchor["read"])
+def _mark_of(anchor: IndexedAnchor) -> Mark:
+    return Mark(anchor.get("piece", 0), anchor.get("row", anchor["read"]))
 
 
 def _unread_items(slices: list[Slice], anchor: IndexedAnchor) -> Iterator[tuple[int, Slice]]:
     """The slices that have rows after `anchor`, with their numbers. The one that is open begins at the anchor."""
-    first, row = next_row(anchor)
+    first, row = _mark_of(anchor)
     for number, slice_ in enumerate(slices[first:], first):
         slice_ = slice_.but(at=max(row, slice_.at)) if number == first else slice_
         if slice_.start < slice_.hi:

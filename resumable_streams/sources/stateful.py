@@ -40,7 +40,7 @@ def stateful_source(iterable: Any) -> Files:
     """It is one shard, unless it has `num_shards` and `shard` as a stream of `datasets` does."""
     name, count = type(iterable).__name__, getattr(iterable, "num_shards", None) if hasattr(iterable, "shard") else None
     shards = [Shard(f"{name}-{index:05d}", NOMINAL_SIZE, recipe=index) for index in range(count or 1)]
-    return Files(files=FileList("", shards), reader=Stateful(store=Store(), iterable=_copy(iterable), num_shards=count))
+    return Files.of(FileList("", shards), Stateful(store=Store(), iterable=_copy(iterable), num_shards=count))
 
 
 def _copy(iterable: object) -> Any:

@@ -1,15 +1,17 @@
 """`concatenate_datasets` along rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar, TypedDict, cast
+from dataclasses import dataclass, field
+from typing import TypedDict, cast
 
 from ..core.block import Block, resume
 from ..core.branches import Branches
 from ..core.inputs import Input
 from ..core.lane import Lane
-from ..core.node import Node, walk
+from ..core.node import Node
 from ..core.position import START, Position, at
+from ..sources.base import sources_in
+from .interleave.config import ConcatConfig, InterleaveConfig
 from .interleave.node import Interleave
 
 
@@ -22,14 +24,15 @@ class ConcatAnchor(TypedDict):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Concat(Branches):
-    kind: ClassVar[str] = "concatenate"
+    depends_on_values = False
+
+    config: ConcatConfig = field(default_factory=ConcatConfig)
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return resume(self._blocks(lane, self._anchor_of(position)), position, lane)
 
-    def inputs(self, lane: Lane, position: Position) -> list[Input]:
-        positions = self._anchor_of(position)["sources"]
-        return [Input(self.lane_for(index, lane), each) for index, each in enumerate(positions)]
+    def inputs(self, anchor: ConcatAnchor) -> list[Input]:
+        return list(map(Input, anchor["sources"]))
 
     def _anchor_of(self, position: Position) -> ConcatAnchor:
         if position["at"]:
@@ -58,10 +61,8 @@ class Concat(Branches):
         each = max(1, streams // max(1, len(self.parents)))
         parents = [parent.shuffled(seed, each) for parent in self.parents]
         parents.sort(key=_identity)  # `datasets` has put them in an order that depends on its version
-        return Interleave(parents=tuple(parents), seed=seed, strategy="all_exhausted_without_replacement", by_size=True)
+        return Interleave(config=InterleaveConfig.by_sizes(len(parents), seed), parents=tuple(parents))
 
 
 def _identity(node: Node) -> list[str]:
-    sources = [each for each in walk(node) if not each.parents]
-    digests = [files["digest"] if (files := each.describe().get("files")) else None for each in sources]
-    return [str((each.arguments(), digest)) for each, digest in zip(sources, digests)]
+    return [str((each.config.arguments(), each.corpus and each.corpus.files.digest)) for each in sources_in(node)]

@@ -10,12 +10,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain, compress
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
 from ..core.arguments import optional_number
 from ..core.block import Row, Taken
 from ..core.blockwise import Blockwise, Built, counting_anchor
-from ..core.description import Settings
+from ..core.config import Config, Difference
 from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, CountingAnchor, Position
@@ -47,23 +47,63 @@ def rows_in(batch: Batch) -> list[Row]:
     return [dict(zip(batch, values)) for values in zip(*batch.values())]
 
 
+_C = TypeVar("_C", bound="MapConfig")
+
+
+class MapConfig(Config, frozen=True, tag="map"):
+    notes = ("function",)
+
+    batch_size: int
+    function: str
+    """Its name. The code of a function cannot be compared."""
+    batched: bool = False
+    drop_last_batch: bool = False
+    with_indices: bool = False
+
+    @classmethod
+    def of(
+        cls: type[_C], function: object, size: int, batched: bool, with_indices: bool, drop_last_batch: bool = False
+    ) -> _C:
+        return cls(size, name_of(function), bool(batched), bool(drop_last_batch), bool(with_indices))
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}({self.function})"
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.function}"
+
+    def differences_from(self, saved: "MapConfig") -> list[Difference]:
+        # A plain map has a batch size that the user never gave.
+        compared = saved if saved.batched == self.batched else saved.but(batch_size=self.batch_size)
+        differences = super().differences_from(compared)
+        if saved.name != self.name:
+            differences.append(Difference(f"{saved.name} is {self.name} now", only_warns=True))
+        return differences
+
+
+class FilterConfig(MapConfig, frozen=True, tag="filter"):
+    pass
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Map(Blockwise):
-    kind: ClassVar[str] = "map"
-
+    config: MapConfig
     function: Callable[..., Any]
-    batched: bool = False
-    with_indices: bool = False
-    drop_last_batch: bool = False
     input_columns: Sequence[str] | None = None
     remove_columns: Sequence[str] = ()
     fn_kwargs: Mapping[str, Any] = field(default_factory=dict)
     to_batch: Callable[[list[Row]], Any] = batch_of
 
+    @property
+    def block_size(self) -> int:
+        return self.config.batch_size
+
     def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
-        if self.batched and self.drop_last_batch and len(inputs.rows) < self.size < sys.maxsize:
+        if self.config.batched and self.config.drop_last_batch and len(inputs.rows) < self.block_size < sys.maxsize:
             return Built([], None)
-        first_index = first_row + (lane.carryover.indices.get(lane.route.name, 0) if self.with_indices else 0)
+        first_index = first_row + (lane.carryover.indices.get(lane.route.name, 0) if self.config.with_indices else 0)
         try:
             with seeded(self.key(lane, lane.identity, first_row) ^ lane.branch, lane.rules.numpy_as_usual):
                 return self.transform(inputs, lane, first_index)
@@ -72,21 +112,21 @@ class Map(Blockwise):
 
     def transform(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         rows = self._mapped(inputs.rows, first_row)
-        is_aligned = len(rows) == len(inputs.rows) and not (self.batched and has_moved_values(inputs.rows, rows))
+        is_aligned = len(rows) == len(inputs.rows) and not (self.config.batched and has_moved_values(inputs.rows, rows))
         return Built(rows, inputs.origins if is_aligned else None)
 
     def _mapped(self, rows: list[Row], first_row: int) -> list[Row]:
-        inputs = [self.to_batch(rows)] if self.batched else rows
+        inputs = [self.to_batch(rows)] if self.config.batched else rows
         given = [dict(item) if isinstance(item, dict) else item for item in inputs]
         merged = list(map(self._merge, inputs, given, self.call(given, first_row, len(rows))))
-        return rows_in(merged[0]) if self.batched else merged
+        return rows_in(merged[0]) if self.config.batched else merged
 
     def call(self, inputs: list[Any], first_row: int, count: int) -> list[Any]:
         indices = range(first_row, first_row + count)
         results = []
-        for item, index in zip(inputs, [list(indices)] if self.batched else indices):
+        for item, index in zip(inputs, [list(indices)] if self.config.batched else indices):
             arguments = [item] if self.input_columns is None else [item[column] for column in self.input_columns]
-            if self.with_indices:
+            if self.config.with_indices:
                 arguments.append(index)
             results.append(self.function(*arguments, **self.fn_kwargs))
         if inspect.isawaitable(results[0]):
@@ -108,7 +148,7 @@ class Map(Blockwise):
 
     @property
     def one_to_one(self) -> bool:
-        return not self.batched
+        return not self.config.batched
 
     @property
     def length(self) -> int | None:
@@ -122,7 +162,7 @@ class Map(Blockwise):
         if not self.one_to_one or "changed" in position:
             return super().advance(lane, position, count)
         anchor, skip = counting_anchor(position), position.get("skip", 0)
-        rest = (skip + count) % self.size
+        rest = (skip + count) % self.block_size
         lane.ledger_writer.counted_before += skip
         parent, whole = self.parent.advance(lane, anchor["parent"], skip + count - rest)
         rest = rest and self.parent.advance(lane, parent, rest)[1]
@@ -130,7 +170,7 @@ class Map(Blockwise):
 
     def estimate_length(self) -> float:
         """The parent's estimate, times the outputs per input of the first blocks."""
-        if self.one_to_one or self.size == sys.maxsize:
+        if self.one_to_one or self.block_size == sys.maxsize:
             return self.parent.estimate_length()
         inputs = outputs = 0
         with closing(Lane()) as lane, suppress(BadDataError):  # reading will reach the damage and report it
@@ -140,21 +180,22 @@ class Map(Blockwise):
                     break
         return self.parent.estimate_length() * (outputs / inputs if inputs else 1)
 
-    def arguments(self) -> Settings:
-        flags = {"batched": self.batched, "drop_last_batch": self.drop_last_batch, "with_indices": self.with_indices}
-        return {"batch_size": self.size, **{name: True for name, value in flags.items() if value}}
+    @property
+    def depends_on_values(self) -> bool:
+        return not self.one_to_one
 
-    def metadata(self) -> Settings:
-        return {"function": name_of(self.function)}
+    @classmethod
+    def stand_in(cls, config: MapConfig, parents: tuple[Node, ...]) -> Node:
+        return cls(config=config, parents=parents, function=lambda row, *index: row)
 
     def explain(self, lanes: int) -> str | None:
-        if self.size == sys.maxsize:
+        if self.block_size == sys.maxsize:
             return f"{self.kind}: the whole lane is one batch, so a resume reads and maps ALL of it again"
-        return f"{self.kind}: a resume calls {name_of(self.function)} again on one block of {self.size:,} rows"
+        return f"{self.kind}: a resume calls {name_of(self.function)} again on one block of {self.block_size:,} rows"
 
     def over_all_lanes(self, *, indices_choose_rows: bool = False) -> Node:
         """Indices number the rows of the whole dataset, so with them every lane must run the function on all rows."""
-        if not self.with_indices:
+        if not self.config.with_indices:
             return self
         # A filter by index is a hold-out split, which must choose the same rows in every epoch.
         reason = f"{self.kind} with indices"
@@ -165,7 +206,7 @@ class Map(Blockwise):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Filter(Map):
-    kind: ClassVar[str] = "filter"
+    config: FilterConfig
 
     @property
     def one_to_one(self) -> bool:
@@ -182,12 +223,14 @@ class Filter(Map):
         return Built(list(compress(rows, mask)), list(compress(origins, mask)))
 
     def mask(self, rows: list[Row], first_row: int) -> Any:
-        given = [self.to_batch(rows)] if self.batched else [dict(row) if type(row) is dict else row for row in rows]
+        given = (
+            [self.to_batch(rows)] if self.config.batched else [dict(row) if type(row) is dict else row for row in rows]
+        )
         results = self.call(given, first_row, len(rows))
-        return results[0] if self.batched else results
+        return results[0] if self.config.batched else results
 
 
-def block_size(batched: bool, batch_size: int | None, function: Any, concurrency: int = 1000) -> int:
+def block_size_for(batched: bool, batch_size: int | None, function: Any, concurrency: int = 1000) -> int:
     if batched:
         size = optional_number("batch_size", batch_size)
         return size if size and size > 0 else sys.maxsize

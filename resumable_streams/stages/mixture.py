@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypedDict, cast
+from functools import cached_property
+from typing import TypedDict
 
 from ..core.branches import Branches
 from ..core.inputs import Input, Link
@@ -21,29 +22,24 @@ class _MixtureAnchor(TypedDict):
     sources: Sequence[SourcePlace]
 
 
-def places_in(anchor: object) -> Sequence[SourcePlace]:
-    return cast(_MixtureAnchor, anchor)["sources"]
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Mixture(Branches):
-    def lane_below(self, lane: Lane) -> Lane:
-        raise NotImplementedError
-
     def most_laps(self, index: int) -> int | None:
         """How often a source can be read."""
         raise NotImplementedError
 
-    def link(self, index: int) -> Link:
-        return Link(is_branch=True, has_laps=True, most_laps=self.most_laps(index))
+    @cached_property
+    def links(self) -> Sequence[Link]:
+        return [Link(is_branch=True, has_laps=True, most_laps=self.most_laps(i)) for i in range(len(self.parents))]
 
-    def inputs(self, lane: Lane, position: Position) -> list[Input]:
-        lane = self.lane_below(lane)
-        places = places_in(position["at"]) if position["at"] else self.first_places(lane)
-        return [
-            Input(self.lane_for(index, lane), place["position"], place["lap"], goes_on=not place["closed"])
-            for index, place in enumerate(places)
-        ]
+    def inputs(self, anchor: _MixtureAnchor) -> list[Input]:
+        return [Input(place["position"], place["lap"], not place["closed"]) for place in anchor["sources"]]
+
+    def filled_in(self, sizes: Sequence[float | None]) -> list[float]:
+        """The size of each source, given those that are known. The others get the same ratio to their bytes."""
+        known = [(size, parent.data_size) for size, parent in zip(sizes, self.parents) if size]
+        ratio = sum(size for size, _ in known) / max(1, sum(size for _, size in known)) if known else 1.0
+        return [size or ratio * parent.data_size for size, parent in zip(sizes, self.parents)]
 
     def first_places(self, lane: Lane) -> list[SourcePlace]:
         laps = [self.lane_for(index, lane).laps_under_way.start for index in range(len(self.parents))]

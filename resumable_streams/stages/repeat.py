@@ -1,45 +1,58 @@
 """`repeat`. `ds.shuffle().repeat(3)` shuffles each of the three passes differently."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, cast
+from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from ..core.block import Block, resume
-from ..core.description import Settings
+from ..core.config import Config
 from ..core.inputs import Input, Link
 from ..core.lane import Lane
 from ..core.node import Node, Stage
 from ..core.position import START, Position, StageAnchor, at
+from ..core.progress import Reached
 
 
 class RepeatAnchor(StageAnchor):
     lap: int
 
 
-def repeat(node: Node, times: int | None) -> Node:
-    return Repeat(parents=(node,), times=times.item() if isinstance(times, np.generic) else times)
+class RepeatConfig(Config, frozen=True, tag="repeat"):
+    shown = ("num_times",)
+
+    num_times: int | float | None
+
+
+def repeat(node: Node, times: float | None) -> Node:
+    times = times.item() if isinstance(times, np.generic) else times
+    return Repeat(config=RepeatConfig(None if times == math.inf else times), parents=(node,))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Repeat(Stage):
-    kind: ClassVar[str] = "repeat"
+    depends_on_values = False
 
-    times: int | None
+    config: RepeatConfig
+
+    @property
+    def times(self) -> int | None:
+        return None if self.config.num_times is None else math.ceil(self.config.num_times)
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        return resume(self._blocks(self.lane_below(lane), cast(RepeatAnchor | None, position["at"])), position, lane)
+        return resume(self._blocks(self.lane_for(0, lane), cast(RepeatAnchor | None, position["at"])), position, lane)
 
-    def link(self, index: int) -> Link:
-        return Link(has_laps=True, most_laps=self.times)
+    @cached_property
+    def links(self) -> Sequence[Link]:
+        return [Link(has_laps=True, most_laps=self.times)]
 
-    def inputs(self, lane: Lane, position: Position) -> list[Input]:
-        anchor = cast(RepeatAnchor | None, position["at"])
-        lap = anchor["lap"] if anchor else lane.laps_under_way.start
-        return [Input(self.lane_below(lane), self.parent_position(position), lap)]
+    def inputs(self, anchor: RepeatAnchor) -> list[Input]:
+        return [Input(anchor["parent"], anchor["lap"])]
 
-    def lane_below(self, lane: Lane) -> Lane:
+    def lane_for(self, index: int, lane: Lane) -> Lane:
         # Without an end, a lane with a small share would come round to its rows more often than the others.
         return replace(lane, even=lane.even or self.times is None)
 
@@ -67,5 +80,6 @@ class Repeat(Stage):
     def estimate_length(self) -> float:
         return self.parent.estimate_length() * (1 if self.times is None else max(0, self.times))
 
-    def arguments(self) -> Settings:
-        return {"num_times": self.times}
+    def share(self, reached: Reached) -> float:
+        (passes,) = reached.passes(self)
+        return min(1.0, passes) if self.times is None else passes / max(1, self.times)

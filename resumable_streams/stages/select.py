@@ -1,27 +1,31 @@
 """`take` and `skip`. They select by the one-lane, unshuffled order, so a hold-out set never leaks."""
 
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, TypedDict, cast
+from typing import TypedDict, cast
 
 from ..core.arguments import whole_number
 from ..core.block import Block, Row, resume
-from ..core.description import Description, Settings
+from ..core.config import Config, Facts
+from ..core.inputs import Link
 from ..core.lane import Lane
-from ..core.node import Node, Stage, is_random, walk, within
+from ..core.node import Node, Stage, is_random, nodes_in, within
 from ..core.position import START, CountingAnchor, Position, at
+from ..core.progress import Measures, Reached
 from ..errors import BadDataError, ResumableError, warn
 from ..ledger.origins import SourceRow, source_rows
 from ..randomness import key_of
+from ..sources.base import LEAK, Pinned, Source, sources_in
+from ..sources.config import Rows
 from .concat import Concat
-from .convert import Convert
+from .convert import Convert, RowByRow
 from .map import Map
-from .shard_by_row import FixedRows, ShardByRow
+from .shard_by_row import FixedRows
 
-COUNTED = "counted"  # the kind of the stage that does the counting
 MOST_ROWS_COUNTED = 100_000
 _ROWS_HASHED = 10_000
 
@@ -35,7 +39,7 @@ def skip(node: Node, count: int) -> Node:
             f"skip({count}) after a shuffle or a random mix would pass other rows on other lanes and epochs, and "
             "leak a hold-out set. Split before you shuffle: ds.skip(n).shuffle(...) and ds.take(n)."
         )
-    return node.narrowed(count, None) or Select(parents=(node,), start=count, stop=None)
+    return node.narrowed(count, None) or Select(config=SelectConfig((count, None)), parents=(node,))
 
 
 def counted(parent: Node, lane: Lane, anchor: CountingAnchor | None, start: int, stop: int | None) -> Iterator[Block]:
@@ -50,41 +54,74 @@ def counted(parent: Node, lane: Lane, anchor: CountingAnchor | None, start: int,
             yield block._replace(start=at(before), end=at(CountingAnchor(row=row, parent=block.end)))
 
 
-class SelectResolved(TypedDict, total=False):
+def counted_rows(position: Position) -> Measures:
+    anchor = cast(CountingAnchor | None, position["at"])
+    return {"numbered": anchor["row"] + position.get("skip", 0)} if anchor else {}
+
+
+class SelectConfig(Config, frozen=True, tag="select"):
+    rows: Rows
+
+    @property
+    def name(self) -> str:
+        return "take or skip"
+
+
+class _CountedConfig(Config, frozen=True, tag="counted"):
+    pass
+
+
+class SelectFacts(TypedDict, total=False):
     chosen: str
     """What `Select.chosen` gave, if functions decide which rows there are."""
     rows: int
     """This and the next two are there if the source is split: into a head of this many rows, which holds the skipped
     ones, and the rest."""
-    head: Settings | None
-    rest: Settings | None
+    head: Facts | None
+    rest: Facts | None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _Counted(Stage):
-    kind: ClassVar[str] = COUNTED
+    depends_on_values = False
 
-    start: int
-    stop: int | None
+    config: _CountedConfig = field(default_factory=_CountedConfig)
+    rows: Rows
+
+    def measures(self, position: Position) -> Measures:
+        return counted_rows(position)
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         # A filter that draws random numbers must select alike for `take` and `skip`, in every epoch.
         fixed = Lane(rules=lane.rules, rebuilding=lane.rebuilding, open_files=lane.open_files)
         anchor = cast(CountingAnchor | None, position["at"])
-        return resume(counted(self.parent, fixed, anchor, self.start, self.stop), position, lane)
+        return resume(counted(self.parent, fixed, anchor, *self.rows), position, lane)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Select(_Counted):
+class Select(Stage, Pinned):
     """Rows of a node that cannot leave the choice to its source, such as a filter.
 
     Every lane counts the rows from the first one, and keeps its part of the selected ones. For `skip` over maps of one
     source, only the head of the source that holds the skipped rows is read so. The rest is divided as usual.
     """
 
-    kind: ClassVar[str] = "select"
+    depends_on_values = False
 
+    config: SelectConfig
     under_shuffle: bool = False
+
+    @property
+    def start(self) -> int:
+        return self.config.rows[0]
+
+    @property
+    def stop(self) -> int | None:
+        return self.config.rows[1]
+
+    @property
+    def found(self) -> SelectFacts:
+        return cast(SelectFacts, self.facts or {})
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return self.expansion.open(lane, position)
@@ -92,32 +129,32 @@ class Select(_Counted):
     @cached_property
     def expansion(self) -> Node:
         """The nodes that it runs."""
-        found = cast(SelectResolved, self.resolved or {})
+        found = self.found
         head = self._part(0, found["rows"], found["head"]) if "rows" in found else self.parent
-        plan = FixedRows(parents=(_Counted(parents=(head,), start=self.start, stop=self.stop),), reason="take or skip")
+        plan = FixedRows(parents=(_Counted(parents=(head,), rows=self.config.rows),), reason="take or skip")
         return Concat(parents=(plan, self._part(found["rows"], None, found["rest"]))) if "rows" in found else plan
 
-    def _part(self, start: int, stop: int | None, found: Settings | None) -> Node:
-        return _on_source(self.parent, replace(self._narrow_source(start, stop), resolved=found))
+    def _part(self, start: int, stop: int | None, found: Facts | None) -> Node:
+        return _on_source(self.parent, replace(self._narrow_source(start, stop), facts=found))
 
     def _narrow_source(self, start: int, stop: int | None) -> Node:
-        *_, source = walk(self.parent)
+        *_, source = nodes_in(self.parent)
         return source.narrowed(start, stop) or source
 
     @property
     def _splits(self) -> bool:
-        *stages, source = walk(self.parent)
-        maps_only = all(isinstance(stage, (Map, Convert)) for stage in stages)
+        *stages, source = nodes_in(self.parent)
+        maps_only = all(isinstance(stage, (Map, RowByRow)) for stage in stages)
         return self.stop is None and maps_only and source.narrowed(0, None) is not None
 
     def resolve(self, lanes: int) -> Node:
         node = replace(self, parents=(self.parent.resolve(1),))
-        if node.resolved is not None:
+        if node.facts is not None:
             return node
         found = node._find_head(lanes)
-        if any(isinstance(each, Map) and not each.one_to_one for each in walk(self)):
+        if any(isinstance(each, Map) and not each.one_to_one for each in nodes_in(self)):
             found["chosen"] = node.chosen()
-        return replace(node, resolved=found)
+        return replace(node, facts=found)
 
     def chosen(self) -> str:
         """A hash of which rows the count starts with. It shows whether a filter below has been edited."""
@@ -134,7 +171,7 @@ class Select(_Counted):
         start, stop = within((0, round(self.parent.estimate_length())), self.start, self.stop)
         return (stop or 0) - start
 
-    def _find_head(self, lanes: int) -> SelectResolved:
+    def _find_head(self, lanes: int) -> SelectFacts:
         if self.under_shuffle and (self.stop is None or self.stop > MOST_ROWS_COUNTED):
             warn(
                 "take or skip counts the rows of a filter, a batched map or a mix here, so the shuffle after it leaves "
@@ -151,34 +188,52 @@ class Select(_Counted):
             used += len(rows)
             return rows
 
-        *_, source = walk(self.parent)
-        _on_source(self.parent, Convert(parents=(source,), transform=count, size=1)).cursor(Lane()).discard(self.start)
+        *_, source = nodes_in(self.parent)
+        _on_source(self.parent, Convert(parents=(source,), transform=count, batch_size=1)).cursor(Lane()).discard(
+            self.start
+        )
         head, rest = self._narrow_source(0, used).resolve(1), self._narrow_source(used, None).resolve(lanes)
-        return {"rows": used, "head": head.resolved, "rest": rest.resolved}
+        return {"rows": used, "head": head.facts, "rest": rest.facts}
 
     def narrowed(self, start: int, stop: int | None) -> Node | None:
-        start, stop = within((self.start, self.stop), start, stop)
-        return replace(self, start=start, stop=stop, resolved=None)
+        return replace(self, config=SelectConfig(within(self.config.rows, start, stop)), facts=None)
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
         return replace(self, under_shuffle=True)
 
-    def arguments(self) -> Settings:
-        return {"rows": [self.start, self.stop]}
+    @cached_property
+    def links(self) -> Sequence[Link]:
+        return [Link(is_branch=True, is_read_by_all=True)]
+
+    def share(self, reached: Reached) -> float:
+        if "rows" in self.found:  # it reads the head of its source, and then the rest
+            parts = self.expansion
+            head, rest = reached.in_parent(parts, 0).in_parent(parts.parents[0], 0), reached.in_parent(parts, 1)
+            return (head.get("read") + rest.get("read")) / max(1, self.data_size)
+        by_rows = reached.in_parent(self, 0).get("numbered") / (self.stop or math.inf)
+        return max(by_rows, *reached.passes(self))
+
+    @property
+    def why_pinned(self) -> str:
+        return f"a take or skip, which would now select other rows. {LEAK}"
+
+    @property
+    def selected_rows(self) -> Rows:
+        return self.config.rows
+
+    @property
+    def divided_source(self) -> Source | None:
+        return sources_in(self)[0] if "rows" in self.found else None
+
+    def chooses_other_rows(self) -> bool:
+        return "chosen" in self.found and self.found["chosen"] != self.chosen()
 
     def explain(self, lanes: int) -> str | None:
         if lanes == 1:
             return None
-        is_bounded = self.stop is not None or (self._splits and (self.resolved is None or "rows" in self.resolved))
+        is_bounded = self.stop is not None or (self._splits and (self.facts is None or "rows" in self.facts))
         reach = f"the first {self.stop or self.start:,} rows" if is_bounded else "ALL rows"
         return f"take or skip counts along the whole dataset, so each of the {lanes} lanes reads {reach} below it"
-
-
-def layout_of(select: Description) -> Description:
-    """The nodes that a saved `Select` runs, and so the shape of its positions."""
-    (parent,) = select["from"]
-    head: Description = {"kind": ShardByRow.kind, "from": [{"kind": _Counted.kind, "from": [parent]}]}
-    return {"kind": Concat.kind, "from": [head, parent]} if "rows" in select.get("facts", {}) else head
 
 
 def _on_source(node: Node, source: Node) -> Node:

@@ -3,21 +3,24 @@
 With 8 lanes, each lane reads everything below this stage and keeps every 8th row, so reading costs 8 times as much.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import ClassVar, cast
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import cast
 
 from ..core.block import Block, resume
+from ..core.config import Config
 from ..core.inputs import Input, Link
 from ..core.lane import Lane
 from ..core.node import Node, Stage
-from ..core.position import START, CountingAnchor, Position, at
+from ..core.position import START, CountingAnchor, Mark, Position, at
 from ..errors import warn
 from ..ledger.assignments import NOTHING, Assignment
 from ..ledger.origins import Numbered, Origin, Place, SourceRow, uncounted
 from ..ledger.slices import Share, Slice, SliceId, Unread
 from ..ledger.writer import LedgerWriter
-from ..sources.base import Divisible
+from ..sources.base import LEAK, Divisible, Pinned
+from .zip import Zip
 
 NOMINAL_SIZE = 1 << 30
 
@@ -31,11 +34,21 @@ class ShardByRowAnchor(_Strided, total=False):
     """After a change: the number of the open slice."""
 
 
+class ShardByRowConfig(Config, frozen=True, tag="stride"):
+    @property
+    def label(self) -> str:
+        return "share by row"
+
+    def as_written(self, above: Sequence[Config]) -> None:
+        return None
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ShardByRow(Stage):
-    kind: ClassVar[str] = "stride"
+    depends_on_values = False
 
-    reason: str
+    config: ShardByRowConfig = field(default_factory=ShardByRowConfig)
+    reason: str = ""
     passes_shuffle: bool = False
     """Whether a shuffle above may reorder the shards below. It may not if the numbers choose or pair rows."""
     unshuffled: Node | None = None
@@ -44,11 +57,18 @@ class ShardByRow(Stage):
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return resume(self._blocks(lane, position), position, lane)
 
-    def link(self, index: int) -> Link:
-        return Link(is_branch=True, numbers_rows=True, is_read_by_all=True)
+    @cached_property
+    def links(self) -> Sequence[Link]:
+        return [Link(is_branch=True, is_read_by_all=True)]
 
-    def inputs(self, lane: Lane, position: Position) -> list[Input]:
-        return [Input(self.lane_below(lane, self.slices(lane)[0]), self.parent_position(position))]
+    def inputs(self, anchor: ShardByRowAnchor) -> list[Input]:
+        return [Input(anchor["parent"], readers=anchor["stride"])]
+
+    def lane_for(self, index: int, lane: Lane) -> Lane:
+        return self.lane_below(lane, self.slices(lane)[0])
+
+    def marks(self, anchor: ShardByRowAnchor) -> Mapping[int, Mark]:
+        return {0: Mark(anchor.get("piece", 0), anchor["row"])}
 
     def slices(self, lane: Lane) -> list[Slice]:
         """The rows that the lane keeps."""
@@ -95,7 +115,7 @@ class ShardByRow(Stage):
         return replace(self, parents=(parent,), unshuffled=self.unshuffled or self.parent)
 
     def resolve(self, lanes: int) -> Node:
-        if self.resolved is None:
+        if self.facts is None:
             if lanes > 1:
                 warn(f"{self.explain(lanes)}.")
             if self.unshuffled and not self.passes_shuffle:
@@ -103,7 +123,14 @@ class ShardByRow(Stage):
                     f"{self.reason} depends on the order of the shards, so the shuffle after it leaves them in that "
                     "order and mixes rows only within its buffer. Shuffle before it, if its result allows that."
                 )
-        return replace(self, parents=(self.parent.resolve(1),), resolved={})
+        return replace(self, parents=(self.parent.resolve(1),), facts={})
+
+    @classmethod
+    def stand_in(cls, config: ShardByRowConfig, parents: tuple[Node, ...]) -> Node:
+        # A state does not say which of the two it had. It follows from the stage whose rows are numbered.
+        numbered = parents[0].config
+        is_free = numbered.kind in ("map", "batch_by_column") and numbered.name != "map(add_column_fn)"
+        return ShardByRow(parents=parents) if is_free else FixedRows(parents=parents)
 
     def explain(self, lanes: int) -> str | None:
         if lanes == 1:
@@ -112,11 +139,19 @@ class ShardByRow(Stage):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FixedRows(ShardByRow, Divisible):
+class FixedRows(ShardByRow, Divisible, Pinned):
     """For a stage that chooses or pairs rows by their numbers, so that each row must keep its number through a change.
 
     All that is below counts as one source, like a file that cannot be split, and must stay as it is.
     """
+
+    takes_added_files = True
+
+    @property
+    def why_pinned(self) -> str:
+        if isinstance(self.parent, Zip):
+            return f"{self.parent.config.name}, whose rows would no longer line up. No allow= permits that."
+        return f"a {self.reason}, whose rows would get other indices. {LEAK}"
 
     def own_assignment(self, lane: Lane) -> Assignment:
         return Assignment(spans=[list(super().slices(lane))])

@@ -4,22 +4,21 @@ import copy
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
 from ..core.arguments import whole_number
 from ..core.block import Block, Taken
 from ..core.blockwise import Blockwise, Built
+from ..core.config import Config
 from ..core.cursor import Cursor
-from ..core.description import Settings
 from ..core.lane import Lane
-from ..core.node import Node, walk
+from ..core.node import Node, nodes_in
 from ..core.position import Position
 from ..randomness import stratified_permutation
 from ..sources.files.node import Files
 from ..sources.indexed import Indexed
-from .convert import Convert
+from .convert import RowByRow
 from .map import Map
 from .tokenize.base import Tokenize
 
@@ -46,32 +45,49 @@ def shuffle(node: Node, seed: int | None, buffer_size: int, streams: int) -> Nod
         return node.on(shuffle(node.parent, seed, buffer_size, streams))
     streams = max(1, whole_number("max_buffer_input_shards", streams))
     node = node.shuffled(seed, streams)
-    if all(isinstance(each, (Indexed, Convert)) or (isinstance(each, Map) and not each.batched) for each in walk(node)):
+    if all(isinstance(each, Indexed) or _works_row_by_row(each) for each in nodes_in(node)):
         return node  # already a permutation of everything
-    return Shuffle(parents=(_with_window(node, buffer_size),), seed=seed, size=buffer_size, streams=streams)
+    return Shuffle(config=ShuffleConfig(seed, buffer_size, streams), parents=(_with_window(node, buffer_size),))
 
 
 def _with_window(node: Node, rows: int) -> Node:
     """Tell the files how many rows a resume needs, unless a stage between may make many rows of one."""
     if isinstance(node, Files):
         return replace(node, window=rows)
-    if isinstance(node, Convert) or (isinstance(node, Map) and not node.batched):
-        return replace(node, parents=(_with_window(node.parent, rows),))
+    if _works_row_by_row(node):
+        return replace(node, parents=(_with_window(node.parents[0], rows),))
     return node
+
+
+def _works_row_by_row(node: Node) -> bool:
+    return isinstance(node, RowByRow) or (isinstance(node, Map) and not node.config.batched)
+
+
+class ShuffleConfig(Config, frozen=True, tag="shuffle"):
+    shown = ("seed", "buffer_size")
+    reseeds_below = True
+
+    seed: int | None
+    buffer_size: int
+    max_buffer_input_shards: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Shuffle(Blockwise):
-    kind: ClassVar[str] = "shuffle"
+    depends_on_values = False
 
-    seed: int | None
-    streams: int
+    config: ShuffleConfig
+
+    @property
+    def block_size(self) -> int:
+        return self.config.buffer_size
 
     def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         rows, origins = inputs
         # The open files take turns, so with 10 of them every 10th row is from the same one. The permutation keeps
         # one row of each file in every run of 10, so that each batch has its share of all.
-        strata = self.streams if len(rows) >= 10 * self.streams else 1
+        streams = self.config.max_buffer_input_shards
+        strata = streams if len(rows) >= 10 * streams else 1
         order = stratified_permutation(self.key(lane, lane.identity, first_row), len(rows), strata).tolist()
         built = Built([rows[i] for i in order], [origins[i] for i in order])
         rows.clear()  # the caller keeps this list until the next window is built
@@ -79,7 +95,7 @@ class Shuffle(Blockwise):
 
     def first_size(self, lane: Lane) -> int:
         """After a change the lane must first read past up to a window of rows that are done, so it starts with less."""
-        return -(-self.size // 2) if lane.assignments_below else self.size
+        return -(-self.block_size // 2) if lane.assignments_below else self.block_size
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return self._reading_ahead(*self.open_with_parent(lane, position))
@@ -102,8 +118,5 @@ class Shuffle(Blockwise):
     def length(self) -> int | None:
         return self.parent.length
 
-    def arguments(self) -> Settings:
-        return {"seed": self.seed, "buffer_size": self.size, "max_buffer_input_shards": self.streams}
-
     def explain(self, lanes: int) -> str | None:
-        return f"shuffle: a resume reads one window of {self.size:,} rows a lane, as a cold start does"
+        return f"shuffle: a resume reads one window of {self.block_size:,} rows a lane, as a cold start does"

@@ -1,19 +1,20 @@
 """`take` after a shuffle or a random mix: the first rows of the global order, of which each lane gives its share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import ClassVar, cast
+from functools import cached_property, lru_cache
+from typing import cast
 
 import numpy as np
 
 from ..core.arguments import whole_number
 from ..core.block import Block, resume
-from ..core.description import Settings
+from ..core.config import Config
 from ..core.inputs import Input, Link
 from ..core.lane import Lane
 from ..core.node import Node, Stage, is_random
-from ..core.position import START, CountingAnchor, Position, at
+from ..core.position import START, CountingAnchor, Mark, Position, at
+from ..core.progress import Measures, Reached
 from ..core.rebuilding import Rebuilding
 from ..core.round_robin import ENDLESS, shares_of
 from ..errors import warn
@@ -21,7 +22,7 @@ from ..ledger.assignments import NOTHING
 from ..ledger.origins import Numbered, Place
 from ..ledger.slices import SliceId
 from ..ledger.writer import LedgerWriter
-from .select import MOST_ROWS_COUNTED, Select, counted
+from .select import MOST_ROWS_COUNTED, Select, SelectConfig, counted, counted_rows
 
 _MOST_LANES_COUNTED = 256
 
@@ -31,39 +32,59 @@ class TakeAnchor(CountingAnchor):
     """How many of the rows are this lane's."""
 
 
+class TakeConfig(Config, frozen=True, tag="take"):
+    shown = ("count",)
+
+    count: int
+
+
 def take(node: Node, count: int) -> Node:
     count = max(0, whole_number("The count of take", count))
     if not is_random(node):
-        return node.narrowed(0, count) or Select(parents=(node,), start=0, stop=count)
+        return node.narrowed(0, count) or Select(config=SelectConfig((0, count)), parents=(node,))
     warn(
         f"take({count}) after a shuffle or a random mix counts along the global order, so its rows depend on the "
         "lanes and the epoch. For a hold-out set, split before you shuffle."
     )
-    return TakeInOrder(parents=(node,), count=count)
+    return TakeInOrder(config=TakeConfig(count), parents=(node,))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TakeInOrder(Stage):
-    kind: ClassVar[str] = "take"
+    depends_on_values = False
 
-    count: int
+    config: TakeConfig
+
+    @property
+    def count(self) -> int:
+        return self.config.count
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return resume(self._blocks(lane, cast(TakeAnchor | None, position["at"])), position, lane)
 
-    def link(self, index: int) -> Link:
-        return Link(is_branch=True, numbers_rows=True)
+    @cached_property
+    def links(self) -> Sequence[Link]:
+        return [Link(is_branch=True, most_rows=self.count)]
 
-    def inputs(self, lane: Lane, position: Position) -> list[Input]:
-        return [Input(self.lane_below(lane), self.parent_position(position))]
+    def inputs(self, anchor: TakeAnchor) -> list[Input]:
+        return [Input(anchor["parent"], most_rows=anchor["share"])]
 
-    def lane_below(self, lane: Lane) -> Lane:
+    def marks(self, anchor: TakeAnchor) -> Mapping[int, Mark]:
+        return {0: Mark(0, anchor["row"])}
+
+    def measures(self, position: Position) -> Measures:
+        return counted_rows(position)
+
+    def share(self, reached: Reached) -> float:
+        return max(reached.get("numbered") / max(1, self.count), *reached.passes(self))
+
+    def lane_for(self, index: int, lane: Lane) -> Lane:
         """Every lap takes the rows of the first."""
         even = lane.even or not self.can_count(lane.count)
         return replace(lane, index=lane.share, rotation=0, lap=0, cycle=0, even=even, route=lane.route.into(0))
 
     def _blocks(self, lane: Lane, anchor: TakeAnchor | None) -> Iterator[Block]:
-        below, slice_id = self.lane_below(lane), SliceId(lane.route, 0, 0)
+        below, slice_id = self.lane_for(0, lane), SliceId(lane.route, 0, 0)
         share = anchor["share"] if anchor else lane.carryover.takes.get(lane.route.name)
         if share is None:
             share = _shares(self, replace(below, index=0))[below.index]
@@ -92,12 +113,9 @@ class TakeInOrder(Stage):
         return self
 
     def resolve(self, lanes: int) -> Node:
-        if lanes > 1 and not self.can_count(lanes) and self.resolved is None:
+        if lanes > 1 and not self.can_count(lanes) and self.facts is None:
             warn(f"{self.explain(lanes)}.")
-        return replace(super().resolve(lanes), resolved={})
-
-    def arguments(self) -> Settings:
-        return {"count": self.count}
+        return replace(super().resolve(lanes), facts={})
 
     def explain(self, lanes: int) -> str | None:
         if lanes == 1:

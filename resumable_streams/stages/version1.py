@@ -1,16 +1,15 @@
-"""The order of the first release, which a run that began with it keeps.
+"""The order of format 1, which a run that began with it keeps.
 
 Readers have rules of their own for which records are rows: see `RULES` in `formats/base.py`.
 """
 
 from dataclasses import replace
 
-from ..core.branches import BranchesResolved
-from ..core.node import Node, walk
+from ..core.node import Node
 from ..core.plan import Plan
 from ..core.rules import Rules
-from ..sources.files.node import Files
-from ..sources.indexed import Indexed
+from ..sources.base import Source, sources_in
+from .interleave.config import EACH_ROW_ONCE
 from .interleave.node import Interleave
 from .shard_by_row import ShardByRow
 
@@ -34,12 +33,24 @@ def _as_released(node: Node) -> Node:
     """A shuffle never reached the shards below a map with indices, and a shuffled concatenation went by bytes."""
     parents = (node.unshuffled,) if isinstance(node, ShardByRow) and node.unshuffled else node.parents
     node = replace(node, parents=tuple(map(_as_released, parents)))
-    if isinstance(node, Interleave) and node.by_size:
-        return replace(node, resolved=BranchesResolved(rows=list(map(size_of, node.parents))))
+    if isinstance(node, Interleave) and node.config.by_size:
+        return node.with_sizes(_sizes_of(node))
     return node
 
 
-def size_of(source: Node) -> float:
-    """Its weight in a shuffled concatenation: the bytes of its files, and the items of its map-style data."""
-    size = sum(each.files.summary["bytes"] for each in walk(source) if isinstance(each, Files))
-    return float(size + sum(each.length for each in walk(source) if isinstance(each, Indexed)))
+def with_sizes_marked(saved: Node) -> Node:
+    """Format 1 shows a shuffled concatenation only by weights that are the sizes of its sources."""
+    saved = replace(saved, parents=tuple(map(with_sizes_marked, saved.parents)))
+    if isinstance(saved, Interleave) and not saved.config.in_turn:
+        by_size = saved.config.stopping_strategy == EACH_ROW_ONCE and saved.config.weights == _sizes_of(saved)
+        return replace(saved, config=saved.config.but(by_size=by_size))
+    return saved
+
+
+def _sizes_of(node: Node) -> list[float]:
+    """The bytes of each parent's files, whatever `take` and `skip` select, and the items of its map-style data."""
+    return [float(sum(map(_size_of, sources_in(parent)))) for parent in node.parents]
+
+
+def _size_of(source: Source) -> int:
+    return source.corpus.config.summary["bytes"] if source.corpus else source.data_size

@@ -1,11 +1,12 @@
 """`concatenate_datasets` along columns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar, cast
+from dataclasses import dataclass, field
+from typing import cast
 
 from ..core.block import Block, Row, resume
 from ..core.branches import Branches
+from ..core.config import Config
 from ..core.inputs import Input
 from ..core.lane import Lane
 from ..core.position import START, Position, at
@@ -13,19 +14,27 @@ from ..core.position import START, Position, at
 ZipAnchor = list[Position]
 
 
+class ZipConfig(Config, frozen=True, tag="concatenate_columns"):
+    @property
+    def name(self) -> str:
+        return "concatenate_datasets(axis=1)"
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Zip(Branches):
-    kind: ClassVar[str] = "concatenate_columns"
+    depends_on_values = False
+
+    config: ZipConfig = field(default_factory=ZipConfig)
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        return resume(self._blocks(self.inputs(lane, position)), position, lane)
-
-    def inputs(self, lane: Lane, position: Position) -> list[Input]:
         positions = cast(ZipAnchor | None, position["at"]) or [START] * len(self.parents)
-        return [Input(self.lane_for(index, lane), each) for index, each in enumerate(positions)]
+        return resume(self._blocks(lane, positions), position, lane)
 
-    def _blocks(self, inputs: list[Input]) -> Iterator[Block]:
-        cursors = [parent.cursor(each.lane, each.position) for parent, each in zip(self.parents, inputs)]
+    def inputs(self, anchor: ZipAnchor) -> list[Input]:
+        return list(map(Input, anchor))
+
+    def _blocks(self, lane: Lane, anchor: ZipAnchor) -> Iterator[Block]:
+        cursors = [parent.cursor(self.lane_for(i, lane), anchor[i]) for i, parent in enumerate(self.parents)]
         while live := [cursor for cursor in cursors if cursor.ready()]:
             start = at([cursor.position() for cursor in cursors])
             count = min(cursor.ready() for cursor in live)

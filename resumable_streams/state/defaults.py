@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..core.defaults import RULES, Defaults
-from ..core.description import Description
-from ..core.node import Node, walk
+from ..core.defaults import RULES, Defaults, HasDefaults
+from ..core.node import Node
 from ..core.plan import Plan
 from ..errors import logger
 from ..stages.version1 import as_released
-from .schema import State
 
 Names = tuple[str, ...]
 """Of the sources of the mixes that a stage is in, from the outermost."""
@@ -51,14 +49,14 @@ class Beginning(NamedTuple):
         return as_released(plan) if self.order == 1 else plan
 
 
-def with_saved_defaults(plan: Plan, state: State) -> Plan:
+def with_saved_defaults(plan: Plan, saved_plan: Plan) -> Plan:
     """Each stage takes them from the saved stage in its place, or else from another one like it."""
-    saved = list(_saved_stages(state["plan"], ()))
+    saved = list(_saved_stages(saved_plan.root, ()))
 
-    def defaults_for(node: Node, names: Names) -> Defaults | None:
-        alike = [(place, stage) for place, stage in saved if stage["kind"] == node.kind]
+    def defaults_for(node: HasDefaults, names: Names) -> Defaults | None:
+        alike = [(place, stage) for place, stage in saved if stage.kind == node.kind]
         for place, stage in sorted(alike, key=lambda each: each[0] != names):
-            if found := node.defaults_in({**stage, "features": state["features"]}):
+            if found := node.defaults_in(stage, saved_plan.features):
                 if place == names and len(alike) > 1:  # a second such stage above this one gets the next
                     saved.append(saved.pop(saved.index((place, stage))))
                 return found
@@ -66,8 +64,9 @@ def with_saved_defaults(plan: Plan, state: State) -> Plan:
 
     root = _with_defaults(plan.root, defaults_for)
     has_other_columns = any("labels" in values for _, values in _kept_arguments(plan.root, root))
-    features = state["features"] if has_other_columns else plan.features
-    return replace(plan, root=root, features=features, began=state.get("began", 2))
+    features = saved_plan.features if has_other_columns else plan.features
+    plan = replace(plan, root=root, features=features, began=saved_plan.began)
+    return as_released(plan) if saved_plan.rules.version == 1 else plan
 
 
 def with_present_rules(plan: Plan) -> Plan:
@@ -80,7 +79,7 @@ def following(hold_out: Plan, run: Plan) -> Plan:
         return hold_out
     stages = list(_stages(run.root))
 
-    def defaults_for(node: Node, names: Names) -> Defaults:
+    def defaults_for(node: HasDefaults, names: Names) -> Defaults:
         old = node.defaults_of_format_2()
         own = next((defaults for stage, defaults in stages if stage.kind == node.kind), old)
         return Defaults({**old.values, **own.values}, own.rules)
@@ -115,23 +114,24 @@ def _kept_arguments(built: Node, restored: Node) -> Iterator[tuple[Node, dict[st
 def _stages(node: Node) -> Iterator[tuple[Node, Defaults]]:
     for parent in node.parents:
         yield from _stages(parent)
-    if defaults := node.defaults():
+    if isinstance(node, HasDefaults) and (defaults := node.defaults()):
         yield node, defaults
 
 
-def _saved_stages(node: Description, names: Names) -> Iterator[tuple[Names, Description]]:
-    for index, parent in enumerate(node.get("from", [])):
-        yield from _saved_stages(parent, (*names, node["names"][index]) if "names" in node else names)
+def _saved_stages(node: Node, names: Names) -> Iterator[tuple[Names, Node]]:
+    for index, parent in enumerate(node.parents):
+        yield from _saved_stages(parent, (*names, *node.parent_names[index : index + 1]))
     yield names, node
 
 
-def _with_defaults(node: Node, choose: Callable[[Node, Names], Defaults | None], names: Names = ()) -> Node:
+def _with_defaults(node: Node, choose: Callable[[HasDefaults, Names], Defaults | None], names: Names = ()) -> Node:
     """From the sources up, since the defaults of `pack` depend on those of the tokenizers below it."""
-    if not any(each.defaults() for each in walk(node)):
+    if not any(_stages(node)):
         return node
     parents = []
     for index, parent in enumerate(node.parents):
         parents.append(_with_defaults(parent, choose, (*names, *node.parent_names[index : index + 1])))
     node = replace(node, parents=tuple(parents))
-    defaults = choose(node, names) if node.defaults() else None
-    return node.with_defaults(defaults) if defaults else node
+    if isinstance(node, HasDefaults) and node.defaults() and (defaults := choose(node, names)):
+        return node.with_defaults(defaults)
+    return node

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import msgspec
 
 from ..core.block import Block
-from ..core.description import Description
+from ..core.node import Node
 from ..core.position import START, Position
+from ..core.walk import LowWater
 from ..ledger.assignments import NOTHING, Assignment, Carryover, WholeFiles
 from ..ledger.counters import Counters
 from ..ledger.route import Route, route_named
 from ..ledger.slices import Slice
 from .lazy_ledger import LazyLedger, from_saved, to_saved
-from .positions import LowWater
 from .schema import LaneState
 from .windows import Detacher, HintedRestart, Windows, with_restarts
 
@@ -32,14 +32,14 @@ class LaneSnapshot(NamedTuple):
         counters = block.origins.counters_after(used) if rows else self.counters
         return LaneSnapshot(self.rows + rows, block.position(used), lazy_ledger, self.carryover, counters)
 
-    def state(self, plan: Description, windows: Windows) -> LaneState:
+    def state(self, root: Node, windows: Windows) -> LaneState:
         """The saved form refers to the lane's windows by name. They are added to `windows`."""
         detach = Detacher(windows)
         state = LaneState(rows=self.rows, position=with_restarts(self.position, detach))
         if self.lazy_ledger:
-            state["ledger"] = to_saved(self.lazy_ledger.beyond(plan, self.position))
+            state["ledger"] = to_saved(self.lazy_ledger.beyond(root, self.position))
         if self.carryover is not NOTHING:
-            carryover = _still_needed(self.carryover, LowWater(plan, self.position))
+            carryover = _still_needed(self.carryover, LowWater(root, self.position))
             state["inherited"] = with_restarts(msgspec.to_builtins(carryover), detach)
         if self.counters:
             state["counters"] = self.counters

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from itertools import chain
 
 from ..core.block import Block
-from ..core.description import Description
+from ..core.node import Node
 from ..core.position import Position
+from ..core.walk import LowWater
 from ..ledger.bits import Bits
 from ..ledger.counters import Amounts, Counters, added
 from ..ledger.route import route_named
 from ..ledger.slices import SliceId
 from ..ledger.writer import CountedUpdates, Ledger, LedgerEntry, LedgerUpdate, enter
-from .positions import LowWater
 
 _MOST_UPDATES = 8192  # that wait to be added up
 SavedLedger = dict[str, dict[str, str]]
@@ -29,12 +29,12 @@ class LazyLedger:
     def __init__(self, before: "LazyLedger | Ledger", updates: Sequence[LedgerUpdate] = ()) -> None:
         self._link = (before, updates)
 
-    def beyond(self, plan: Description, position: Position) -> Ledger:
+    def beyond(self, root: Node, position: Position) -> Ledger:
         """The ledger without the rows before `position`, which must be the lane's position after the last update."""
         before, _ = self._link
         if isinstance(before, LazyLedger):  # later ledgers begin with that one, and need not add it up again
             before._link = (before.whole(), ())
-        ledger = _beyond(self.whole(), LowWater(plan, position))
+        ledger = _beyond(self.whole(), LowWater(root, position))
         self._link = (ledger, ())
         return ledger
 
@@ -82,8 +82,8 @@ class BlockLedger:
 class LedgerTracker:
     """Gives each block at the top of one lane its `BlockLedger`."""
 
-    def __init__(self, plan: Description, start: LazyLedger | None, counters: Counters) -> None:
-        self._plan, self._lazy_ledger, self._length, self._counters = plan, start, 0, counters
+    def __init__(self, root: Node, start: LazyLedger | None, counters: Counters) -> None:
+        self._root, self._lazy_ledger, self._length, self._counters = root, start, 0, counters
 
     def __call__(self, block: Block) -> Block:
         before, given = self._lazy_ledger, block.origins
@@ -91,7 +91,7 @@ class LedgerTracker:
         of_block = BlockLedger(before, updates, self._counters, amounts)
         if block.rows:
             if before and self._length >= _MOST_UPDATES:
-                before.beyond(self._plan, block.start)
+                before.beyond(self._root, block.start)
                 self._length = 0
             self._lazy_ledger = LazyLedger(before or {}, updates)
             self._counters = of_block.counters_after(len(block.rows))

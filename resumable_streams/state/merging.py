@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 
-from ..core.plan import fingerprint
+from ..core.plan import digest
 from ..errors import StateMismatchError
 from .schema import LaneState, State, checked, sealed
+from .upgrade import saved_snapshot
+
+_OF_THE_PLAN = ("plan", "features", "seed", "lane_count", "rules")
 
 
 def as_one(state: object) -> State:
@@ -49,10 +52,8 @@ def _joined(states: list[State]) -> State:
         raise StateMismatchError("There are no states to merge. Pass the state of every rank.")
     first = states[0]
     lanes: dict[str, LaneState] = {}
-    prints = {
-        fingerprint(each["plan"], each["features"], each["seed"], each["lane_count"], each.get("rules", 1))
-        for each in states
-    }
+    plans = {digest([each.get(key) for key in _OF_THE_PLAN]): each for each in states}
+    prints = {saved_snapshot({**each, "lanes": {}}).plan.fingerprint for each in plans.values()}
     if len(prints) > 1:
         raise StateMismatchError("These states are of different pipelines, files or lanes. Merge those of one job.")
     # A rank that has run out stays at its last step while the others go on.

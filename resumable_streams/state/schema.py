@@ -5,7 +5,7 @@ from typing import TypedDict, cast
 
 import msgspec
 
-from ..core.description import Description
+from ..core.config import Description
 from ..core.plan import digest
 from ..core.position import Position
 from ..errors import StateMismatchError

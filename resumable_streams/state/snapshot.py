@@ -45,7 +45,7 @@ class Snapshot:
     def ledger_tracker(self, number: int) -> LedgerTracker:
         # `beyond` drops the rows before a later position for good, so the reader must not have this snapshot's ledger.
         lane = self.lanes[number]
-        return LedgerTracker(self.plan.description, lane.lazy_ledger and LazyLedger(lane.lazy_ledger), lane.counters)
+        return LedgerTracker(self.plan.root, lane.lazy_ledger and LazyLedger(lane.lazy_ledger), lane.counters)
 
     def only(self, lanes: Iterable[int], remedy: str) -> "Snapshot":
         lanes = list(lanes)
@@ -59,7 +59,7 @@ class Snapshot:
     def state(self) -> State:
         plan = self.plan
         windows: Windows = {}
-        lanes = {str(number): lane.state(plan.description, windows) for number, lane in self.lanes.items()}
+        lanes = {str(number): lane.state(plan.root, windows) for number, lane in self.lanes.items()}
         return sealed(
             {
                 "epoch": self.epoch,

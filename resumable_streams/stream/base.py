@@ -166,9 +166,9 @@ class StatefulStream(IterableDataset[Row]):
         """
         snapshot = self.run.snapshot(self._layout())
         plan = snapshot.plan
-        counts = counts_in(plan.description, snapshot.lanes.values())
+        counts = counts_in(plan.root, snapshot.lanes.values())
         is_over = snapshot.finished and len(snapshot.lanes) == plan.lanes
-        return progress_of(plan.description, plan.lanes, snapshot.rows, [counts], is_over=is_over)
+        return progress_of(plan, snapshot.rows, [counts], is_over=is_over)
 
     def explain(self) -> str:
         """How each source and stage resumes, and what that costs.

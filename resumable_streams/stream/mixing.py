@@ -11,7 +11,7 @@ import torch
 
 from ..core.arguments import optional_number
 from ..core.block import Row
-from ..core.node import Node, walk
+from ..core.node import Node, nodes_in
 from ..core.plan import Plan
 from ..errors import ResumableError
 from ..run.run import Run
@@ -20,9 +20,9 @@ from ..sources.indexed import Indexed
 from ..stages.bad_rows import SkipBad
 from ..stages.convert import Convert
 from ..stages.marks import widened
+from ..stages.mix.config import MixConfig
 from ..stages.mix.node import Mix, refuse_schedules
 from ..stages.mix.schedule import Schedule, Weights
-from ..stages.mix.source import Unit
 from .row_type import RowType
 from .stream import ResumableStream
 from .wrapping import resumable
@@ -67,8 +67,8 @@ def mix(
     for name, stream in streams.items() if by == "tokens" else ():
         stream.row_type.require(f"Counting the tokens of source {name!r}", [column])
     parents = tuple(_as_source(stream.run.plan.root, column) for stream in streams.values())
-    root = Mix(parents=parents, names=tuple(names), schedule=schedule, unit=Unit(by, column), max_epochs=limits)
-    every_name = [name for node in walk(root) if isinstance(node, Mix) for name in node.names]
+    root = Mix(config=MixConfig(by, column, names, schedule.saved(), list(limits)), parents=parents)
+    every_name = [name for node in nodes_in(root) for name in node.parent_names]
     if twice := [name for name in every_name if every_name.count(name) > 1]:
         raise ValueError(f"Two sources of these nested mixes have the name {twice[0]!r}. Rename one.")
 
@@ -122,7 +122,7 @@ def _arrays_as_rows(column: str, items: list[Row]) -> list[Row]:
 
 
 def _as_inner(node: Node) -> Node:
-    if not any(isinstance(each, Mix) for each in walk(node)):
+    if not any(isinstance(each, Mix) for each in nodes_in(node)):
         return node
     node = replace(node, parents=tuple(map(_as_inner, node.parents)))
     return replace(node, is_inner=True) if isinstance(node, Mix) else node

@@ -29,10 +29,12 @@ def pack(parent: Node, packing: Packing, strategy: str, window: int | None, skip
         raise ValueError(f'strategy must be "concatenate" or "best_fit", and is {strategy!r}.')
     if strategy == "best_fit":
         window = window or default_window(packing.length)
-        return BestFit(parents=(parent,), packing=packing, skip_bad=skip_bad, window=window)
+        return BestFit(
+            config=packing.config(window), parents=(parent,), packing=packing, skip_bad=skip_bad, window=window
+        )
     if window is not None:
         raise ValueError('window needs strategy="best_fit".')
-    return Concatenate(parents=(parent,), packing=packing, skip_bad=skip_bad)
+    return Concatenate(config=packing.config(None), parents=(parent,), packing=packing, skip_bad=skip_bad)
 
 
 def _checked(packing: Packing) -> Packing:

@@ -25,8 +25,8 @@ from ..run.run import Run
 from ..run.shared import Epoch
 from ..stages import select
 from ..stages.bad_rows import Transform
-from ..stages.convert import Convert
-from ..stages.map import Batch, Filter, Map, batch_of, block_size
+from ..stages.convert import Convert, ConvertConfig
+from ..stages.map import Batch, Filter, FilterConfig, Map, MapConfig, batch_of, block_size_for
 from ..stages.marks import LABELS, MARKS
 from ..stages.mix.node import refuse_schedules
 from ..stages.pack.packing import FROM_TOKENIZER, EndToken, Overflow, Packing
@@ -75,16 +75,14 @@ class ResumableStream(StatefulStream):
         >>> list(rs.resumable([{"n": 3}]).map(lambda row: {"square": row["n"] ** 2}))
         [{'n': 3, 'square': 9}]
         """
+        size = block_size_for(batched, batch_size, function)
         stage = Map(
+            config=MapConfig.of(function or dict, size, batched, with_indices, drop_last_batch),
             parents=(self.run.plan.root,),
             to_batch=self._to_batch,
             function=function or dict,
-            size=block_size(batched, batch_size, function),
-            batched=batched,
-            with_indices=with_indices,
             input_columns=_names(input_columns),
             fn_kwargs=fn_kwargs or {},
-            drop_last_batch=drop_last_batch,
             remove_columns=_names(remove_columns) or (),
         )
         return self._then(stage.over_all_lanes(), self.row_type.with_features(features))
@@ -103,13 +101,12 @@ class ResumableStream(StatefulStream):
         >>> list(rs.resumable([{"n": 1}, {"n": 2}]).filter(lambda row: row["n"] > 1))
         [{'n': 2}]
         """
+        size = block_size_for(batched, batch_size, function)
         stage = Filter(
+            config=FilterConfig.of(function or bool, size, batched, with_indices),
             parents=(self.run.plan.root,),
             to_batch=self._to_batch,
             function=function or bool,
-            size=block_size(batched, batch_size, function),
-            batched=batched,
-            with_indices=with_indices,
             input_columns=_names(input_columns),
             fn_kwargs=fn_kwargs or {},
         )
@@ -163,9 +160,8 @@ class ResumableStream(StatefulStream):
         [{'n': [1, 2]}, {'n': [3]}]
         """
         batch_size = whole_number("batch_size", batch_size, least=1)
-        stage = Map(
-            parents=(self._unformatted,), function=batch, size=batch_size, batched=True, drop_last_batch=drop_last_batch
-        )
+        config = MapConfig.of(batch, batch_size, batched=True, with_indices=False, drop_last_batch=drop_last_batch)
+        stage = Map(config=config, parents=(self._unformatted,), function=batch)
         return self._then(stage, self.row_type.changed(lambda old: {name: datasets.List(old[name]) for name in old}))
 
     def select_columns(self, column_names: str | Sequence[str]) -> "ResumableStream":
@@ -219,7 +215,8 @@ class ResumableStream(StatefulStream):
         return self._then(self._convert(parent, renaming, renaming.description), row_type)
 
     def _convert(self, parent: Node, transform: Transform, columns: str) -> Node:
-        return Convert(parents=(parent,), transform=transform, columns=columns, skip_bad=self.row_type.skips_bad)
+        skip_bad = self.row_type.skips_bad
+        return Convert(config=ConvertConfig(columns), parents=(parent,), transform=transform, skip_bad=skip_bad)
 
     def with_format(self, type: str | None = None) -> "ResumableStream":
         """Give tensors or arrays, such as with "torch" or "numpy". Later maps and filters get them too.
@@ -416,7 +413,7 @@ class ResumableStream(StatefulStream):
         raise AttributeError(problem)
 
     def __repr__(self) -> str:
-        return summary_of(self.run.plan.description, self.column_names, self.run.lanes)
+        return summary_of(self.run.plan.root, self.column_names, self.run.lanes)
 
 
 def batch(columns: Batch) -> Batch:

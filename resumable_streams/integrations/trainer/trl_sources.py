@@ -7,13 +7,13 @@ from typing import Literal
 
 from ...core.block import Row
 from ...core.lane import Lane
-from ...core.node import Node, walk
+from ...core.node import Node, nodes_in
 from ...errors import ResumableError
 from ...formats.values import MisfitError
 from ...stages.mix.node import Mix
 from ...stages.pack.base import Pack
 from ...stages.repeat import Repeat
-from ...stages.select import Select
+from ...stages.select import Select, SelectConfig
 from ...stages.shuffle import Shuffle
 from ...stages.tokenize.base import TOKENS
 from ...stages.tokenize.conversations import MESSAGES, PROMPT_AND_COMPLETION, conversation_in
@@ -40,7 +40,7 @@ def formats_in(root: Node) -> dict[str, Format]:
 
 def each_prepared(node: Node, prepare: Callable[[Node], Node], formats: Mapping[str, Format]) -> Node:
     """`node`, with `prepare` applied to each source of its mix."""
-    if not any(isinstance(each, Mix) for each in walk(node)):
+    if not any(isinstance(each, Mix) for each in nodes_in(node)):
         return prepare(node)
     if isinstance(node, (Mix, Shuffle, Repeat)):
         return replace(node, parents=tuple(each_prepared(parent, prepare, formats) for parent in node.parents))
@@ -68,8 +68,8 @@ def _sources(node: Node) -> dict[str, Node]:
     """Each source of a mix, under the stages that come after the mix."""
     if isinstance(node, Mix):
         found: dict[str, Node] = {}
-        for name, parent in zip(node.names, node.parents):
-            found |= _sources(parent) or {name: Select(parents=(parent,), start=0, stop=_MOST_ROWS_READ)}
+        for name, parent in zip(node.parent_names, node.parents):
+            found |= _sources(parent) or {name: Select(config=SelectConfig((0, _MOST_ROWS_READ)), parents=(parent,))}
         return found
     if len(node.parents) != 1:
         return {}

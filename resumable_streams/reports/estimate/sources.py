@@ -13,7 +13,6 @@ from ...core.lane import Lane
 from ...errors import BadDataError, LimitError, ResumableError
 from ...formats.base import Extent, Reader
 from ...randomness import permute
-from ...sources.files.corpus import Corpus
 from ...sources.files.node import Files
 from ...sources.indexed import Indexed
 from ...sources.items import bytes_in
@@ -41,7 +40,7 @@ class Budget(NamedTuple):
 
 
 def sample_files(node: Files, budget: Budget) -> Sample:
-    corpus = Corpus(node.files, node.resolved_reader)
+    corpus = node.corpus.uncut()
     reader, extents = corpus.reader, list(map(corpus.extent, corpus.whole_files.values()))
     read_ahead, total = ReadAhead(), sum(extent.hi for extent in extents)
     counts = _rows_by_footers(reader, extents, budget, read_ahead)
@@ -137,7 +136,7 @@ def sample_items(node: Indexed, budget: Budget) -> Sample:
     parts: list[Part] = []
     size, count, loader = 0, min(node.length, int(budget.rows) // 16), node.loader(Lane())
     for start in range(0, count, _ITEMS_AT_ONCE):
-        indices = node.rows[0] + permute(0, np.arange(start, min(count, start + _ITEMS_AT_ONCE)), node.length)
+        indices = node.config.rows[0] + permute(0, np.arange(start, min(count, start + _ITEMS_AT_ONCE)), node.length)
         rows: list[Row] = []
         while len(rows) < len(indices):
             rows += loader.load(indices[len(rows) :].tolist())

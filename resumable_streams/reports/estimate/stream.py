@@ -7,8 +7,9 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from ...core.block import Block, Row
+from ...core.config import Config
 from ...core.lane import Lane
-from ...core.node import Node, Stage, walk, within
+from ...core.node import Node, Stage, nodes_in, within
 from ...core.position import START, Position
 from ...errors import ResumableError
 from ...sources.files.node import Files
@@ -42,9 +43,9 @@ class Estimate(NamedTuple):
 
 
 def estimate(root: Node, lanes: int) -> Estimate:
-    sampler = _Sampler(Budget().shared_by(sum(not node.parents for node in walk(root))))
+    sampler = _Sampler(Budget().shared_by(sum(not node.parents for node in nodes_in(root))))
     found = _estimate_of(sampler.sample(root), _token_column(root))
-    pack = next((node for node in walk(root) if isinstance(node, Pack)), None)
+    pack = next((node for node in nodes_in(root) if isinstance(node, Pack)), None)
     if pack and lanes > 1:  # each lane has a last row of its own, which is padded or dropped
         tokens_error = None if found.tokens_error is None else found.tokens_error + lanes * pack.packing.length
         found = found._replace(rows_error=found.rows_error + lanes, tokens_error=tokens_error)
@@ -52,7 +53,7 @@ def estimate(root: Node, lanes: int) -> Estimate:
 
 
 def _token_column(root: Node) -> str:
-    for node in walk(root):
+    for node in nodes_in(root):
         if isinstance(node, (Pack, Mix)):
             return node.packing.column if isinstance(node, Pack) else node.unit.column
     return TOKENS
@@ -78,8 +79,6 @@ def _estimate_of(sample: Sample, column: str) -> Estimate:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _Given(Node):
-    kind = "sample"
-
     sample: Sample
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
@@ -93,7 +92,7 @@ class _Sampler:
 
     def sample(self, node: Node) -> Sample:
         if isinstance(node, Files):
-            return _selected(sample_files(node, self._budget), *node.rows)
+            return _selected(sample_files(node, self._budget), *node.config.rows)
         if isinstance(node, Indexed):
             return sample_items(node, self._budget)
         samples = list(map(self.sample, node.parents))
@@ -121,22 +120,22 @@ class _Sampler:
             return _tokens_in(row, node.unit.column) if node.unit.by == "tokens" else 1
 
         limits = {}
-        for name, sample, most in zip(node.names, samples, node.max_epochs):
+        for name, sample, most in zip(node.config.names, samples, node.config.max_epochs):
             self.sources[name] = _estimate_of(sample, node.unit.column)
             limits[name] = math.inf if most is None or sample.is_endless else most * sample.total(size_of).value
         drawn = node.schedule.drawn(limits)
         is_endless = math.inf in drawn.values()
         amounts = node.schedule.at(0) if is_endless else drawn
-        resized = [sample.resized(amounts.get(name, 0), size_of) for name, sample in zip(node.names, samples)]
+        resized = [sample.resized(amounts.get(name, 0), size_of) for name, sample in zip(node.config.names, samples)]
         return replace(Sample.mixed(resized), is_endless=is_endless)
 
 
 def _of_interleave(node: Interleave, samples: list[Sample]) -> Sample:
-    drawn = [(sample, weight) for sample, weight in zip(samples, node.weights) if weight]
-    if node.strategy == "all_exhausted_without_replacement":
+    drawn = [(sample, weight) for sample, weight in zip(samples, node.config.weights) if weight]
+    if node.config.stopping_strategy == "all_exhausted_without_replacement":
         return Sample.mixed([sample for sample, _ in drawn])
     lasts = [math.inf if sample.is_endless else sample.total().value / weight for sample, weight in drawn]
-    length = (min if node.strategy == "first_exhausted" else max)(lasts, default=0)
+    length = (min if node.config.stopping_strategy == "first_exhausted" else max)(lasts, default=0)
     resized = [sample.resized(weight * (1 if length == math.inf else length)) for sample, weight in drawn]
     return replace(Sample.mixed(resized), is_endless=length == math.inf)
 
@@ -150,5 +149,5 @@ def _selected(sample: Sample, start: int, stop: int | None) -> Sample:
 
 
 def _through(stage: Stage, sample: Sample) -> Sample:
-    rows, origins = stage.on(_Given(sample=sample)).cursor(Lane()).take(1 << 62)
+    rows, origins = stage.on(_Given(config=Config(), sample=sample)).cursor(Lane()).take(1 << 62)
     return replace(sample, rows=rows, origins=origins, known_rows=sample.known_rows and len(rows) == len(sample.rows))

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from ...changes.restore import Wanted, restore
-from ...core.plan import Plan
 from ...core.ramp import BatchSize, Ramp
 from ...errors import ResumableError, warn
 from ...hf.map_style import as_trainer_had_it
 from ...run.run import Run
-from ...sources.indexed import Indexed
 from ...state import checkpoint
 from ...state.schema import State
 from ...state.snapshot import Snapshot
+from ...state.upgrade import saved_plan
 from .saves import read_save
 from .steps import Stepping, TrainerSteps
 
@@ -53,7 +52,7 @@ def stepping_from(run: Run, saved: object, arguments: DocumentsArguments) -> Ste
         micro_step = _micro_step(folder, state) if is_as_saved else None
         short_steps = plan.root.length is not None or extra.get("takes_short_steps", False)
         trainer = TrainerSteps(micro_step, frozenset(extra["skip_steps"]), extra["steps_skipped"], short_steps)
-        plan = _under_trainer(plan, state)
+        plan = as_trainer_had_it(plan, saved_plan(state), state["features"], state["seed"])
         lanes = lanes if "lanes" in arguments.allow else None  # the trainer's own lanes= comes before the stream's
     windows = checkpoint.windows_of(folder) if folder else None
     start = restore(plan, Wanted(lanes), state, arguments.allow, manifest, windows)
@@ -113,15 +112,3 @@ def _micro_step(folder: Path, state: State) -> int | None:
         return int(json.loads((folder / "trainer_state.json").read_bytes())["train_batch_size"]) * state["world_size"]
     except (OSError, ValueError):  # only the data state was copied, or a kill cut the save short
         return None
-
-
-def _under_trainer(plan: Plan, state: State) -> Plan:
-    """Trainer shuffles map-style data that it wraps itself, and first removes the columns that the model lacks."""
-    root, saved = plan.root, state["plan"]
-    if not isinstance(root, Indexed) or saved["kind"] != Indexed.kind:
-        return plan
-    if plan.features != state["features"] and (narrow := as_trainer_had_it(root, state["features"])):
-        root, plan = narrow, replace(plan, features=state["features"])
-    if "seed" in saved and not root.shuffle:
-        root = replace(root, shuffle=True, seed=state["seed"])
-    return replace(plan, root=root)

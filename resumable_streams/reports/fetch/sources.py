@@ -18,7 +18,6 @@ from ...randomness import seeded
 from ...sources.files.node import Files
 from ...sources.indexed import Indexed
 from ...stages.mix.node import Mix
-from ...state.positions import open_files
 from ...storage.settings import Shard, redact
 from .addresses import Address
 from .shards import Found, rows_at
@@ -35,13 +34,13 @@ class IndexedSource:
 
     def rows(self, file: str, addresses: Collection[Address]) -> Iterator[tuple[Address, Row]]:
         for address in addresses:
-            if address.batch is None and address.offset < self.node.items:
+            if address.batch is None and address.offset < self.node.config.items:
                 with seeded(address.offset, mersenne=True):  # the training's own generators must not move
                     item = self.node.dataset[address.offset]
                 yield address, item
 
     def lacks(self, address: Address) -> str:
-        return f"the map-style data has {self.node.items:,} items"
+        return f"the map-style data has {self.node.config.items:,} items"
 
 
 class FileSource:
@@ -56,7 +55,7 @@ class FileSource:
 
     def note_restarts(self, position: Position) -> None:
         """Remember where a lane at `position` stands in compressed files, so that `rows` can enter them there."""
-        for opened in open_files(self.node.describe(), position):
+        for opened in self.node.open_files(position):
             if "restart" in opened["place"]:
                 self._restarts.setdefault(opened["file"], []).append(opened["place"])
 
@@ -107,7 +106,7 @@ class FileSource:
     def _of_code(self, shard: Shard, offsets: list[int]) -> dict[int, Row]:
         """A generator gets other random numbers on each pass, and an iterable gets the epoch. An origin has neither."""
         extent = Extent(shard, 0, shard.size, random_key=0)
-        if self.node.rows != (0, None):  # under `take` and `skip`, every pass is this one
+        if self.node.config.rows != (0, None):  # under `take` and `skip`, every pass is this one
             return rows_at(self._reader, extent, offsets).rows
         compared = sorted({*offsets, *range(_ROWS_COMPARED)})
         one, other = (
@@ -124,7 +123,7 @@ class FileSource:
     def _reader(self) -> Reader:
         node = self.node
         reader = replace(node.reader.with_all_columns(), skip_bad=True)
-        if node.resolved is not None and (node.reader.wanted == ALL_COLUMNS or node.found.get("rules", 1) == 1):
+        if node.facts is not None and (node.reader.wanted == ALL_COLUMNS or node.found.get("rules", 1) == 1):
             return reader.with_inferred(node.found.get("format", {})).following(node.found.get("rules", 1))
         if node not in _inferred:
             first = next((shard for shard in node.files.shards if shard.size), None)
@@ -154,10 +153,10 @@ Source = IndexedSource | FileSource
 
 
 def sources_below(node: Node, names: tuple[str, ...] = ()) -> Iterator[Source]:
-    """In the order of `walk`."""
+    """In the order of `nodes_in`."""
     if isinstance(node, Files):
         yield FileSource(node, names)
     elif isinstance(node, Indexed):
         yield IndexedSource(node, names)
     for index, parent in enumerate(node.parents):
-        yield from sources_below(parent, (*names, node.names[index]) if isinstance(node, Mix) else names)
+        yield from sources_below(parent, (*names, node.config.names[index]) if isinstance(node, Mix) else names)

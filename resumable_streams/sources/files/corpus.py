@@ -2,28 +2,84 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import TypedDict
 
 from ...core.rules import Rules
-from ...formats.base import Extent, Reader
+from ...formats.base import Extent, InferredFormat, Reader
 from ...ledger.slices import Share, Slice
 from ...randomness import key_of
 from ...storage.settings import Shard
+from .config import FilesConfig
 from .counting import Cut
 from .file_list import FileList
 from .partition import Partition
 
 
+class GoneFile(TypedDict):
+    name: str
+    size: int
+
+
+class History(TypedDict):
+    """See `version1.py`."""
+
+    epoch: int
+    generations: list[list[list[int] | GoneFile]]
+
+
+class FilesFacts(TypedDict, total=False):
+    format: InferredFormat
+    rules: int
+    limit: int
+    """For `take` on one lane, which can simply count its rows."""
+    cuts: tuple[Cut, Cut | None]
+    """For `take` and `skip` otherwise: where the selected rows begin and end."""
+    bytes: int
+    """The size of what lies between the cuts, for progress."""
+    history: History
+
+
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """It knows what each file's number in a `Slice` stands for."""
+    """It knows what each file's number in a `Slice` stands for. That of a saved source has no list of files."""
 
+    config: FilesConfig
     files: FileList
-    reader: Reader
-    start: Cut = (0, 0)
-    stop: Cut | None = None
-    """Where the rows begin and end that `take` and `skip` select."""
+    given_reader: Reader
+    facts: FilesFacts
+
+    @cached_property
+    def reader(self) -> Reader:
+        return self.given_reader.with_inferred(self.facts.get("format", {})).following(self.facts.get("rules", 1))
+
+    @property
+    def start(self) -> Cut:
+        return self.facts["cuts"][0] if "cuts" in self.facts else (0, 0)
+
+    @property
+    def stop(self) -> Cut | None:
+        return self.facts["cuts"][1] if "cuts" in self.facts else None
+
+    def uncut(self) -> "Corpus":
+        """With the rows that `take` and `skip` leave out."""
+        return replace(self, facts={**self.facts, "cuts": ((0, 0), None)})
+
+    @property
+    def lasting_facts(self) -> FilesFacts:
+        """Those that still hold after a change."""
+        facts = self.facts.copy()
+        facts.pop("history", None)
+        return facts
+
+    @property
+    def counted_files(self) -> int:
+        """Of how many files, from the first on, `take` and `skip` have counted rows."""
+        count = self.config.summary["count"]
+        if "limit" in self.facts:
+            return count
+        return min(count, max((cut[0] + 1 for cut in (self.start, self.stop) if cut and any(cut)), default=0))
 
     def shard(self, slice_: Slice) -> Shard:
         return self.files.shards[slice_.file]

@@ -6,15 +6,32 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypedDict
 
 import xxhash
 
-from ...core.description import FileSummary
 from ...storage.listing import hub_revision
 from ...storage.settings import Shard
 
 NOMINAL_SIZE = 1 << 20  # of a shard that is no file
 _LONGEST_INLINE = 600  # characters of a file list that a state carries itself
+SAME_FOLDER = 0.1
+"""What `FileList.overlap` gives for that alone."""
+
+
+class _FileTotals(TypedDict):
+    root: str
+    count: int
+    bytes: int
+    digest: str
+
+
+class FileSummary(_FileTotals, total=False):
+    """A source's files, in a bounded size however many there are."""
+
+    revision: str
+    tags: str
+    list: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +94,17 @@ class FileList:
             if len(order) >= saved["count"] and (head := FileList(self.root, order[: saved["count"]])).same_as(saved):
                 return [shard._replace(tag="") for shard in head.shards]
         return None
+
+    def overlap(self, saved: FileSummary, manifest: Mapping[str, str]) -> float:
+        """How much of the saved list is in this one, from 0 to about 1."""
+        same_root = saved["root"] == self.summary["root"]
+        if saved["digest"] == self.digest:
+            return 1 + same_root / 10
+        if (earlier := self.earlier(saved, manifest)) is None:
+            return same_root * SAME_FOLDER
+        names = {shard.name for shard in self.shards}
+        kept = sum(place is not None for place in self.places(earlier))
+        return (kept + same_root * sum(shard.name in names for shard in earlier)) / (2 * len(earlier) + 1)
 
     def places(self, earlier: Sequence[Shard]) -> list[int | None]:
         """Where each earlier file is in this list; None if it is gone or has changed."""

@@ -1,69 +1,55 @@
 """A list of shards as a source."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
-from typing import ClassVar, TypedDict, cast
+from typing import cast
 
 from ...core.block import Block, Row, resume
 from ...core.cursor import Cursor
-from ...core.description import Settings
 from ...core.lane import Lane
 from ...core.node import Node, within
-from ...core.position import START, Position, at
+from ...core.position import START, Mark, Position, at
+from ...core.progress import Measure, Measures
 from ...core.round_robin import RoundRobin
 from ...errors import StateMismatchError, logger, warn
-from ...formats.base import RULES, InferredFormat, Reader
+from ...formats.base import RULES, Reader, stand_in_reader
 from ...formats.skips import SkipCounter
 from ...ledger.assignments import READ, Assignment, in_order
 from ...ledger.slices import Slice, SliceId
 from ...storage.file import ReadAhead
-from ..base import Divisible
+from ..base import Source
+from ..config import ALL_ROWS
 from .anchor import FilesAnchor, anchor_of, span_number
-from .corpus import Corpus
-from .counting import Cut, estimate_rows, locate
-from .file_list import FileList
+from .config import FilesConfig
+from .corpus import Corpus, FilesFacts
+from .counting import estimate_rows, locate
+from .file_list import SAME_FOLDER, FileList
 from .span_reader import Span, SpanAnchor, SpanReader, unread_in
-from .version1 import Generation, History, generations_in, with_later_generations
-
-
-class FilesResolved(TypedDict, total=False):
-    format: InferredFormat
-    rules: int
-    limit: int
-    """For `take` on one lane, which can simply count its rows."""
-    cuts: tuple[Cut, Cut | None]
-    """For `take` and `skip` otherwise: where the selected rows begin and end."""
-    bytes: int
-    """The size of what lies between the cuts, for progress."""
-    history: History
+from .version1 import Generation, generations_in, skips_by_span, with_later_generations
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Files(Divisible):
-    kind: ClassVar[str] = "files"
-
+class Files(Source):
+    config: FilesConfig
     files: FileList
     reader: Reader
-    features: str | None = None
-    rows: tuple[int, int | None] = (0, None)
-    shuffle: bool = False
-    seed: int | None = None
-    streams: int = 1
-    """How many files a lane has open at a time."""
+    """With the options that the user gave. `corpus.reader` also has what was inferred."""
     window: int = 0
     """The rows in a window of the shuffle above, which a resume fetches at once. It changes no row."""
     decoding: Callable[[list[Row]], list[Row]] | None = field(default=None, repr=False)
     """For `fetch`: turns the reader's whole rows into those of `datasets`. In a plan, a stage above does that."""
 
-    @property
-    def found(self) -> FilesResolved:
-        return cast(FilesResolved, self.resolved or {})
+    @classmethod
+    def of(cls, files: FileList, reader: Reader, features: str | None = None) -> "Files":
+        config = FilesConfig(format=reader.name, options=reader.options(), summary=files.summary, features=features)
+        return cls(config=config, files=files, reader=reader)
 
-    @cached_property
-    def resolved_reader(self) -> Reader:
-        return self.reader.with_inferred(self.found.get("format", {})).following(self.found.get("rules", 1))
+    @property
+    def found(self) -> FilesFacts:
+        return cast(FilesFacts, self.facts or {})
 
     @cached_property
     def source_name(self) -> str:
@@ -79,19 +65,19 @@ class Files(Divisible):
 
     @cached_property
     def corpus(self) -> Corpus:
-        return Corpus(self.files, self.resolved_reader, *self.found.get("cuts", ()))
+        return Corpus(self.config, self.files, self.reader, self.found)
 
     @property
     def total(self) -> int:
         return self.corpus.size
 
-    @property
-    def is_shuffled(self) -> bool:
-        return self.shuffle
+    @cached_property
+    def data_size(self) -> int:
+        return self.found.get("bytes", self.config.summary["bytes"])
 
     @property
     def span_count(self) -> int:
-        return self.streams
+        return self.config.streams or 1
 
     def can_cut(self, slice_: Slice) -> bool:
         is_compressed = bool(slice_.place and slice_.place.get("codec"))  # although its name does not say so
@@ -127,12 +113,12 @@ class Files(Divisible):
         return self._share_of(self.corpus, lane)
 
     def _share_of(self, corpus: Corpus, lane: Lane) -> Assignment:
-        order = self.key(lane.at_cycle_start()) if self.shuffle else None
+        order = self.key(lane.at_cycle_start()) if self.is_shuffled else None
         partition = corpus.partition(lane.count, lane.even, order, lane.rules)
         share = partition.share(lane.share)
-        if self.shuffle and lane.lap != lane.cycle:
+        if self.is_shuffled and lane.lap != lane.cycle:
             share = corpus.shuffled(share, self.key(lane), lane.rules)
-        return Assignment(spans=[list(span) for span in corpus.spans(share, self.streams, partition.grain)])
+        return Assignment(spans=[list(span) for span in corpus.spans(share, self.span_count, partition.grain)])
 
     def _spans(self, lane: Lane, generation: int) -> list[Span]:
         corpus = self._generations(lane)[generation].corpus
@@ -140,19 +126,19 @@ class Files(Divisible):
         if not corpus.reader.seeks:  # a user's code makes the rows, and may draw random numbers
             keys = (self._random_key(lane),)
             spans = [[each if each.keys or each is READ else each.but(keys=keys) for each in span] for span in spans]
-        epoch = lane.epoch if self.rows == (0, None) else 0
+        epoch = lane.epoch if self.config.rows == ALL_ROWS else 0
         return [Span(span_number(generation, number), span, corpus, epoch) for number, span in enumerate(spans)]
 
     def _generations(self, lane: Lane) -> list[Generation]:
         """The lists of files that the lane reads, one after another. Only a version-1 state can have several."""
         if "history" not in self.found or self.found["history"]["epoch"] != lane.epoch or lane.assignment:
             return [Generation(self.corpus, range(len(self.files.shards)))]
-        wants_new_rows = self.rows[1] is None
+        wants_new_rows = self.config.rows[1] is None
         return self._history if wants_new_rows else self._history[:1]
 
     @cached_property
     def _history(self) -> list[Generation]:
-        return generations_in(self.found["history"], self.corpus)
+        return generations_in(self.corpus)
 
     def unread(self, lane: Lane, position: Position) -> Iterator[tuple[SliceId, Slice]]:
         if not self.files.shards:
@@ -160,7 +146,7 @@ class Files(Divisible):
         anchor, generations = anchor_of(position), self._generations(lane)
         positions = anchor["streams"]
         # These count a take's bytes in another way, so a file that they have begun is not cut again.
-        is_inexact = "limit" in self.found or (self.rows[1] is not None and self.found.get("rules", 1) == 1)
+        is_inexact = "limit" in self.found or (self.config.rows[1] is not None and self.found.get("rules", 1) == 1)
         for generation in range(anchor.get("generation", 0), len(generations)):
             spans, present_numbers = self._spans(lane, generation), generations[generation].present_numbers
             for span, in_span in zip(spans, positions or [START] * len(spans)):
@@ -196,61 +182,112 @@ class Files(Divisible):
         if not lane.rules.separates_random_numbers:
             return None
         # `take` and `skip` must cut a generator's rows at the same place in every epoch.
-        return self.key(lane, lane.branch) if self.rows == (0, None) else 0
+        return self.key(lane, lane.branch) if self.config.rows == ALL_ROWS else 0
+
+    def marks(self, anchor: FilesAnchor) -> Mapping[int, Mark]:
+        first = span_number(anchor.get("generation", 0), 0)
+        places = (cast(SpanAnchor | None, each["at"]) for each in anchor["streams"])
+        return {span: Mark(at["piece"], at.get("row", 0)) for span, at in enumerate(places, first) if at}
+
+    def measures(self, position: Position) -> Measures:
+        measures: dict[Measure, float] = defaultdict(float)
+        measures["skipped"], measures["rows"] = position.get("skip", 0), anchor_of(position)["given"]
+        for in_span in _in_spans(position):
+            measures["skipped"] += in_span.get("skip", 0)
+            if anchor := cast(SpanAnchor | None, in_span["at"]):
+                measures["rows"] -= in_span.get("skip", 0)  # they are in "given", and beyond the mark
+                measures["read"] += anchor["read"]
+                measures["bad_rows"] += anchor["bad_rows"]
+                measures["bad_files"] += anchor["bad_files"]
+        return measures
+
+    def open_files(self, position: Position) -> list[SpanAnchor]:
+        anchors = (cast(SpanAnchor | None, each["at"]) for each in _in_spans(position))
+        return [anchor for anchor in anchors if anchor and "place" in anchor]
+
+    def rows_passed(self, position: Position) -> int:
+        return sum(each.get("skip", 0) for each in [position, *anchor_of(position)["streams"]])
+
+    def file_by_file(self, position: Position) -> Position:
+        anchor = anchor_of(skips_by_span(position))
+        return at(anchor | FilesAnchor(streams=[{**each, "changed": True} for each in anchor["streams"]]))
 
     def resolve(self, lanes: int) -> Node:
-        if self.resolved is not None:
+        if self.facts is not None:
             return self
         shards = self.files.shards
         first = next((shard for shard in shards if shard.size), None)
-        found = FilesResolved(format=self.reader.infer(first) if first else {}, rules=RULES)
-        reader, node = self.reader.with_inferred(found["format"]), replace(self, resolved=found)
-        node = node.with_cuts(counts_rows=lanes == 1 and not self.shuffle)
-        if 0 < len(shards) < lanes and not any(map(reader.splits, shards)):
+        node = replace(self, facts=FilesFacts(format=self.reader.infer(first) if first else {}, rules=RULES))
+        node = node._with_cuts(counts_rows=lanes == 1 and not self.is_shuffled)
+        if 0 < len(shards) < lanes and not any(map(node.corpus.reader.splits, shards)):
             warn(
                 f"{len(shards)} files that cannot be split feed {lanes} lanes, so the lanes share each file by row, "
                 f"and reading costs {lanes / len(shards):.1f} times as much. More files or fewer lanes avoid that."
             )
         return node
 
-    def with_cuts(self, *, counts_rows: bool) -> "Files":
+    def _with_cuts(self, *, counts_rows: bool) -> "Files":
         """With the places of `take` and `skip`. A lane that reads all rows in order can count to the end instead."""
-        found, (start, stop), shards = self.found.copy(), self.rows, self.files.shards
+        found, (start, stop) = self.found.copy(), self.config.rows
+        reader, shards = self.corpus.reader, self.files.shards
         found.pop("limit", None)
         if stop is not None and counts_rows:
             found["limit"], stop = stop - start, None
         if start or stop is not None:
             logger.info("Finding row %s of %s for take or skip; the state keeps it.", stop or start, self.files.root)
-            first = found["cuts"][0] if "cuts" in found else locate(self.resolved_reader, shards, start)
-            found["cuts"] = (first, None if stop is None else locate(self.resolved_reader, shards, stop))
-            found["bytes"] = Corpus(self.files, self.resolved_reader, *found["cuts"]).size
-        return replace(self, resolved=found)
+            first = found["cuts"][0] if "cuts" in found else locate(reader, shards, start)
+            found["cuts"] = (first, None if stop is None else locate(reader, shards, stop))
+            found["bytes"] = replace(self.corpus, facts=found).size
+        return replace(self, facts=found)
 
     def estimate_length(self) -> float:
-        start, stop = within((0, round(estimate_rows(self.resolved_reader, self.files.shards))), *self.rows)
+        start, stop = within((0, round(estimate_rows(self.corpus.reader, self.files.shards))), *self.config.rows)
         return (stop or 0) - start
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
         files = self.files
-        if self.rows == (0, None):  # `datasets` has put them in an order that depends on its version
+        if self.config.rows == ALL_ROWS:  # `datasets` has put them in an order that depends on its version
             files = FileList(files.root, files.by_name, as_listed=files.as_listed or files.shards)
-        return replace(self, files=files, shuffle=True, seed=seed, streams=streams, resolved=None)
+        config = self.config.but(summary=files.summary, seed=seed, streams=streams)
+        return replace(self, config=config, files=files, facts=None)
 
     def narrowed(self, start: int, stop: int | None) -> Node | None:
-        return replace(self, rows=within(self.rows, start, stop), resolved=None)
+        return replace(self, config=self.config.but(rows=within(self.config.rows, start, stop)), facts=None)
 
-    def arguments(self) -> Settings:
-        order = {"seed": self.seed, "streams": self.streams} if self.shuffle else {}
-        rows = {"rows": list(self.rows)} if self.rows != (0, None) else {}
-        return {"format": self.reader.name, **self.reader.options(), **order, **rows}
+    @classmethod
+    def stand_in(cls, config: FilesConfig, parents: tuple[Node, ...]) -> Node:
+        return cls(config=config, files=FileList(config.summary["root"], []), reader=stand_in_reader(config.format))
 
-    def metadata(self) -> Settings:
-        # Rules 1 give bad records no numbers, so a ledger made under them needs them wherever some may be skipped.
-        skips = {"skips": True} if self.reader.skip_bad and self.found.get("rules", 1) == 1 and self.resolved else {}
-        return {"files": self.files.summary, "features": self.features, **skips}
+    def with_files(self, files: FileList, reader: Reader) -> Source:
+        return replace(self, files=files, reader=reader)
+
+    def with_facts_of(self, saved: Node) -> Node:
+        return self._with_facts(cast(FilesFacts, saved.facts))
+
+    def after_change(self, saved: Node, *, present_rules: bool) -> Node:
+        facts = cast(Files, saved).corpus.lasting_facts
+        if present_rules:
+            facts["rules"] = RULES
+        node = self._with_facts(facts)
+        return node._with_cuts(counts_rows=False) if "limit" in facts else node
+
+    def _with_facts(self, facts: FilesFacts) -> "Files":
+        skips = self.reader.skip_bad and facts.get("rules", 1) == 1
+        return replace(self, config=self.config.but(skips=skips), facts=facts)
+
+    def overlap(self, saved: Source, manifest: Mapping[str, str]) -> float:
+        if not isinstance(saved, Files):
+            return 0.0
+        shared = self.files.overlap(saved.config.summary, manifest)
+        return shared if saved.config.format == self.config.format or shared > SAME_FOLDER else 0.0
+
+    def may_be(self, saved: Source, *, is_listed: bool) -> bool:
+        if not isinstance(saved, Files) or saved.config.format != self.config.format:
+            return False
+        return not is_listed or saved.config.summary["root"] == self.config.summary["root"]
 
     def explain(self, lanes: int) -> str | None:
-        reader, summary = self.resolved_reader, self.files.summary
+        reader, summary = self.corpus.reader, self.files.summary
         size = f", {summary['bytes'] / 1e6:,.1f} MB in {self.files.root}" if self.files.root else ""
         lines = [f"{reader.name}: {summary['count']:,} shards{size}"]
         lines += sorted({f"  {reader.cost(shard)}" for shard in self.files.shards})
@@ -259,6 +296,11 @@ class Files(Divisible):
         else:
             lines.append("  a shard goes whole to one lane; with fewer shards than lanes, several lanes read each")
         return "\n".join(lines)
+
+
+def _in_spans(position: Position) -> list[Position]:
+    anchor = anchor_of(position)
+    return [*anchor.get("past", []), *anchor["streams"]]
 
 
 def _is_at_its_file(span: Span, place: SpanAnchor) -> bool:

@@ -7,7 +7,7 @@ and new or changed ones formed a later generation with a partition of its own. T
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypedDict, cast
+from typing import NamedTuple, cast
 
 from ...core.block import Block
 from ...core.lane import Lane
@@ -19,25 +19,15 @@ from .file_list import FileList
 from .span_reader import GONE
 
 
-class GoneFile(TypedDict):
-    name: str
-    size: int
-
-
-class History(TypedDict):
-    epoch: int
-    generations: list[list[list[int] | GoneFile]]
-
-
 class Generation(NamedTuple):
     corpus: Corpus
     present_numbers: Sequence[int | None]
     """For each of its files: the number in the source's present list, or None for an empty place."""
 
 
-def generations_in(history: History, present: Corpus) -> list[Generation]:
+def generations_in(present: Corpus) -> list[Generation]:
     generations: list[Generation] = []
-    for items in history["generations"]:
+    for items in present.facts["history"]["generations"]:
         shards: list[Shard] = []
         numbers: list[int | None] = []
         for item in items:
@@ -49,7 +39,7 @@ def generations_in(history: History, present: Corpus) -> list[Generation]:
                 numbers.append(None)
         corpus = replace(present, files=FileList(present.files.root, shards))
         if generations:  # `take` and `skip` counted only the first
-            corpus = replace(corpus, start=(0, 0), stop=None)
+            corpus = corpus.uncut()
         generations.append(Generation(corpus, numbers))
     return generations
 

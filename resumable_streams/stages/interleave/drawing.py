@@ -15,6 +15,7 @@ from ...errors import warn
 from ...ledger.origins import MixedOrigins, Origin, in_order
 from ...randomness import Indices, uniform, uniforms
 from ..mixture import SourcePlace
+from .config import ALL_EXHAUSTED, FIRST_EXHAUSTED
 
 if TYPE_CHECKING:
     from .node import Interleave
@@ -57,9 +58,9 @@ class Interleaver:
         # Earlier weights, which a version-1 state can hold, end at any draw.
         self.draws_blocks = "earlier" not in anchor and "disturbed" not in anchor
         self.empty_laps = [0] * len(self.sources)
-        self.use_weights(mix.weights)
-        if mix.by_size and lane.carryover.assignments:
-            self.use_weights([size * share_left(each) for size, each in zip(mix.weights, self.lanes)])
+        self.use_weights(mix.config.weights)
+        if mix.config.by_size and lane.carryover.assignments:
+            self.use_weights([size * share_left(each) for size, each in zip(mix.config.weights, self.lanes)])
 
     def anchor(self) -> InterleaveAnchor:
         return InterleaveAnchor(draw=self.draw, last=self.last, sources=self.sources.copy())
@@ -85,7 +86,7 @@ class Interleaver:
     def _order(self, at_hand: Mapping[int, int]) -> Indices:
         """The sources of the next draws, up to the last row that one has at hand, or before a row that is not."""
         count, choices = min(_MOST_ROWS, sum(at_hand.values())), np.array(self.choices)
-        if self.mix.in_turn:
+        if self.mix.config.in_turn:
             drawn = choices[(self._choose() + np.arange(count)) % len(choices)]
         elif self._draws_by_rows_left:
             return np.array(self._order_by_rows_left(at_hand, count))
@@ -117,7 +118,9 @@ class Interleaver:
             if source["position"] != START and not source["closed"]:
                 self._cursor(index).ready()  # the ledger needs the blocks in hand of every source
         # Found now, an empty share ends the lane before the other sources have given rows out of proportion.
-        is_at_risk = lane.count > 1 and lane.rules.rotates_shares and self.mix.strategy == "first_exhausted"
+        is_at_risk = (
+            lane.count > 1 and lane.rules.rotates_shares and self.mix.config.stopping_strategy == FIRST_EXHAUSTED
+        )
         for index in self.choices if not self.draw and (is_at_risk or lane.carryover.changes) else ():
             while not self.sources[index]["closed"] and not self._cursor(index).ready():
                 self._ran_out(index)
@@ -134,14 +137,14 @@ class Interleaver:
 
     def _choose(self) -> int:
         """A place in `choices`."""
-        if self.mix.in_turn:
+        if self.mix.config.in_turn:
             return 0 if self.last is None else bisect_right(self.choices, self.last) % len(self.choices)
         bounds = self._bounds_after(self._given()) if self._draws_by_rows_left else self.bounds
         return _place_of(uniform(self.key, self.draw), bounds)
 
     @property
     def _draws_by_rows_left(self) -> bool:
-        return self.mix.by_size and self.lane.rules.draws_by_rows_left
+        return self.mix.config.by_size and self.lane.rules.draws_by_rows_left
 
     def _given(self) -> list[int]:
         return [self.sources[index]["rows"] for index in self.choices]
@@ -160,17 +163,19 @@ class Interleaver:
     def _ran_out(self, index: int) -> None:
         source, position, lane = self.sources[index], self.cursors.pop(index).position(), self.lanes[index]
         self.empty_laps[index] = 0 if source["rows"] else self.empty_laps[index] + 1
-        if self.mix.strategy == "all_exhausted" and not lane.is_source_empty(source["lap"], self.empty_laps[index]):
+        if self.mix.config.stopping_strategy == ALL_EXHAUSTED and not lane.is_source_empty(
+            source["lap"], self.empty_laps[index]
+        ):
             self.sources[index] = {**UNREAD, "lap": source["lap"] + 1, "spent": True}
         else:
             spent = source["spent"] or bool(source["rows"]) or lane.count == 1 or lane.rules.rotates_shares
             self.sources[index] = {**source, "position": position, "spent": spent, "closed": True}
-            if not source["rows"] and lane.count > 1 and not self.mix.by_size and not lane.laps_under_way:
+            if not source["rows"] and lane.count > 1 and not self.mix.config.by_size and not lane.laps_under_way:
                 self._warn_of_empty_share(index)
         self.use_weights(self.weights)
 
     def _warn_of_empty_share(self, index: int) -> None:
-        ends = self.mix.strategy == "first_exhausted" and self.sources[index]["spent"]
+        ends = self.mix.config.stopping_strategy == FIRST_EXHAUSTED and self.sources[index]["spent"]
         effect = "they end at once and leave the others' rows unread" if ends else "the mix cannot hold its weights"
         warn(
             f"Source {index} of a mix has no rows in some of the {self.lane.count} lanes, so {effect}. If the source "
@@ -180,7 +185,7 @@ class Interleaver:
     def use_weights(self, weights: list[float]) -> None:
         """Work out which sources can be drawn. None can once the stopping strategy says that the mix is over."""
         weighted = {index: source for index, source in enumerate(self.sources) if weights[index] > 0}
-        if self.mix.strategy == "first_exhausted":
+        if self.mix.config.stopping_strategy == FIRST_EXHAUSTED:
             over = any(source["spent"] for source in weighted.values())
         else:
             over = all(source["spent"] or source["closed"] for source in weighted.values())

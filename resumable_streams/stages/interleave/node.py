@@ -2,74 +2,82 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar, cast
+from typing import cast
 
 from ...core.block import Block, resume
-from ...core.branches import BranchesResolved
-from ...core.description import Settings
 from ...core.lane import Lane
 from ...core.node import Node
 from ...core.position import Position
+from ...core.progress import Reached, mean
 from ..mixture import Mixture
+from .config import ALL_EXHAUSTED, FIRST_EXHAUSTED, InterleaveConfig
 from .drawing import UNREAD, InterleaveAnchor
 from .version1 import interleaver_for
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Interleave(Mixture):
-    """Without `probabilities` or `by_size`, the sources take turns."""
+    depends_on_values = False
 
-    kind: ClassVar[str] = "interleave"
-
-    strategy: str
-    probabilities: tuple[float, ...] | None = None
-    by_size: bool = False
-    """For a shuffled concatenation: each source is spread over the whole epoch."""
-    seed: int | None = None
-
-    @property
-    def in_turn(self) -> bool:
-        return self.probabilities is None and not self.by_size
-
-    @property
-    def weights(self) -> list[float]:
-        return list((self.found.get("rows") if self.by_size else self.probabilities) or [1.0] * len(self.parents))
+    config: InterleaveConfig
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        lane = self.lane_below(lane)
         anchor = cast(InterleaveAnchor | None, position["at"]) or self.first_anchor(lane)
         return resume(interleaver_for(self, lane, anchor).blocks(), position, lane)
 
-    def lane_below(self, lane: Lane) -> Lane:
-        return replace(lane, even=lane.even or not self.by_size or lane.rules.draws_by_rows_left)
+    def lane_for(self, index: int, lane: Lane) -> Lane:
+        even = lane.even or not self.config.by_size or lane.rules.draws_by_rows_left
+        return super().lane_for(index, replace(lane, even=even))
 
     def most_laps(self, index: int) -> int | None:
-        return None if self.strategy == "all_exhausted" else 1
+        return None if self.config.stopping_strategy == ALL_EXHAUSTED else 1
 
     @property
     def is_endless(self) -> bool:
-        endless = [parent.is_endless for parent, weight in zip(self.parents, self.weights) if weight]
-        return all(endless) if self.strategy == "first_exhausted" else any(endless)
+        endless = [parent.is_endless for parent, weight in zip(self.parents, self.config.weights) if weight]
+        return all(endless) if self.config.stopping_strategy == FIRST_EXHAUSTED else any(endless)
 
     def first_anchor(self, lane: Lane) -> InterleaveAnchor:
         laps = [place["lap"] for place in self.first_places(lane)]
         return InterleaveAnchor(draw=0, last=None, sources=[{**UNREAD, "lap": lap, "spent": lap > 0} for lap in laps])
 
+    def share(self, reached: Reached) -> float:
+        passes, weights, strategy = reached.passes(self), self.config.weights, self.config.stopping_strategy
+        drawn = [each for each, weight in zip(passes, weights) if weight]
+        if strategy == FIRST_EXHAUSTED:
+            return max(drawn, default=1.0)
+        if strategy == ALL_EXHAUSTED:
+            return min(drawn, default=1.0)
+        if not self.config.by_size:  # else the weights are the sources' rows
+            rows = self.filled_in([self._rows_in(index, reached) for index in range(len(self.parents))])
+            weights = [size if weight else 0 for size, weight in zip(rows, weights)]
+        return mean(passes, weights)
+
+    def _rows_in(self, index: int, reached: Reached) -> float | None:
+        """In one pass over a source, going by the bytes of those that were read."""
+        counts, branches = reached.counts, reached.in_parent(self, index).route.branches
+        read = counts.below("read", branches) - counts.below("read_before", branches)
+        return counts.below("rows", branches) * self.parents[index].data_size / read if read > 0 else None
+
     def resolve(self, lanes: int) -> Node:
-        node = super().resolve(lanes)
-        if not self.by_size or self.resolved is not None:
+        node = replace(self, parents=tuple(parent.resolve(lanes) for parent in self.parents))
+        if not self.config.by_size or self.facts is not None:
             return node
-        return replace(node, resolved=BranchesResolved(rows=list(map(size_of, node.parents))))
+        return node.with_sizes(list(map(size_of, node.parents)))
+
+    def with_sizes(self, sizes: list[float]) -> Node:
+        return replace(self, config=self.config.but(weights=sizes), facts=self.facts or {})
+
+    def with_facts_of(self, saved: Node) -> Node:
+        return replace(self, facts=saved.facts).after_change(saved, present_rules=False)
+
+    def after_change(self, saved: Node, *, present_rules: bool) -> Node:
+        return self.with_sizes(cast(Interleave, saved).config.weights) if self.config.by_size else self
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
         # `datasets` replaces the mix's generator by the shuffle's, so its own seed is gone.
-        return replace(self, parents=tuple(parent.shuffled(seed, streams) for parent in self.parents), seed=seed)
-
-    def arguments(self) -> Settings:
-        return {"stopping_strategy": self.strategy, **({} if self.in_turn else {"seed": self.seed})}
-
-    def metadata(self) -> Settings:
-        return {"weights": self.weights, **({"by_size": True} if self.by_size else {})}
+        config = self.config if self.config.in_turn else self.config.but(seed=seed)
+        return replace(self, config=config, parents=tuple(parent.shuffled(seed, streams) for parent in self.parents))
 
     def explain(self, lanes: int) -> str | None:
         if lanes == 1:

@@ -35,7 +35,7 @@ class _ChangedInterleaver(Interleaver):
         super().__init__(mix, lane, anchor)
         # All positions share these records, so the draw at which they end shows in every later state.
         self._eras, self._disturbed = anchor.get("earlier", []), anchor.get("disturbed", False)
-        self.use_weights(self._eras[0]["weights"] if self._eras else mix.weights)
+        self.use_weights(self._eras[0]["weights"] if self._eras else mix.config.weights)
 
     def anchor(self) -> InterleaveAnchor:
         anchor = cast(ChangedInterleaveAnchor, super().anchor())
@@ -55,5 +55,5 @@ class _ChangedInterleaver(Interleaver):
     def next_source(self) -> int | None:
         if self._eras and self._eras[0]["until"] is not None and self._eras[0]["until"] <= self.draw:
             self._eras = [era for era in self._eras if era["until"] is None or era["until"] > self.draw]
-            self.use_weights(self._eras[0]["weights"] if self._eras else self.mix.weights)
+            self.use_weights(self._eras[0]["weights"] if self._eras else self.mix.config.weights)
         return super().next_source()

@@ -1,19 +1,21 @@
 """`rs.mix`: named sources, drawn so that their rows or tokens keep to a schedule of weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, cast
 
 from ...core.block import Block, resume
-from ...core.description import Settings
 from ...core.lane import Lane
-from ...core.node import Node, walk
+from ...core.node import Node, nodes_in
 from ...core.position import Position
+from ...core.progress import Reached, mean
 from ...ledger.counters import INNER_SOURCE, SOURCE
 from ...randomness import key_of
 from ..mixture import Mixture
 from ..tokenize.base import Tokenize
+from .config import MixConfig
 from .mixer import MixAnchor, Mixer
 from .schedule import Schedule
 from .source import MixSource, SourceAnchor, Unit, check_source
@@ -23,22 +25,33 @@ _BLOCK_TOKENS = 8192
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Mix(Mixture):
-    kind: ClassVar[str] = "mix"
     counts: ClassVar[bool] = True
 
-    names: tuple[str, ...]
-    """Sorted, so that the order in which the user wrote them does not matter."""
-    schedule: Schedule
-    unit: Unit
-    max_epochs: tuple[int | None, ...]
+    config: MixConfig
     is_inner: bool = False
     """Whether it is part of a source of another mix."""
+
+    @property
+    def parent_names(self) -> Sequence[str]:
+        return self.config.names
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule.of(self.config.schedule)
+
+    @property
+    def unit(self) -> Unit:
+        return Unit(self.config.by, self.config.column)
+
+    @property
+    def depends_on_values(self) -> bool:
+        return self.config.by == "tokens"
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = cast(MixAnchor | None, position["at"]) or self._first_anchor(lane)
         sources = [self._source(index, lane, each) for index, each in enumerate(anchor["sources"])]
         # A resume tokenizes the used part of one block again.
-        most_tokens = _BLOCK_TOKENS if any(isinstance(each, Tokenize) for each in walk(self)) else math.inf
+        most_tokens = _BLOCK_TOKENS if any(isinstance(each, Tokenize) for each in nodes_in(self)) else math.inf
         return resume(Mixer(self.schedule, sources, lane.count, anchor, most_tokens).blocks(), position, lane)
 
     def _first_anchor(self, lane: Lane) -> MixAnchor:
@@ -47,46 +60,57 @@ class Mix(Mixture):
         return MixAnchor(count=count, since=count, sources=sources)
 
     def _source(self, index: int, lane: Lane, anchor: SourceAnchor) -> MixSource:
-        name, below = self.names[index], self.lane_for(index, self.lane_below(lane))
+        name, below = self.config.names[index], self.lane_for(index, lane)
         counter = (INNER_SOURCE if self.is_inner else SOURCE) + name
-        return MixSource(name, self.parents[index], self.unit, self.max_epochs[index], counter, below, anchor)
-
-    def lane_below(self, lane: Lane) -> Lane:
-        # Also in a run that began with format 1, or a lane with an empty share of a source would lose that source.
-        return replace(lane, even=True, rules=replace(lane.rules, rotates_shares=True))
+        return MixSource(name, self.parents[index], self.unit, self.config.max_epochs[index], counter, below, anchor)
 
     def lane_for(self, index: int, lane: Lane) -> Lane:
-        return lane.on_branch(index, key_of(self.names[index]))
+        # Also in a run that began with format 1, or a lane with an empty share of a source would lose that source.
+        lane = replace(lane, even=True, rules=replace(lane.rules, rotates_shares=True))
+        return lane.on_branch(index, key_of(self.config.names[index]))
 
     def most_laps(self, index: int) -> int | None:
-        return self.max_epochs[index]
+        return self.config.max_epochs[index]
 
     @property
     def is_endless(self) -> bool:
         last = self.schedule.last_shares
-        sources = zip(self.names, self.parents, self.max_epochs)
+        sources = zip(self.config.names, self.parents, self.config.max_epochs)
         return any(last.get(name) and (limit is None or parent.is_endless) for name, parent, limit in sources)
 
     def resolve(self, lanes: int) -> Node:
         node = super().resolve(lanes)
-        if self.resolved is None:
-            for name, parent in zip(self.names, node.parents):
+        if self.facts is None:
+            for name, parent in zip(self.config.names, node.parents):
                 if not self.schedule.at(0).get(name):  # else its fault would show weeks into the run
                     check_source(name, parent, self.unit)
-        return replace(node, resolved={})
+        return replace(node, facts={})
 
-    def arguments(self) -> Settings:
-        return {"by": self.unit.by, "column": self.unit.column}
+    def share(self, reached: Reached) -> float:
+        names, passes, most_passes = self.config.names, reached.passes(self), self.config.max_epochs
+        if reached.has_run_out:  # a position after a source's last row need not show that it is the last
+            final, sources = self.schedule.last_shares, zip(names, passes, most_passes)
+            passes = [max(round(done), most) if most and name in final else done for name, done, most in sources]
+        reached.epochs.update(zip(names, map(float, passes)))
+        given = [reached.given(name)[self.config.by == "tokens"] for name in names]
+        sizes = self.filled_in([units / done if units and done else None for units, done in zip(given, passes)])
+        limits = {name: size * most if most else math.inf for name, size, most in zip(names, sizes, most_passes)}
+        in_all = sum(self.schedule.drawn(limits).values())
+        if in_all == math.inf:  # there is no end, so this is the share of the data that has come at least once
+            return mean([min(1.0, each) for each in passes], [parent.data_size for parent in self.parents])
+        return sum(size * done for size, done in zip(sizes, passes)) / in_all if in_all else 1.0
 
-    def metadata(self) -> Settings:
-        return {"names": list(self.names), "schedule": self.schedule.saved(), "max_epochs": list(self.max_epochs)}
+    def parent_label(self, index: int) -> str:
+        name, limit = self.config.names[index], self.config.max_epochs[index]
+        weights = " then ".join(f"{weights.get(name, 0):g}" for weights in self.schedule.points.values())
+        return f"{name} (weight {weights}{f', max_epochs={limit}' if limit else ''})"
 
     def explain(self, lanes: int) -> str | None:
-        return f"mix of {', '.join(self.names)} by {self.unit.by}: a resume opens each source that has weight"
+        return f"mix of {', '.join(self.config.names)} by {self.unit.by}: a resume opens each source that has weight"
 
 
 def refuse_schedules(node: Node, place: str) -> None:
-    if any(isinstance(each, Mix) and len(each.schedule.points) > 1 for each in walk(node)):
+    if any(isinstance(each, Mix) and len(each.schedule.points) > 1 for each in nodes_in(node)):
         raise ValueError(
             f"A Schedule follows the count of the whole job, so its mix cannot go into {place}. Put the schedule on "
             "the outermost mix, and repeat its sources with max_epochs."

@@ -5,12 +5,15 @@ from bisect import bisect_right
 from collections.abc import Collection, Mapping
 from itertools import pairwise
 from numbers import Real
-from typing import NamedTuple
-
-from ...core.description import SavedSchedule
+from typing import NamedTuple, TypedDict
 
 Weights = Mapping[str, float]
 _RAMP_STEPS = 256
+
+
+class SavedSchedule(TypedDict):
+    points: list[tuple[float, Weights]]
+    ramp: bool
 
 
 class Phase(NamedTuple):

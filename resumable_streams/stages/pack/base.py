@@ -5,16 +5,16 @@ from functools import partial
 from typing import ClassVar, cast
 
 from ...core.cursor import Cursor
-from ...core.defaults import Defaults
-from ...core.description import Description, Settings
+from ...core.defaults import Defaults, HasDefaults
 from ...core.lane import Lane
-from ...core.node import Node, Stage, walk
+from ...core.node import Node, Stage, nodes_in
 from ...core.position import START, Position, StageAnchor
+from ...core.progress import Measures
 from ..bad_rows import BadRows, SkipBad, Transform, without_count
-from ..tokenize.base import tokenizers_in
+from ..tokenize.base import tokenizer_hashes_in
 from .documents import documents_of
 from .guards import OtherColumns, refusing_masked_sources
-from .packing import FROM_TOKENIZER, Packing
+from .packing import PackConfig, Packing
 
 _ROWS_AT_ONCE = 64
 
@@ -25,8 +25,21 @@ class PackAnchor(StageAnchor, total=False):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Pack(Stage):
-    kind: ClassVar[str] = "pack"
+class SavedPack(Stage):
+    """All of `pack` that a saved plan has."""
+
+    config: PackConfig
+
+    def measures(self, position: Position) -> Measures:
+        anchor = cast(PackAnchor | None, position["at"])
+        return {"dropped": anchor["dropped"]} if anchor and "dropped" in anchor else {}
+
+    def rows_passed(self, position: Position) -> int:
+        return min(1, position.get("skip", 0))  # that counts the tokens of one document
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pack(SavedPack, HasDefaults):
     counts: ClassVar[bool] = True
 
     packing: Packing
@@ -43,28 +56,25 @@ class Pack(Stage):
         blocks = BadRows(self.skip_bad, lane, self.kind, bad).converted(batches, transform)
         return Cursor(refusing_masked_sources(blocks) if packing.drops_rows_without_loss else blocks, position)
 
-    def arguments(self) -> Settings:
-        return self.packing.arguments()
-
-    def metadata(self) -> Settings:
-        return {"ends_by_tokenizer": True} if self.packing.eos_token_id == FROM_TOKENIZER else {}
-
     def defaults(self) -> Defaults:
         return self.packing.defaults()
 
     def defaults_of_format_2(self) -> Defaults:
         return Defaults({"eos_token_id": None, "pad_token_id": None, "labels": False}, 2)
 
-    def defaults_in(self, saved: Description) -> Defaults:
-        before, now = tokenizers_in(saved), tokenizers_in(self.parent.describe())
-        return self.packing.defaults_in(saved, has_other_tokenizer=bool(before and now and before.isdisjoint(now)))
+    def defaults_in(self, saved: Node, features: str | None) -> Defaults:
+        before, now = tokenizer_hashes_in(saved), tokenizer_hashes_in(self)
+        has_other_tokenizer = bool(before and now and before.isdisjoint(now))
+        config = cast(PackConfig, saved.config)
+        return self.packing.defaults_in(config, features, has_other_tokenizer=has_other_tokenizer)
 
     def with_defaults(self, defaults: Defaults) -> Node:
-        return replace(self, packing=self.packing.with_defaults(defaults))
+        packing = self.packing.with_defaults(defaults)
+        return replace(self, config=packing.config(self.config.window), packing=packing)
 
 
 def packings_in(root: Node) -> list[Packing]:
-    return [node.packing for node in walk(root) if isinstance(node, Pack)]
+    return [node.packing for node in nodes_in(root) if isinstance(node, Pack)]
 
 
 def with_labels(node: Node) -> Node:

@@ -8,10 +8,9 @@ from typing import cast
 
 from ...core.block import Block, resume
 from ...core.cursor import Cursor
-from ...core.description import Settings
 from ...core.dropping import DropWatch
 from ...core.lane import Lane
-from ...core.node import Node, walk
+from ...core.node import Node, nodes_in
 from ...core.position import START, Position, at
 from ...errors import warn
 from ...ledger.origins import Origin
@@ -153,16 +152,13 @@ class BestFit(Pack):
 
     def resolve(self, lanes: int) -> Node:
         tokens = lanes * self.window * self.packing.length
-        for mix in (each for each in walk(self) if isinstance(each, Mix) and each.unit.by == "tokens"):
-            if self.resolved is None and any(stop - start < tokens for start, stop in pairwise(mix.schedule.points)):
+        for mix in (each for each in nodes_in(self) if isinstance(each, Mix) and each.unit.by == "tokens"):
+            if self.facts is None and any(stop - start < tokens for start, stop in pairwise(mix.schedule.points)):
                 warn(
                     f"Best fit reorders the documents within {tokens:,} tokens of the job, and the schedule has points "
                     "that are nearer than that, so their weights run together. Give pack a smaller window=."
                 )
-        return replace(super().resolve(lanes), resolved={})
-
-    def arguments(self) -> Settings:
-        return {**super().arguments(), "strategy": "best_fit", "window": self.window}
+        return replace(super().resolve(lanes), facts={})
 
     def explain(self, lanes: int) -> str | None:
         return f"pack: a resume reads and packs one window of about {self.window:,} rows a lane again; two are held"

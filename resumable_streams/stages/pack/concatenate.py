@@ -30,7 +30,7 @@ class Concatenate(Pack):
 class _Packer:
     def __init__(self, packing: Packing, lane: Lane, parent: Cursor) -> None:
         self._packing, self._lane, self._parent = packing, lane, parent
-        self._dropped, self._watch = 0, DropWatch(lane, Pack.kind)
+        self._dropped, self._watch = 0, DropWatch(lane, "pack")
 
     def _documents(self, is_begun: bool) -> Iterator[Block]:
         """A truncated document counts its dropped tokens in the row where it begins."""

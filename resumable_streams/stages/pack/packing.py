@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from ...core.config import Config
 from ...core.defaults import RULES, Defaults
-from ...core.description import Description, Settings
 from ...ledger.counters import mix_names
 from ...ledger.origins import Origin
 from ..marks import LABELS
@@ -14,6 +14,25 @@ Overflow = Literal["split", "truncate", "drop"]
 FROM_TOKENIZER: Literal["tokenizer"] = "tokenizer"
 EndToken = int | Literal["tokenizer"] | None
 EVERY_SOURCE = ""
+
+
+class PackConfig(Config, frozen=True, tag="pack"):
+    notes = ("ends_by_tokenizer",)
+    shown = ("length", "strategy", "overflow")
+
+    length: int
+    column: str
+    eos_token_id: int | list[int] | None
+    """A list for a mix whose tokenizers have different ones."""
+    ends_by_tokenizer: bool = False
+    overflow: Overflow = "split"
+    pad_token_id: int | None = None
+    """None if the last partial row is dropped."""
+    labels: bool | None = None
+    """None under rules 2."""
+    rules: int = 2
+    strategy: Literal["concatenate", "best_fit"] = "concatenate"
+    window: int | None = None
 
 
 class SpecialTokens(NamedTuple):
@@ -80,33 +99,42 @@ class Packing:
             return ends.get(EVERY_SOURCE)
         return next((ends[name] for name in mix_names(origin) if name in ends), None)
 
-    def arguments(self) -> Settings:
-        end: object = self.eos_token_id
-        if end == FROM_TOKENIZER:
-            end = self._ends_below if len(self._ends_below) > 1 else next(iter(self._ends_below), None)
-        settings = {"length": self.length, "column": self.column, "eos_token_id": end}
-        if self.overflow != "split":
-            settings["overflow"] = self.overflow
-        if self.pads_last_row:
-            settings["pad_token_id"] = self.padding_token
-        if self.rules >= 3:
-            settings |= {"labels": self.labels, "rules": self.rules}
-        return settings
+    def config(self, window: int | None) -> PackConfig:
+        """Only best fit has a `window`."""
+        end: int | list[int] | None
+        if not isinstance(self.eos_token_id, str):
+            end = self.eos_token_id
+        elif len(self._ends_below) > 1:
+            end = self._ends_below
+        else:
+            end = next(iter(self._ends_below), None)
+        return PackConfig(
+            length=self.length,
+            column=self.column,
+            eos_token_id=end,
+            ends_by_tokenizer=self.eos_token_id == FROM_TOKENIZER,
+            overflow=self.overflow,
+            pad_token_id=self.padding_token if self.pads_last_row else None,
+            labels=self.labels if self.rules >= 3 else None,
+            rules=self.rules,
+            strategy="best_fit" if window else "concatenate",
+            window=window,
+        )
 
     def defaults(self) -> Defaults:
         values = {"eos_token_id": self.eos_token_id, "pad_token_id": self.pad_token_id, "labels": self.labels}
         return Defaults({name: value for name, value in values.items() if name in self.left_out}, self.rules)
 
-    def defaults_in(self, saved: Description, *, has_other_tokenizer: bool) -> Defaults:
+    def defaults_in(self, saved: PackConfig, features: str | None, *, has_other_tokenizer: bool) -> Defaults:
         # Format 2 shows whether there were labels only in the features of the whole stream.
-        had_labels = f"{LABELS}: " in (saved.get("features") or "") and LABELS not in self.columns
-        values: dict[str, int | None] = {"labels": saved.get("labels", had_labels)}
+        had_labels = f"{LABELS}: " in (features or "") and LABELS not in self.columns
+        values: dict[str, int | None] = {"labels": had_labels if saved.labels is None else saved.labels}
         if not has_other_tokenizer:
-            if not saved.get("ends_by_tokenizer"):
-                values["eos_token_id"] = saved["eos_token_id"]
-            if saved.get("pad_token_id") != self.padding_token or "rules" not in saved:
-                values["pad_token_id"] = saved.get("pad_token_id")
-        return Defaults(values, saved.get("rules", 2))
+            if not saved.ends_by_tokenizer and not isinstance(saved.eos_token_id, list):
+                values["eos_token_id"] = saved.eos_token_id
+            if saved.pad_token_id != self.padding_token or saved.rules < 3:
+                values["pad_token_id"] = saved.pad_token_id
+        return Defaults(values, saved.rules)
 
     def with_defaults(self, defaults: Defaults) -> "Packing":
         values = {name: value for name, value in defaults.values.items() if name in self.left_out}

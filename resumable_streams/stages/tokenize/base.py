@@ -13,17 +13,17 @@ import numpy as np
 import numpy.typing as npt
 
 from ...core.block import Block, Row
+from ...core.config import Config
 from ...core.cursor import Cursor
-from ...core.description import Description
 from ...core.lane import Lane
-from ...core.node import Node
-from ...core.position import START, Position
+from ...core.node import Node, Transparent, nodes_in
+from ...core.position import START
 from ...errors import ResumableError
 from ...formats.values import MisfitError, is_about_the_value
 from ...ledger.counters import TOKENIZED
 from ...ledger.origins import Counted
-from ..bad_rows import Transform, UnusableRowError
-from ..convert import Convert
+from ..bad_rows import UnusableRowError
+from ..convert import RowByRow
 from .encoders import Encoder, Ids
 from .threads import let_tokenizers_see_forks
 
@@ -34,14 +34,26 @@ _MOST_ROWS = 4096
 let_tokenizers_see_forks()
 
 
+class TokenizeConfig(Config, frozen=True, tag="tokenize"):
+    column: str | list[str]
+    tokenizer: str | None
+    """A hash of it."""
+    add_special_tokens: bool = False
+    chat_template: str | None = None
+    """A hash of it, for `tokenize_chat`."""
+    train_on: str | None = None
+
+    @property
+    def name(self) -> str:
+        return "tokenize_chat" if self.chat_template else "tokenize"
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Tokenize(Convert):
-    kind: ClassVar[str] = "tokenize"
+class Tokenize(RowByRow):
     counts: ClassVar[bool] = True
 
+    config: TokenizeConfig
     encoder: Encoder
-    transform: Transform = list
-    """Not used: a subclass has a `convert` of its own."""
 
     def characters_in(self, row: Row) -> int:
         raise NotImplementedError
@@ -96,8 +108,9 @@ class Tokenize(Convert):
             raise ResumableError(f"{self.encoder.name} must give a list of ids for each text, and gave {ids!r:.60}.")
         return array.astype(np.int64, copy=False)
 
-    def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
-        return Node.advance(self, lane, position, count)  # the counters need the tokens
+    @classmethod
+    def stand_in(cls, config: TokenizeConfig, parents: tuple[Node, ...]) -> Node:
+        return Transparent(config=config, parents=parents)
 
     def explain(self, lanes: int) -> str | None:
         return "tokenize: a resume tokenizes only the rows that it is about to use"
@@ -115,7 +128,10 @@ def check_unicode(column: str, texts: list[str]) -> None:
         raise MisfitError(column, "the text has a lone surrogate, which the tokenizer cannot take") from None
 
 
-def tokenizers_in(plan: Description) -> set[object]:
-    """The hashes of the tokenizers at and below a node."""
-    own = {plan.get("tokenizer")} if plan["kind"] == Tokenize.kind else set()
-    return set().union(own, *map(tokenizers_in, plan.get("from", [])))
+def tokenizers_in(root: Node) -> list[Tokenize]:
+    return [node for node in nodes_in(root) if isinstance(node, Tokenize)]
+
+
+def tokenizer_hashes_in(root: Node) -> set[str | None]:
+    """The plan may be a saved one."""
+    return {node.config.tokenizer for node in nodes_in(root) if isinstance(node.config, TokenizeConfig)}

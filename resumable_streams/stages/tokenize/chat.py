@@ -10,13 +10,12 @@ from typing import Protocol, get_args
 import numpy as np
 
 from ...core.block import Row
-from ...core.description import Settings
 from ...core.node import Node
 from ...core.plan import digest
 from ...formats.values import MisfitError
 from ..bad_rows import UnusableRowError
 from ..marks import ATTENTION_MASK, IGNORED_LABEL, LABELS, LOSS_MASKS
-from .base import TOKENS, Tokenize, check_unicode
+from .base import TOKENS, Tokenize, TokenizeConfig, check_unicode
 from .conversations import (
     ChatColumn,
     Conversation,
@@ -51,9 +50,12 @@ def tokenize_chat(parent: Node, tokenizer: ChatTokenizer, column: ChatColumn, tr
         raise ValueError(f'column must be a name, or two as in ("prompt", "completion"), and is {column!r:.60}.')
     if train_on not in get_args(TrainOn):
         raise ValueError(f'train_on must be "assistant", "last" or "all", and is {train_on!r:.60}.')
+    encoder, saved_column = encoder_for(tokenizer), column if isinstance(column, str) else list(column)
+    template = digest(tokenizer.chat_template)
     return TokenizeChat(
+        config=TokenizeConfig(saved_column, encoder.digest(False), chat_template=template, train_on=train_on),
         parents=(parent,),
-        encoder=encoder_for(tokenizer),
+        encoder=encoder,
         tokenizer=tokenizer,
         template=tokenizer.chat_template,
         column=column if isinstance(column, str) else (column[0], column[1]),
@@ -118,9 +120,9 @@ class TokenizeChat(Tokenize):
     @cached_property
     def _templates(self) -> Mapping[str, str]:
         templates = {"default": self.template} if isinstance(self.template, str) else self.template
-        if not self.resolved:
+        if not self.facts:
             return templates
-        day = date.fromisoformat(str(self.resolved["date"]))
+        day = date.fromisoformat(str(self.facts["date"]))
         return {name: _TODAY.sub(lambda call: repr(day.strftime(call[2])), text) for name, text in templates.items()}
 
     @cached_property
@@ -139,14 +141,6 @@ class TokenizeChat(Tokenize):
     def resolve(self, lanes: int) -> Node:
         """Some templates write today's date. A run keeps that of its first day, or a resume would give other tokens."""
         node = super().resolve(lanes)
-        if self.resolved is not None or not any(map(_TODAY.search, self._templates.values())):
+        if self.facts is not None or not any(map(_TODAY.search, self._templates.values())):
             return node
-        return replace(node, resolved={"date": date.today().isoformat()})
-
-    def arguments(self) -> Settings:
-        return {
-            "column": self.column if isinstance(self.column, str) else list(self.column),
-            "tokenizer": self.encoder.digest(False),
-            "chat_template": digest(self.template),
-            "train_on": self.train_on,
-        }
+        return replace(node, facts={"date": date.today().isoformat()})

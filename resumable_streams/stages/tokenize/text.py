@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from ...core.block import Row
-from ...core.defaults import RULES, Defaults
-from ...core.description import Description, Settings
+from ...core.defaults import RULES, Defaults, HasDefaults
 from ...core.node import Node
 from ...errors import ResumableError
 from ...formats.values import MisfitError
 from ..marks import as_array, without_stale_marks
-from .base import TOKENS, Tokenize, check_unicode, missing_column
+from .base import TOKENS, Tokenize, TokenizeConfig, check_unicode, missing_column
 from .encoders import Encoder, Ids, encoder_for
 
 
@@ -24,17 +24,25 @@ def tokenize(parent: Node, tokenizer: object, column: str, add_special_tokens: b
         raise ValueError(f"add_special_tokens must be True or False, and is {add_special_tokens!r:.60}.")
     if add_special_tokens and type(encoder) is Encoder:
         raise ValueError("add_special_tokens needs a tokenizer. A function must add its special tokens itself.")
+    adds = add_special_tokens in (None, True) and any(encoder.frame)
     return TokenizeText(
+        config=_config_of(encoder, column, adds, RULES),
         parents=(parent,),
         encoder=encoder,
         column=column,
-        add_special_tokens=add_special_tokens in (None, True) and any(encoder.frame),
+        add_special_tokens=adds,
         is_default=add_special_tokens is None,
     )
 
 
+def _config_of(encoder: Encoder, column: str, add_special_tokens: bool, rules: int) -> TokenizeConfig:
+    if rules >= 3:
+        return TokenizeConfig(column, encoder.digest(False), add_special_tokens)
+    return TokenizeConfig(column, encoder.digest(add_special_tokens))  # format 2 shows added tokens only in the hash
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TokenizeText(Tokenize):
+class TokenizeText(Tokenize, HasDefaults):
     column: str
     add_special_tokens: bool
     """False too for a tokenizer that has none to add."""
@@ -85,12 +93,6 @@ class TokenizeText(Tokenize):
         text = row.get(self.column) if isinstance(row, Mapping) else None
         return len(text) if isinstance(text, str) else 0
 
-    def arguments(self) -> Settings:
-        if self.add_special_tokens and self.rules >= 3:
-            return {"column": self.column, "tokenizer": self.encoder.digest(False), "add_special_tokens": True}
-        # Format 2 shows added tokens only in the hash.
-        return {"column": self.column, "tokenizer": self.encoder.digest(self.add_special_tokens)}
-
     def defaults(self) -> Defaults | None:
         if not any(self.encoder.frame):
             return None
@@ -99,16 +101,18 @@ class TokenizeText(Tokenize):
     def defaults_of_format_2(self) -> Defaults:
         return Defaults({"add_special_tokens": False}, 2)
 
-    def defaults_in(self, saved: Description) -> Defaults | None:
-        if "chat_template" in saved:
+    def defaults_in(self, saved: Node, features: str | None) -> Defaults | None:
+        config = cast(TokenizeConfig, saved.config)
+        if config.chat_template:
             return None
-        if saved.get("tokenizer") == self.encoder.digest(False):
-            return Defaults({"add_special_tokens": "add_special_tokens" in saved}, RULES)
-        if saved.get("tokenizer") == self.encoder.digest(True):
+        if config.tokenizer == self.encoder.digest(False):
+            return Defaults({"add_special_tokens": config.add_special_tokens}, RULES)
+        if config.tokenizer == self.encoder.digest(True):
             return Defaults({"add_special_tokens": True}, 2)
         return None
 
     def with_defaults(self, defaults: Defaults) -> Node:
         kept = defaults.values if self.is_default else {}
         adds = bool(kept.get("add_special_tokens", self.add_special_tokens))
-        return replace(self, add_special_tokens=adds, rules=defaults.rules)
+        config = _config_of(self.encoder, self.column, adds, defaults.rules)
+        return replace(self, config=config, add_special_tokens=adds, rules=defaults.rules)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..core.inputs import Link
 from ..core.node import Node
 from ..sources.base import Divisible
 
@@ -20,7 +21,7 @@ class Level(NamedTuple):
 class Counter(NamedTuple):
     """A `take` after a shuffle, or a stage that gives indices, whose count must go on through a change."""
 
-    node: Node
+    link: Link
     branches: Branches
     depth: int
     """How many levels are above it."""
@@ -48,8 +49,8 @@ def _leaves(
         yield Leaf(node, branches, levels, counters, is_read_by_all)
         return
     for index, parent in enumerate(node.parents):
-        link = node.link(index)
-        counter = (Counter(node, branches, len(levels)),) if link.numbers_rows else ()
+        link = node.links[index]
+        counter = (Counter(link, branches, len(levels)),) if link.numbers_rows else ()
         below = (*branches, index) if link.is_branch else branches
         level = (Level(below, link.most_laps),) if link.has_laps else ()
         yield from _leaves(parent, below, levels + level, counters + counter, is_read_by_all or link.is_read_by_all)

@@ -1,0 +1,56 @@
+"""What the configs of all sources have."""
+
+from typing import TypedDict, TypeVar
+
+import msgspec
+
+from ..core.config import Config, Difference
+
+Rows = tuple[int, int | None]
+"""The first row that `take` and `skip` select, and the one after the last."""
+ALL_ROWS: Rows = (0, None)
+
+_C = TypeVar("_C", bound="SourceConfig")
+
+
+class ContentSample(TypedDict, total=False):
+    """Hashes that tell map-style data from other data of its length, where they can be had cheaply."""
+
+    content: str
+    """Of a few items."""
+    order: str
+    """Of their places in the stored table, if `Dataset.shuffle`, `sort`, `filter` or `select` has moved them."""
+
+
+class SourceConfig(Config, frozen=True, kw_only=True):
+    rows: Rows = ALL_ROWS
+    seed: int | msgspec.UnsetType | None = msgspec.UNSET
+    """It is set if the source is shuffled."""
+    content_sample: ContentSample | None = msgspec.field(name="glimpse", default=None)
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.seed is not msgspec.UNSET
+
+    @property
+    def title(self) -> str:
+        """The data in words, for messages."""
+        raise NotImplementedError
+
+    @property
+    def call(self) -> str:
+        if self.rows == ALL_ROWS:
+            return self.title
+        start, stop = self.rows
+        return f"{self.title}, rows {start:,} to {'the end' if stop is None else format(stop, ',')}"
+
+    def refuse_other_records(self: _C, saved: _C, title: str) -> None:
+        """Raise if it would number other records than the `saved` source did, which goes by `title`."""
+        raise NotImplementedError
+
+    def content_differences(self, saved: "SourceConfig", title: str) -> list[Difference]:
+        before, now = saved.content_sample, self.content_sample
+        if not before or not now or before["content"] == now["content"]:
+            return []
+        hint = "Allow that only for the same rows in the same order, which a map has changed. "
+        return [Difference(f"{title} holds other values", hint=hint)]
