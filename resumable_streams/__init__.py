@@ -14,7 +14,7 @@ from .integrations.loader import ResumableLoader
 from .loader.batch_size import accumulation_steps
 from .loader.profile import Profile, StageTime
 from .loader.varlen import collate_packed
-from .reports.estimate.stream import Estimate
+from .reports.estimate import Estimate
 from .reports.fetch.documents import Document
 from .reports.progress import PackProgress, Progress, SourceProgress, with_progress
 from .stages.mix.schedule import Schedule

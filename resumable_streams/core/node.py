@@ -22,6 +22,8 @@ from .lane import Lane
 from .meter import metered
 from .position import START, Mark, Position, StageAnchor
 from .progress import Measures, Reached, mean
+from .sample import Sample
+from .size import Size
 
 _KINDS: dict[object, tuple[type[Config], type["Node"]]] = {}
 
@@ -131,19 +133,21 @@ class Node:
         """The bytes of the files below it, plus the items of map-style data."""
         return sum(parent.data_size for parent in self.parents)
 
-    @property
-    def length(self) -> int | None:
-        """The number of rows, where it is known without reading."""
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        """Its size, given that of each parent. This reads nothing."""
+        return Size(sum(each.rows for each in of_parents), is_endless=any(each.is_endless for each in of_parents))
+
+    @cached_property
+    def known_size(self) -> Size:
+        return self.size([parent.known_size for parent in self.parents])
+
+    def measured_size(self) -> Size:
+        """Like `known_size`, after a look at the first rows where only they can tell."""
+        return self.size([parent.measured_size() for parent in self.parents])
+
+    def sampled(self, of_parents: Sequence[Sample]) -> Sample | None:
+        """For `estimate`: some rows that stand for all of its own. With None, it is run on its parents' samples."""
         return None
-
-    @property
-    def is_endless(self) -> bool:
-        """Whether a pass over it never ends."""
-        return any(parent.is_endless for parent in self.parents)
-
-    def estimate_length(self) -> float:
-        """About how many rows one epoch has, from a bounded sample."""
-        return sum(parent.estimate_length() for parent in self.parents)
 
     # Building a plan
 
@@ -276,9 +280,3 @@ def saved_node(description: Description) -> Node:
             f"This state is malformed: {error}, in its {kind}. Upgrade resumable_streams."
         ) from None
     return replace(node_type.stand_in(config, parents), facts=description.get("facts", {}))
-
-
-def within(outer: tuple[int, int | None], start: int, stop: int | None) -> tuple[int, int | None]:
-    """The rows `start` to `stop` of the rows `outer`. Rows 2 to 5 of the rows 10 to 20 are the rows 12 to 15."""
-    stops = [each for each in (outer[1], None if stop is None else outer[0] + stop) if each is not None]
-    return min([outer[0] + start, *stops]), min(stops, default=None)

@@ -8,6 +8,7 @@ from ..core.lane import Lane
 from ..core.node import Node, nodes_in
 from ..core.position import Position
 from ..core.progress import Reached
+from ..core.sample import Budget, Sample
 from ..core.walk import walk
 from ..formats.base import Reader
 from ..ledger.assignments import Assignment
@@ -87,6 +88,10 @@ class Source(Divisible):
     @property
     def selected_rows(self) -> Rows:
         return self.config.rows
+
+    def sample(self, budget: Budget) -> Sample:
+        """Rows from places that are spread evenly over it."""
+        raise NotImplementedError
 
     def share(self, reached: Reached) -> float:
         start, stop = self.config.rows

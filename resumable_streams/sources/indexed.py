@@ -7,12 +7,14 @@ from typing import Any, TypedDict, cast
 
 import numpy as np
 
-from ..core.block import Block
+from ..core.block import Block, Row
 from ..core.config import Fields
 from ..core.lane import Lane
-from ..core.node import Node, within
+from ..core.node import Node
 from ..core.position import Mark, Position, at
 from ..core.progress import Measures
+from ..core.sample import Budget, Sample
+from ..core.size import Size, within
 from ..errors import StateMismatchError
 from ..ledger.assignments import Assignment
 from ..ledger.joining import cut
@@ -21,8 +23,9 @@ from ..ledger.slices import Slice, SliceId, Step, Unread
 from ..randomness import Indices, permute
 from .base import Source
 from .config import SourceConfig
-from .items import ItemLoader
+from .items import ItemLoader, bytes_in
 
+_SAMPLED_TOGETHER = 64
 _AT_ONCE = 4096  # indices permuted
 _LONGEST_BLOCK = 1 << 16  # of a stage that `advance` can stop inside
 
@@ -82,21 +85,31 @@ class Indexed(Source):
     plain: bool = False
     """Whether it is a table that runs no code of the user's and gives the same rows in batches as singly."""
 
-    @property
-    def length(self) -> int:
-        start, stop = within((0, self.config.items), *self.config.rows)
-        return (stop or 0) - start
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        return Size(self.config.items, is_exact=True).selected(*self.config.rows)
 
     @cached_property
     def data_size(self) -> int:
-        return self.length
+        return int(self.known_size.rows)
 
-    def estimate_length(self) -> float:
-        return self.length
+    def sample(self, budget: Budget) -> Sample:
+        parts: list[tuple[list[Row], float]] = []
+        size, count, loader = 0, min(self.total, int(budget.rows) // 16), self.loader(Lane())
+        for start in range(0, count, _SAMPLED_TOGETHER):
+            numbers = np.arange(start, min(count, start + _SAMPLED_TOGETHER))
+            indices = self.config.rows[0] + permute(0, numbers, self.total)
+            rows: list[Row] = []
+            while len(rows) < len(indices):
+                rows += loader.load(indices[len(rows) :].tolist())
+            parts.append((rows, len(rows)))
+            size += sum(map(bytes_in, rows))
+            if size >= budget.fetched:
+                break
+        return Sample.of(parts, self.total)
 
     @property
     def total(self) -> int:
-        return self.length
+        return self.data_size
 
     def can_cut(self, slice_: Slice) -> bool:
         return True
@@ -107,11 +120,11 @@ class Indexed(Source):
         return [part for each in slices for part in _permuted(each, order)]
 
     def own_assignment(self, lane: Lane) -> Assignment:
-        size = len(range(lane.share, self.length, lane.count))
+        size = len(range(lane.share, self.total, lane.count))
         # A share keeps its items through a cycle, in a new order on each lap.
         in_share = self.key(lane, lane.share) if self.is_shuffled and lane.lap != lane.cycle else None
         overall = self.key(lane.at_cycle_start()) if self.is_shuffled else None
-        order = (Step(lane.share, lane.count, in_share, size), Step(self.config.rows[0], 1, overall, self.length))
+        order = (Step(lane.share, lane.count, in_share, size), Step(self.config.rows[0], 1, overall, self.total))
         return Assignment(spans=[[Slice(hi=size, order=order)]])
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
@@ -193,7 +206,7 @@ class Indexed(Source):
         return isinstance(saved, Indexed)
 
     def explain(self, lanes: int) -> str | None:
-        return f"map-style source of {self.length:,} items: the state is a count, and no passed item is loaded"
+        return f"map-style source of {self.total:,} items: the state is a count, and no passed item is loaded"
 
 
 def _anchor_of(position: Position) -> IndexedAnchor:

@@ -1,6 +1,6 @@
 """`concatenate_datasets` along rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict, cast
 
@@ -10,6 +10,8 @@ from ..core.inputs import Input
 from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, Position, at
+from ..core.sample import Sample
+from ..core.size import Size
 from ..sources.base import sources_in
 from .interleave.config import ConcatConfig, InterleaveConfig
 from .interleave.node import Interleave
@@ -51,10 +53,11 @@ class Concat(Branches):
                 sources = [*sources[:index], end, *sources[index + 1 :]]
                 yield Block(rows, origins, at(before), at(ConcatAnchor(todo=left, sources=sources)))
 
-    @property
-    def length(self) -> int | None:
-        lengths = [parent.length for parent in self.parents if parent.length is not None]
-        return sum(lengths) if len(lengths) == len(self.parents) else None
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        return super().size(of_parents)._replace(is_exact=all(each.is_exact for each in of_parents))
+
+    def sampled(self, of_parents: Sequence[Sample]) -> Sample:
+        return Sample.joined(of_parents)
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
         """`datasets` shuffles the shards of all sources together. That is a mix that draws each by its size."""

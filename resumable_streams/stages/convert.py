@@ -1,6 +1,6 @@
 """Changes of single rows that call no function of the user's: casts, decoding, formats and column operations."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..core.block import Block, Row
@@ -8,6 +8,7 @@ from ..core.config import Config, Difference
 from ..core.lane import Lane
 from ..core.node import Node, Transparent
 from ..core.position import Position
+from ..core.size import Size
 from .bad_rows import BadRows, SkipBad, Transform, without_count
 
 
@@ -35,9 +36,8 @@ class RowByRow(Transparent):
     def depends_on_values(self) -> bool:
         return bool(self.skip_bad)
 
-    @property
-    def length(self) -> int | None:
-        return self.parent.length
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        return of_parents[0]
 
     def narrowed(self, start: int, stop: int | None) -> Node | None:
         parent = self.parent.narrowed(start, stop)

@@ -19,6 +19,7 @@ from ..core.config import Config, Difference
 from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, CountingAnchor, Position
+from ..core.size import Size
 from ..errors import BadDataError, ResumableError
 from ..formats.values import MisfitError
 from ..ledger.origins import error_at
@@ -150,9 +151,8 @@ class Map(Blockwise):
     def one_to_one(self) -> bool:
         return not self.config.batched
 
-    @property
-    def length(self) -> int | None:
-        return self.parent.length if self.one_to_one else None
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        return of_parents[0] if self.one_to_one else super().size(of_parents)
 
     def narrowed(self, start: int, stop: int | None) -> Node | None:
         parent = self.parent.narrowed(start, stop) if self.one_to_one else None
@@ -168,17 +168,18 @@ class Map(Blockwise):
         rest = rest and self.parent.advance(lane, parent, rest)[1]
         return {"at": CountingAnchor(parent=parent, row=anchor["row"] + whole), "skip": rest}, whole + rest - skip
 
-    def estimate_length(self) -> float:
-        """The parent's estimate, times the outputs per input of the first blocks."""
+    def measured_size(self) -> Size:
+        """The parent's rows, times the outputs per input of the first blocks."""
+        size = super().measured_size()
         if self.one_to_one or self.block_size == sys.maxsize:
-            return self.parent.estimate_length()
+            return size
         inputs = outputs = 0
         with closing(Lane()) as lane, suppress(BadDataError):  # reading will reach the damage and report it
             for block in self.open(lane, START):
                 inputs, outputs = counting_anchor(block.end)["row"], outputs + len(block.rows)
                 if inputs >= _SAMPLED_ROWS:
                     break
-        return self.parent.estimate_length() * (outputs / inputs if inputs else 1)
+        return size._replace(rows=size.rows * (outputs / inputs if inputs else 1))
 
     @property
     def depends_on_values(self) -> bool:

@@ -15,6 +15,8 @@ from ..core.lane import Lane
 from ..core.node import Node, Stage
 from ..core.position import START, Position, StageAnchor, at
 from ..core.progress import Reached
+from ..core.sample import Sample
+from ..core.size import Size
 
 
 class RepeatAnchor(StageAnchor):
@@ -69,16 +71,14 @@ class Repeat(Stage):
                 return
             lap, position = lap + 1, START
 
-    @property
-    def length(self) -> int | None:
-        return None if self.times is None or self.parent.length is None else max(0, self.times) * self.parent.length
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        rows, is_exact, is_endless = of_parents[0]
+        if self.times is None:
+            return Size(rows, is_endless=True)
+        return Size(rows * max(0, self.times), is_exact, is_endless and self.times > 0)
 
-    @property
-    def is_endless(self) -> bool:
-        return self.times is None or (self.times > 0 and self.parent.is_endless)
-
-    def estimate_length(self) -> float:
-        return self.parent.estimate_length() * (1 if self.times is None else max(0, self.times))
+    def sampled(self, of_parents: Sequence[Sample]) -> Sample:
+        return of_parents[0].times(math.inf if self.times is None else max(0, self.times))
 
     def share(self, reached: Reached) -> float:
         (passes,) = reached.passes(self)

@@ -13,9 +13,11 @@ from ..core.block import Block, Row, resume
 from ..core.config import Config, Facts
 from ..core.inputs import Link
 from ..core.lane import Lane
-from ..core.node import Node, Stage, is_random, nodes_in, within
+from ..core.node import Node, Stage, is_random, nodes_in
 from ..core.position import START, CountingAnchor, Position, at
 from ..core.progress import Measures, Reached
+from ..core.sample import Sample
+from ..core.size import Size, within
 from ..errors import BadDataError, ResumableError, warn
 from ..ledger.origins import SourceRow, source_rows
 from ..randomness import key_of
@@ -163,13 +165,11 @@ class Select(Stage, Pinned):
             rows = source_rows(self.parent.cursor(lane).take(min(self.start or self.stop or 0, _ROWS_HASHED)).origins)
         return f"{key_of(*(place.offsets()[row] for place, row in dict.fromkeys(rows))):016x}"
 
-    @property
-    def is_endless(self) -> bool:
-        return self.stop is None and self.parent.is_endless
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        return super().size(of_parents).selected(*self.config.rows)
 
-    def estimate_length(self) -> float:
-        start, stop = within((0, round(self.parent.estimate_length())), self.start, self.stop)
-        return (stop or 0) - start
+    def sampled(self, of_parents: Sequence[Sample]) -> Sample:
+        return of_parents[0].selected(*self.config.rows)
 
     def _find_head(self, lanes: int) -> SelectFacts:
         if self.under_shuffle and (self.stop is None or self.stop > MOST_ROWS_COUNTED):

@@ -14,6 +14,8 @@ from ..core.inputs import Input, Link
 from ..core.lane import Lane
 from ..core.node import Node, Stage
 from ..core.position import START, CountingAnchor, Mark, Position, at
+from ..core.sample import Sample
+from ..core.size import Size
 from ..errors import warn
 from ..ledger.assignments import NOTHING, Assignment
 from ..ledger.origins import Numbered, Origin, Place, SourceRow, uncounted
@@ -106,9 +108,11 @@ class ShardByRow(Stage):
         # A source row with outputs in several lanes is not done when one lane's have gone.
         return Numbered(row, origin, lane.count == 1 or type(uncounted(origin)) is tuple)
 
-    @property
-    def length(self) -> int | None:
-        return self.parent.length
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        return of_parents[0]
+
+    def sampled(self, of_parents: Sequence[Sample]) -> Sample:
+        return of_parents[0]
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
         parent = self.parent.shuffled(seed, streams) if self.passes_shuffle else self.parent

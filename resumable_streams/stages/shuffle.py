@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,8 @@ from ..core.cursor import Cursor
 from ..core.lane import Lane
 from ..core.node import Node, nodes_in
 from ..core.position import Position
+from ..core.sample import Sample
+from ..core.size import Size
 from ..randomness import stratified_permutation
 from ..sources.files.node import Files
 from ..sources.indexed import Indexed
@@ -114,9 +116,11 @@ class Shuffle(Blockwise):
                 handed_on += len(part.rows)
             handed_on = 0
 
-    @property
-    def length(self) -> int | None:
-        return self.parent.length
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        return of_parents[0]
+
+    def sampled(self, of_parents: Sequence[Sample]) -> Sample:
+        return of_parents[0]
 
     def explain(self, lanes: int) -> str | None:
         return f"shuffle: a resume reads one window of {self.block_size:,} rows a lane, as a cold start does"

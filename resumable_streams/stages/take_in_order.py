@@ -17,6 +17,8 @@ from ..core.position import START, CountingAnchor, Mark, Position, at
 from ..core.progress import Measures, Reached
 from ..core.rebuilding import Rebuilding
 from ..core.round_robin import ENDLESS, shares_of
+from ..core.sample import Sample
+from ..core.size import Size
 from ..errors import warn
 from ..ledger.assignments import NOTHING
 from ..ledger.origins import Numbered, Place
@@ -98,16 +100,11 @@ class TakeInOrder(Stage):
         """Whether it is affordable to find out beforehand which lanes end early."""
         return self.count <= MOST_ROWS_COUNTED and lanes <= _MOST_LANES_COUNTED
 
-    @property
-    def length(self) -> int | None:
-        return None if self.parent.length is None else min(self.count, self.parent.length)
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        return Size(min(self.count, of_parents[0].rows), of_parents[0].is_exact)
 
-    @property
-    def is_endless(self) -> bool:
-        return False
-
-    def estimate_length(self) -> float:
-        return min(self.count, self.parent.estimate_length())
+    def sampled(self, of_parents: Sequence[Sample]) -> Sample:
+        return of_parents[0].selected(0, self.count)
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
         return self

@@ -1,6 +1,6 @@
 """`concatenate_datasets` along columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -10,6 +10,9 @@ from ..core.config import Config
 from ..core.inputs import Input
 from ..core.lane import Lane
 from ..core.position import START, Position, at
+from ..core.sample import Sample
+from ..core.size import Size
+from ..errors import ResumableError
 
 ZipAnchor = list[Position]
 
@@ -42,8 +45,11 @@ class Zip(Branches):
             end = at([cursor.position() for cursor in cursors])
             yield Block(list(map(_merged, zip(*rows))), list(map(list, zip(*origins))), start, end)
 
-    def estimate_length(self) -> float:
-        return max((parent.estimate_length() for parent in self.parents), default=0)
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        return super().size(of_parents)._replace(rows=max((each.rows for each in of_parents), default=0))
+
+    def sampled(self, of_parents: Sequence[Sample]) -> Sample:
+        raise ResumableError("estimate() cannot sample concatenate_datasets(axis=1). Estimate one of its sources.")
 
 
 def _merged(parts: tuple[Row, ...]) -> Row:

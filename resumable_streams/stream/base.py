@@ -14,7 +14,7 @@ from ..core.block import Row
 from ..core.plan import Plan
 from ..core.process_group import in_process_group
 from ..errors import ResumableError, StateMismatchError, warn
-from ..reports.estimate.stream import Estimate, estimate
+from ..reports.estimate import Estimate, estimate
 from ..reports.progress import Progress, progress_of
 from ..run.agreement import Agreement
 from ..run.iterator import StreamIterator
@@ -49,7 +49,7 @@ class StatefulStream(IterableDataset[Row]):
         """Starts at the loaded state, or else at the start of the epoch. The iterator has a `close()`."""
         self._agreement.refuse_difference()
         worker, host = get_worker_info(), self._inherited_host or host_of(self, self.place)
-        if host.reads_to_the_end and self.run.plan.root.is_endless:
+        if host.reads_to_the_end and self.run.plan.root.known_size.is_endless:
             return refusing(ENDLESS_EVALUATION)
         if host.refusal:
             return refusing(host.refusal)

@@ -7,7 +7,7 @@ import pytest
 from datasets import concatenate_datasets, interleave_datasets
 
 import resumable_streams as rs
-from resumable_streams.reports.estimate.sources import Budget
+from resumable_streams.core.sample import Budget
 from tests.support.data import FORMATS, load, make_rows, text_rows, write_shards
 from tests.support.marks import replays_a_shard
 from tests.support.tokens import by_words, documents, worded
@@ -24,7 +24,7 @@ def truth(stream):
 
 @pytest.mark.parametrize("kind", [*FORMATS, "jsonl.gz", "jsonl.zst"])
 def test_a_sample_of_each_format(server, monkeypatch, kind):
-    monkeypatch.setattr("resumable_streams.reports.estimate.stream.Budget", lambda: Budget(2e6, 4e6))
+    monkeypatch.setattr("resumable_streams.reports.estimate.Budget", lambda: Budget(2e6, 4e6))
     rows = {"tar": 900, "jsonl.gz": 6000, "jsonl.zst": 6000}.get(kind, 3000)
     paths = write_shards(server.root, kind, [rows, rows * 3 // 2], rows=text_rows, group=200)
     stream = rs.resumable(load(server.urls(paths))).tokenize(by_bytes)
@@ -91,7 +91,7 @@ def test_generators(monkeypatch):
     def stream(shards):
         return rs.resumable(datasets.IterableDataset.from_generator(generate, gen_kwargs={"shards": shards}))
 
-    monkeypatch.setattr("resumable_streams.reports.estimate.stream.Budget", lambda: Budget(rows=2000))
+    monkeypatch.setattr("resumable_streams.reports.estimate.Budget", lambda: Budget(rows=2000))
     assert stream([100] * 500).estimate().rows == 50_000
     with pytest.raises(rs.ResumableError, match="cannot tell the length"):
         stream([10**9]).estimate()

@@ -59,7 +59,7 @@ def follow_strategy(trainer: Any, loader: ResumableLoader) -> None:
 
 def every_row(trainer: Any, loader: ResumableLoader, batches: Iterator[Any]) -> Iterator[Any]:
     """For the loops that do not train. The sanity check and `limit_val_batches` leave a pass early."""
-    if not trainer.predicting and has_no_limit(trainer) and loader.dataset.run.plan.root.is_endless:
+    if not trainer.predicting and has_no_limit(trainer) and loader.dataset.run.plan.root.known_size.is_endless:
         raise ResumableError(ENDLESS_EVALUATION)
     follow_strategy(trainer, loader)
     loader.even_batches = False

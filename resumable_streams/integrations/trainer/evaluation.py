@@ -49,7 +49,7 @@ class StreamEvaluation(StreamCollation):
                 self._check_hold_out(dataset)
 
     def _check_hold_out(self, stream: ResumableStream) -> None:
-        if stream.run.plan.root.is_endless:
+        if stream.run.plan.root.known_size.is_endless:
             raise ResumableError(ENDLESS_EVALUATION)
         collator = self._collator_for(stream, self._get_collator_with_removed_columns(self.data_collator))
         self._check_documents_stay_apart(stream, collator, began=(self._training_plan or stream.run.plan).began)

@@ -201,7 +201,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             collate_in=self._collate_in,
         )
         refuse_separate_models(loader, args.world_size, "Without a GPU, pass use_cpu=True to TrainingArguments.")
-        rows_per_step, rows = loader.batch_size * len(ranks), run.plan.root.length
+        rows_per_step, rows = loader.batch_size * len(ranks), run.plan.root.known_size.length
         return Feed(loader, rows_per_step) if rows is None else SizedFeed(loader, rows_per_step, rows)
 
     def _load(self, feed: Feed, folder: Path) -> None:

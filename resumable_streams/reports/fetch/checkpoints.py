@@ -50,7 +50,7 @@ def stepping_from(run: Run, saved: object, arguments: DocumentsArguments) -> Ste
     if folder and extra.keys() >= _TRAINER_KEYS:
         is_as_saved = dict(ramp.points) == {0: extra["global_batch"]} and not arguments.allow
         micro_step = _micro_step(folder, state) if is_as_saved else None
-        short_steps = plan.root.length is not None or extra.get("takes_short_steps", False)
+        short_steps = plan.root.known_size.length is not None or extra.get("takes_short_steps", False)
         trainer = TrainerSteps(micro_step, frozenset(extra["skip_steps"]), extra["steps_skipped"], short_steps)
         plan = as_trainer_had_it(plan, saved_plan(state), state["features"], state["seed"])
         lanes = lanes if "lanes" in arguments.allow else None  # the trainer's own lanes= comes before the stream's

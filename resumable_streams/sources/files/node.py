@@ -10,10 +10,12 @@ from typing import cast
 from ...core.block import Block, Row, resume
 from ...core.cursor import Cursor
 from ...core.lane import Lane
-from ...core.node import Node, within
+from ...core.node import Node
 from ...core.position import START, Mark, Position, at
 from ...core.progress import Measure, Measures
 from ...core.round_robin import RoundRobin
+from ...core.sample import Budget, Sample
+from ...core.size import Size, within
 from ...errors import StateMismatchError, logger, warn
 from ...formats.base import RULES, Reader, stand_in_reader
 from ...formats.skips import SkipCounter
@@ -27,6 +29,7 @@ from .config import FilesConfig
 from .corpus import Corpus, FilesFacts
 from .counting import estimate_rows, locate
 from .file_list import SAME_FOLDER, FileList
+from .sampling import sample_files
 from .span_reader import Span, SpanAnchor, SpanReader, unread_in
 from .version1 import Generation, generations_in, skips_by_span, with_later_generations
 
@@ -240,9 +243,11 @@ class Files(Source):
             found["bytes"] = replace(self.corpus, facts=found).size
         return replace(self, facts=found)
 
-    def estimate_length(self) -> float:
-        start, stop = within((0, round(estimate_rows(self.corpus.reader, self.files.shards))), *self.config.rows)
-        return (stop or 0) - start
+    def measured_size(self) -> Size:
+        return Size(estimate_rows(self.corpus.reader, self.files.shards)).selected(*self.config.rows)
+
+    def sample(self, budget: Budget) -> Sample:
+        return sample_files(self.corpus.uncut(), budget).selected(*self.config.rows)
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
         files = self.files

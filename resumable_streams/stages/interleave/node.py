@@ -1,6 +1,7 @@
 """`interleave_datasets`. Every lane gets a share of every source, and the stopping strategy holds in each lane."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -9,8 +10,10 @@ from ...core.lane import Lane
 from ...core.node import Node
 from ...core.position import Position
 from ...core.progress import Reached, mean
+from ...core.sample import Sample
+from ...core.size import Size
 from ..mixture import Mixture
-from .config import ALL_EXHAUSTED, FIRST_EXHAUSTED, InterleaveConfig
+from .config import ALL_EXHAUSTED, EACH_ROW_ONCE, FIRST_EXHAUSTED, InterleaveConfig
 from .drawing import UNREAD, InterleaveAnchor
 from .version1 import interleaver_for
 
@@ -32,10 +35,19 @@ class Interleave(Mixture):
     def most_laps(self, index: int) -> int | None:
         return None if self.config.stopping_strategy == ALL_EXHAUSTED else 1
 
-    @property
-    def is_endless(self) -> bool:
-        endless = [parent.is_endless for parent, weight in zip(self.parents, self.config.weights) if weight]
-        return all(endless) if self.config.stopping_strategy == FIRST_EXHAUSTED else any(endless)
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        endless = [each.is_endless for each, weight in zip(of_parents, self.config.weights) if weight]
+        is_endless = all(endless) if self.config.stopping_strategy == FIRST_EXHAUSTED else any(endless)
+        return super().size(of_parents)._replace(is_endless=is_endless)
+
+    def sampled(self, of_parents: Sequence[Sample]) -> Sample:
+        drawn = [(sample, weight) for sample, weight in zip(of_parents, self.config.weights) if weight]
+        if self.config.stopping_strategy == EACH_ROW_ONCE:
+            return Sample.mixed([sample for sample, _ in drawn])
+        lasts = [math.inf if sample.is_endless else sample.total().value / weight for sample, weight in drawn]
+        length = min(lasts, default=0) if self.config.stopping_strategy == FIRST_EXHAUSTED else max(lasts, default=0)
+        resized = [sample.resized(weight * (1 if length == math.inf else length)) for sample, weight in drawn]
+        return replace(Sample.mixed(resized), is_endless=length == math.inf)
 
     def first_anchor(self, lane: Lane) -> InterleaveAnchor:
         laps = [place["lap"] for place in self.first_places(lane)]
@@ -87,4 +99,4 @@ class Interleave(Mixture):
 
 def size_of(source: Node) -> float:
     """Never 0, because a source of weight 0 is not read, and a sample can miss rare rows."""
-    return float(max(1, round(source.estimate_length())))
+    return float(max(1, round(source.measured_size().rows)))

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, cast
 
-from ...core.block import Block, resume
+from ...core.block import Block, Row, resume
 from ...core.lane import Lane
 from ...core.node import Node, nodes_in
 from ...core.position import Position
 from ...core.progress import Reached, mean
+from ...core.sample import Sample
+from ...core.size import Size
 from ...ledger.counters import INNER_SOURCE, SOURCE
 from ...randomness import key_of
 from ..mixture import Mixture
@@ -18,7 +20,7 @@ from ..tokenize.base import Tokenize
 from .config import MixConfig
 from .mixer import MixAnchor, Mixer
 from .schedule import Schedule
-from .source import MixSource, SourceAnchor, Unit, check_source
+from .source import MixSource, SourceAnchor, Unit, check_source, tokens_in
 
 _BLOCK_TOKENS = 8192
 
@@ -72,11 +74,23 @@ class Mix(Mixture):
     def most_laps(self, index: int) -> int | None:
         return self.config.max_epochs[index]
 
-    @property
-    def is_endless(self) -> bool:
-        last = self.schedule.last_shares
-        sources = zip(self.config.names, self.parents, self.config.max_epochs)
-        return any(last.get(name) and (limit is None or parent.is_endless) for name, parent, limit in sources)
+    def size(self, of_parents: Sequence[Size]) -> Size:
+        last, sources = self.schedule.last_shares, zip(self.config.names, of_parents, self.config.max_epochs)
+        is_endless = any(last.get(name) and (limit is None or size.is_endless) for name, size, limit in sources)
+        return super().size(of_parents)._replace(is_endless=is_endless)
+
+    def sampled(self, of_parents: Sequence[Sample]) -> Sample:
+        def units_in(row: Row) -> float:
+            return tokens_in(row, self.config.column) if self.config.by == "tokens" else 1
+
+        names, limits = self.config.names, {}
+        for name, sample, most in zip(names, of_parents, self.config.max_epochs):
+            limits[name] = math.inf if most is None or sample.is_endless else most * sample.total(units_in).value
+        drawn = self.schedule.drawn(limits)
+        is_endless = math.inf in drawn.values()
+        amounts = self.schedule.at(0) if is_endless else drawn
+        resized = [sample.resized(amounts.get(name, 0), units_in) for name, sample in zip(names, of_parents)]
+        return replace(Sample.mixed(resized), is_endless=is_endless)
 
     def resolve(self, lanes: int) -> Node:
         node = super().resolve(lanes)

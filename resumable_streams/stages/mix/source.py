@@ -67,6 +67,11 @@ class Unit(NamedTuple):
         raise error_at(origin, f"the mix counts tokens in this column, and source {name!r} {problem}.", self.column)
 
 
+def tokens_in(row: Row, column: str) -> int:
+    """0 for a row without that column."""
+    return Unit("rows", column).tokens_in([row])[0]
+
+
 class SourceAnchor(SourcePlace):
     ahead: float
     """How far it was ahead of its share when the weights last changed, plus what it has given since."""

@@ -6,10 +6,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ...core.block import Row
-from ...ledger.origins import Counted, Divided, Numbered, Origin, Part, Place
-from ...ledger.route import Route
-from ...ledger.slices import SliceId
+from ..ledger.origins import Counted, Divided, Numbered, Origin, Part, Place
+from ..ledger.route import Route
+from ..ledger.slices import SliceId
+from .block import Row
+from .size import within
+
+
+class Budget(NamedTuple):
+    sampled: float = 16e6
+    """Bytes of files whose rows go through the stages."""
+    fetched: float = 32e6
+    """No further place is opened after this. A row group, for one, can be much larger than what is used of it."""
+    rows: float = 300_000
+
+    def shared_by(self, sources: int) -> "Budget":
+        return Budget(*(each / sources for each in self))
 
 
 class Cluster(NamedTuple):
@@ -29,6 +41,12 @@ class Total(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
+    """Here two rows were found in 100 of a source's 1,000 bytes:
+
+    >>> Sample.of([(["a", "bcd"], 100)], whole=1000).total(len).value
+    40.0
+    """
+
     rows: list[Row] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
     clusters: Mapping[Place, Cluster] = field(default_factory=dict)
@@ -77,6 +95,14 @@ class Sample:
         """With the same proportions, and `amount` in all."""
         size = self.total(size_of).value
         return replace(self, is_endless=False).times(amount / size if size else 0)
+
+    def selected(self, start: int, stop: int | None) -> "Sample":
+        """For `take` and `skip`. Any rows are taken to be like those."""
+        if stop is None and (self.is_endless or not start):
+            return self
+        size = stop if self.is_endless else round(self.total().value)
+        first, last = within((0, size), start, stop)
+        return replace(self.resized((last or 0) - first), known_rows=last == stop)
 
     def total(self, size_of: Callable[[Row], float] = lambda row: 1) -> Total:
         """The error is two standard errors, from how much the clusters of each source differ for their size."""

@@ -1,46 +1,26 @@
-"""Sampling files and map-style data, at places that are spread evenly over them."""
+"""Sampling files at places that are spread evenly over them."""
 
 from bisect import bisect_right
 from collections import Counter
 from contextlib import closing
 from itertools import accumulate
-from typing import NamedTuple
-
-import numpy as np
 
 from ...core.block import Row
-from ...core.lane import Lane
+from ...core.sample import Budget, Sample
 from ...errors import BadDataError, LimitError, ResumableError
 from ...formats.base import Extent, Reader
-from ...randomness import permute
-from ...sources.files.node import Files
-from ...sources.indexed import Indexed
-from ...sources.items import bytes_in
 from ...storage.chunks import CHUNK
 from ...storage.file import ReadAhead
 from ...storage.stream import codec_by_name
-from .sample import Sample
+from .corpus import Corpus
 
 _SLOT = 256 << 10  # bytes that are sampled at each place of a file that can be entered anywhere
 _COMPRESSED_SLOT = 1 << 20
 _MOST_FOOTERS = 32
-_ITEMS_AT_ONCE = 64
 Part = tuple[list[Row], float]
 
 
-class Budget(NamedTuple):
-    sampled: float = 16e6
-    """Bytes of files whose rows go through the stages."""
-    fetched: float = 32e6
-    """No further place is opened after this. A row group, for one, can be much larger than what is used of it."""
-    rows: float = 300_000
-
-    def shared_by(self, sources: int) -> "Budget":
-        return Budget(*(each / sources for each in self))
-
-
-def sample_files(node: Files, budget: Budget) -> Sample:
-    corpus = node.corpus.uncut()
+def sample_files(corpus: Corpus, budget: Budget) -> Sample:
     reader, extents = corpus.reader, list(map(corpus.extent, corpus.whole_files.values()))
     read_ahead, total = ReadAhead(), sum(extent.hi for extent in extents)
     counts = _rows_by_footers(reader, extents, budget, read_ahead)
@@ -130,17 +110,3 @@ def _without_start(parts: list[Part]) -> list[Part]:
     """A decoder has taken in more than it has given out. Between two such moments, that cancels out."""
     first = bisect_right(list(accumulate(size for _, size in parts)), CHUNK - 1) + 1
     return parts[first:] or parts
-
-
-def sample_items(node: Indexed, budget: Budget) -> Sample:
-    parts: list[Part] = []
-    size, count, loader = 0, min(node.length, int(budget.rows) // 16), node.loader(Lane())
-    for start in range(0, count, _ITEMS_AT_ONCE):
-        indices = node.config.rows[0] + permute(0, np.arange(start, min(count, start + _ITEMS_AT_ONCE)), node.length)
-        rows: list[Row] = []
-        while len(rows) < len(indices):
-            rows += loader.load(indices[len(rows) :].tolist())
-        parts.append((rows, len(rows)))
-        if (size := size + sum(map(bytes_in, rows))) >= budget.fetched:
-            break
-    return Sample.of(parts, node.length)

@@ -1,1 +1,0 @@
-"""`stream.estimate()`: a sample of each source goes through the stages, and stands for the whole."""
