@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import repeat
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import NamedTuple, TypedDict, TypeVar, overload
 
 import numpy as np
 
@@ -164,6 +164,48 @@ def source_rows(origin: Origin) -> list[SourceRow]:
     return source_rows(origin.inner) if isinstance(origin, (Numbered, Counted)) else [origin]
 
 
+class _FileAndOffset(TypedDict):
+    file: str
+    offset: int
+
+
+class ShownOrigin(_FileAndOffset, total=False):
+    """An `Address` as users hold it."""
+
+    batch: int
+
+
+RowOrigin = ShownOrigin | list[ShownOrigin]
+"""What `origin_column` holds. It is a list for a row that was made from several."""
+
+
+class Address(NamedTuple):
+    """Where a source row is stored. Unlike a `SourceRow`, it means the same in any lane and process.
+
+    >>> Address("a.jsonl", 120).shown()
+    {'file': 'a.jsonl', 'offset': 120}
+    """
+
+    file: str
+    """Empty for map-style data."""
+    offset: int
+    batch: int | None = None
+    """Arrow files number their rows within each batch."""
+
+    @classmethod
+    def of(cls, row: SourceRow) -> "Address":
+        place, offset = row[0], row[0].offsets()[row[1]]
+        return cls(place.file, **place.reader.origin(offset)) if place.reader else cls(place.file, offset)
+
+    def shown(self) -> ShownOrigin:
+        if self.batch is None:
+            return {"file": self.file, "offset": self.offset}
+        return {"file": self.file, "batch": self.batch, "offset": self.offset}
+
+    def __str__(self) -> str:
+        return str(self.shown())
+
+
 def error_at(origin: Origin, problem: str, column: str | None) -> BadDataError:
     (place, row), *others = source_rows(origin)
     offset = place.offsets()[row]
@@ -182,12 +224,9 @@ def with_origin_column(rows: list[Row], origins: Sequence[Origin], column: str) 
     return [{**row, column: _shown(origin)} for row, origin in zip(rows, origins)]
 
 
-def _shown(origin: Origin) -> dict[str, Any] | list[dict[str, Any]]:
+def _shown(origin: Origin) -> RowOrigin:
     if isinstance(origin, (Numbered, Counted)):
         return _shown(origin.inner)
-    return list(map(_described, source_rows(origin))) if isinstance(origin, (list, Part)) else _described(origin)
-
-
-def _described(origin: SourceRow) -> dict[str, Any]:
-    place, offset = origin[0], origin[0].offsets()[origin[1]]
-    return {"file": place.file, **(place.reader.origin(offset) if place.reader else {"offset": offset})}
+    if isinstance(origin, (list, Part)):
+        return [Address.of(row).shown() for row in source_rows(origin)]
+    return Address.of(origin).shown()

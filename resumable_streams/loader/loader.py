@@ -14,6 +14,7 @@ from ..core.process_group import in_process_group
 from ..core.progress import Counts
 from ..core.ramp import BatchSize, Ramp
 from ..errors import ResumableError, warn
+from ..ledger.origins import RowOrigin
 from ..reports.progress import Progress, progress_of
 from ..run.lane_reader import LaneReader
 from ..run.run import Layout, Stopped
@@ -28,7 +29,7 @@ from ..state.window_files import WindowFiles
 from ..stream import ResumableStream, resumable, warn_of_idle
 from .collate import Collator, collate
 from .model_inputs import CollateFn, ModelInputs
-from .origins import OriginColumn, RowOrigin
+from .origins import OriginColumn
 from .peers import NoPeers, Peers, Tag, members_of
 from .profile import Profile, Timings
 from .running import NO_BATCH, Reached, Running, batch_seed

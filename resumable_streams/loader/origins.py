@@ -1,12 +1,10 @@
 """Taking the origin column out of a step's rows, and putting it into their batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..core.block import Row
-
-RowOrigin = Mapping[str, object] | Sequence[Mapping[str, object]]
-"""A row's file and offset, or a list of those for a row that was made from several."""
+from ..ledger.origins import RowOrigin
 
 
 class OriginColumn(NamedTuple):

@@ -11,13 +11,12 @@ from ..core.block import Block, Row
 from ..core.progress import Counts
 from ..core.ramp import Ramp
 from ..ledger.counters import UNCOLLATED, total
-from ..ledger.origins import Origin
+from ..ledger.origins import Origin, RowOrigin
 from ..randomness import key_of
 from ..state.counts import counts_in
 from ..state.snapshot import Snapshot
 from .bad_rows import BadRowsInBatches
 from .collate import Collator, Seed
-from .origins import RowOrigin
 from .peers import NoPeers, Tag
 from .profile import Timings
 from .resizing import MissedResize

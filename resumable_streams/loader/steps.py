@@ -16,8 +16,7 @@ from ..state.snapshot import Snapshot
 from . import order
 from .peers import NoPeers, Tag
 from .profile import EXCHANGE, OTHER_RANKS, Timings
-from .sizes import AHEAD_BYTES
-from .supply import ChunkRows, HeldRow, Need, Supply, Workers, WorkerSupply
+from .supply import AHEAD_BYTES, ChunkRows, HeldRow, Need, Supply, Workers, WorkerSupply
 
 
 class Step(NamedTuple):

@@ -13,12 +13,15 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from ..core.block import Block, Row
 from ..core.cursor import Cursor
 from ..core.meter import Meter
+from ..core.row_size import size_of_all
 from ..state.lazy_ledger import LedgerTracker
 from ..state.snapshot import Snapshot
 from . import order, wire
 from .children import Children, ignore_sigterm, portable
 from .profile import SEND, Timings
-from .sizes import AHEAD_BYTES, size_of_all
+
+AHEAD_BYTES = 32 << 20
+"""The bound on each of a rank's three kinds of read-ahead: rows at hand, workers' messages, and batches made ahead."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from ..formats.base import Reader
 from ..ledger.assignments import Assignment
 from ..ledger.slices import Slice, SliceId
 from .config import ALL_ROWS, Rows, SourceConfig
+from .fetching import Fetcher
 from .files.corpus import Corpus
 from .files.file_list import FileList
 from .files.span_reader import SpanAnchor
@@ -91,6 +92,9 @@ class Source(Divisible):
 
     def sample(self, budget: Budget) -> Sample:
         """Rows from places that are spread evenly over it."""
+        raise NotImplementedError
+
+    def fetcher(self) -> Fetcher:
         raise NotImplementedError
 
     def share(self, reached: Reached) -> float:

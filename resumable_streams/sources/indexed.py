@@ -23,7 +23,8 @@ from ..ledger.slices import Slice, SliceId, Step, Unread
 from ..randomness import Indices, permute
 from .base import Source
 from .config import SourceConfig
-from .items import ItemLoader, bytes_in
+from .fetching import Fetcher
+from .items import ItemFetcher, ItemLoader, bytes_in
 
 _SAMPLED_TOGETHER = 64
 _AT_ONCE = 4096  # indices permuted
@@ -186,6 +187,9 @@ class Indexed(Source):
     def measures(self, position: Position) -> Measures:
         read = _anchor_of(position)["read"]
         return {"read": read, "rows": read, "skipped": position.get("skip", 0)}
+
+    def fetcher(self) -> Fetcher:
+        return ItemFetcher(self.dataset, self.config.items)
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
         return replace(self, config=self.config.but(seed=seed))

@@ -1,6 +1,6 @@
 """Loading the items of map-style data. Seeding the global generators for each costs far more than most items do."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,13 +8,16 @@ import numpy as np
 import torch
 
 from ..core.block import Row
+from ..core.row_size import size_of
+from ..ledger.origins import Address
 from ..randomness import seeded, watched
+from .fetching import Fetcher
 
 _CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor)
 _MOST_ITEMS = 4096
 _MOST_ITEMS_OF_A_CLASS = 256  # its items may be slow, and a step waits for all of a block
 _MOST_BYTES = 4 << 20
-_OBJECT_BYTES = 1 << 20  # for a value that does not tell its size, such as an image
+_OBJECT_BYTES = 1 << 20  # for a value that does not tell its size, such as a decoder of video
 
 
 class ItemLoader:
@@ -55,12 +58,22 @@ class ItemLoader:
         return [item.copy() if type(item) is dict else item]  # later stages may change it, and it may be stored
 
 
-def bytes_in(value: object) -> int:
-    """Roughly."""
-    if isinstance(value, (str, bytes)):
-        return len(value)
-    if isinstance(value, (Mapping, tuple)):
-        return sum(map(bytes_in, value.values() if isinstance(value, Mapping) else value))
-    if isinstance(value, list):
-        return len(value) * bytes_in(value[0]) if value else 0
-    return 4 if value is None or isinstance(value, (int, float)) else getattr(value, "nbytes", _OBJECT_BYTES)
+class ItemFetcher(Fetcher):
+    files = ("",)
+
+    def __init__(self, dataset: Any, items: int) -> None:
+        self._dataset, self._items = dataset, items
+
+    def rows(self, file: str, addresses: Collection[Address]) -> Iterator[tuple[Address, Row]]:
+        for address in addresses:
+            if address.batch is None and address.offset < self._items:
+                with seeded(address.offset, mersenne=True):  # the training's own generators must not move
+                    item = self._dataset[address.offset]
+                yield address, item
+
+    def lacks(self, address: Address) -> str:
+        return f"the map-style data has {self._items:,} items"
+
+
+def bytes_in(item: Row) -> int:
+    return size_of(item, unknown=_OBJECT_BYTES)

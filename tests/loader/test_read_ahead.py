@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import resumable_streams as rs
+from resumable_streams.core.row_size import size_of_all
 from resumable_streams.loader import supply
-from resumable_streams.loader.sizes import AHEAD_BYTES, size_of_all
+from resumable_streams.loader.supply import AHEAD_BYTES
 from tests.support.data import flat, ids, load, write_shards
 from tests.support.marks import has_empty_shares
 from tests.support.ranks import results_on_ranks

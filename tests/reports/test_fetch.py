@@ -337,7 +337,7 @@ def test_a_large_row_group_is_entered_at_a_page(tmp_path, server):
 
 
 def test_a_compressed_file_is_read_once_and_the_log_says_so(tmp_path, server, caplog, monkeypatch):
-    monkeypatch.setattr("resumable_streams.reports.fetch.shards._LARGE_FILE", 1 << 20)
+    monkeypatch.setattr("resumable_streams.sources.files.seeking._LARGE_FILE", 1 << 20)
     (path,) = write_shards(tmp_path, "txt.zst", [200], rows=large_rows)
     (url,) = server.urls([path])
     stream, origins = rs.resumable(load(url)), [{**origin, "file": url} for origin in origins_of(load(path))]

@@ -3,20 +3,9 @@
 import operator
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 from ...errors import ResumableError
-
-
-class Address(NamedTuple):
-    """One origin."""
-
-    file: str
-    offset: int
-    batch: int | None = None
-
-    def __str__(self) -> str:
-        return str({name: value for name, value in self._asdict().items() if value is not None})
+from ...ledger.origins import Address
 
 
 def mapped(origins: object, function: Callable[[Address], object]) -> object:

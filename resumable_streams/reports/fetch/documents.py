@@ -10,26 +10,23 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...core.block import Block, Row
+from ...core.config import Config
 from ...core.lane import Lane
-from ...core.node import Node
+from ...core.node import Node, Transparent
 from ...core.position import Position
 from ...errors import StateMismatchError
-from ...ledger.origins import SourceRow, source_rows
+from ...ledger.origins import Address, ShownOrigin, SourceRow, source_rows
 from ...run.run import Run
-from ...sources.files.node import Files
-from ...sources.indexed import Indexed
-from ...stages.convert import Convert
+from ...sources.base import Source
 from ...state.snapshot import Snapshot
-from .addresses import Address
 from .checkpoints import DocumentsArguments, stepping_from
-from .origins import own_copy, rows_of
-from .sources import FileSource, Source, sources_below
+from .origins import NamedSource, named_sources, own_copy, rows_of
 
 
 class Document(NamedTuple):
     """A row of a source that a step was trained on."""
 
-    origin: dict[str, str | int]
+    origin: ShownOrigin
     """As in `origin_column`."""
     row: Row
     """As `fetch` gives it."""
@@ -40,40 +37,35 @@ class Document(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    source: Source
+    source: NamedSource
     row: Row
-    """A copy, if the row could not be found again by its origin."""
+    """A copy, if the row could not be found again by its address."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Watch(Convert):
-    """Notes a source's rows. As a `Convert`, it changes neither positions nor the random numbers above it."""
+class _Watch(Transparent):
+    """Notes a source's rows."""
 
-    source: Source
+    source: NamedSource
     seen: dict[SourceRow, _Seen]
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        if isinstance(self.source, FileSource):
-            self.source.note_restarts(position)
+        fetcher = self.source.fetcher
+        fetcher.note_position(position)
         for block in self.parent.open(lane, position):
-            rows = copy.deepcopy(block.rows) if _must_keep_rows(self.source) else [None] * len(block.rows)
+            rows = [None] * len(block.rows) if fetcher.is_addressable else copy.deepcopy(block.rows)
             self.seen.update((origin, _Seen(self.source, row)) for origin, row in zip(block.origins, rows))
             yield block
 
 
-def _must_keep_rows(source: Source) -> bool:
-    return isinstance(source, FileSource) and not source.is_addressable
-
-
-def _watched(node: Node, sources: Iterator[Source], seen: dict[SourceRow, _Seen]) -> Node:
-    if isinstance(node, (Files, Indexed)):
-        return _Watch(parents=(node,), transform=list, source=next(sources), seen=seen)
+def _watched(node: Node, sources: Iterator[NamedSource], seen: dict[SourceRow, _Seen]) -> Node:
+    if isinstance(node, Source):
+        return _Watch(config=Config(), parents=(node,), source=next(sources), seen=seen)
     return replace(node, parents=tuple(_watched(parent, sources, seen) for parent in node.parents))
 
 
 class _Use(NamedTuple):
     seen: _Seen
-    origin: dict[str, str | int]
     address: Address
     rows: list[int]
 
@@ -92,23 +84,24 @@ def documents_of(run: Run, checkpoint: object, step: int, arguments: DocumentsAr
 
 def _documents_between(before: Snapshot, after: Snapshot) -> list[Document]:
     uses = sorted(_uses(before, after), key=lambda use: use.rows[0])
-    fetched: dict[Source, dict[Address, Row]] = {}
+    fetched: dict[NamedSource, dict[Address, Row]] = {}
     documents = []
-    for (source, row), origin, address, used_in in uses:
-        if isinstance(source, FileSource) and _must_keep_rows(source):
-            row = source.decoded(row, address)
+    for (source, row), address, used_in in uses:
+        if not source.fetcher.is_addressable:
+            row = source.fetcher.decoded(row, address)
         else:
             if source not in fetched:
                 fetched[source] = rows_of([source], (use.address for use in uses if use.seen.source is source))
             row = own_copy(fetched[source][address])
-        documents.append(Document(origin, row, source.names[-1] if source.names else None, tuple(used_in)))
+        name = source.names[-1] if source.names else None
+        documents.append(Document(address.shown(), row, name, tuple(used_in)))
     return documents
 
 
 def _uses(before: Snapshot, after: Snapshot) -> Iterator[_Use]:
     """The lanes run one after another, so that only one shuffle window is held."""
     seen: dict[SourceRow, _Seen] = {}
-    root = _watched(before.plan.root, sources_below(before.plan.root), seen)
+    root = _watched(before.plan.root, named_sources(before.plan.root), seen)
     counts = {number: after.lanes[number].rows - lane.rows for number, lane in before.lanes.items()}
     turns = ((index, number < before.turn, number) for number, count in counts.items() for index in range(count))
     places = {(number, index): place for place, (index, _, number) in enumerate(sorted(turns))}
@@ -119,11 +112,5 @@ def _uses(before: Snapshot, after: Snapshot) -> Iterator[_Use]:
         for index, origin in enumerate(origins):
             for row in dict.fromkeys(source_rows(origin)):
                 used_in.setdefault(row, []).append(places[number, index])
-        yield from (_use(row, seen[row], rows) for row, rows in used_in.items())
+        yield from (_Use(seen[row], Address.of(row), rows) for row, rows in used_in.items())
         seen.clear()
-
-
-def _use(row: SourceRow, seen: _Seen, used_in: list[int]) -> _Use:
-    place, offset = row[0], row[0].offsets()[row[1]]
-    numbers = place.reader.origin(offset) if place.reader else {"offset": offset}
-    return _Use(seen, {"file": place.file, **numbers}, Address(place.file, **numbers), used_in)

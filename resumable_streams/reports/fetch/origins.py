@@ -1,18 +1,35 @@
 """`stream.fetch`."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from ...core.block import Row
 from ...core.equality import same
 from ...core.node import Node
 from ...errors import ResumableError
-from .addresses import Address, mapped
-from .sources import Source, sources_below
+from ...ledger.origins import Address
+from ...sources.base import Source
+from ...sources.fetching import Fetcher
+from .addresses import mapped
+
+
+class NamedSource(NamedTuple):
+    fetcher: Fetcher
+    names: tuple[str, ...]
+    """In the mixes above it, the outermost first."""
+
+
+def named_sources(node: Node, names: tuple[str, ...] = ()) -> Iterator[NamedSource]:
+    """In the order of `sources_in`."""
+    if isinstance(node, Source):
+        yield NamedSource(node.fetcher(), names)
+    for index, parent in enumerate(node.parents):
+        yield from named_sources(parent, (*names, *node.parent_names[index : index + 1]))
 
 
 def fetch(root: Node, origins: object, name: str | None) -> object:
-    sources = list(sources_below(root))
+    sources = list(named_sources(root))
     if name is not None:
         names = sorted({each for source in sources for each in source.names})
         if name not in names:
@@ -29,7 +46,7 @@ def own_copy(row: Row) -> Row:
     return copy.copy(row) if isinstance(row, dict) else row
 
 
-def rows_of(sources: Sequence[Source], addresses: Iterable[Address]) -> dict[Address, Row]:
+def rows_of(sources: Sequence[NamedSource], addresses: Iterable[Address]) -> dict[Address, Row]:
     """Where several sources have a file, each is asked, and those that have a row at an address must agree."""
     by_file: dict[str, set[Address]] = {}
     for address in addresses:
@@ -38,30 +55,31 @@ def rows_of(sources: Sequence[Source], addresses: Iterable[Address]) -> dict[Add
     rows: dict[Address, Row] = {}
     for file, wanted in by_file.items():
         for source in owners[file]:
-            for address, row in source.rows(file, wanted):
+            for address, row in source.fetcher.rows(file, wanted):
                 if address in rows and not same(rows[address], row):
                     raise _ambiguous(address, owners[file])
                 rows[address] = row
         if missing := next((address for address in wanted if address not in rows), None):
+            why = owners[file][0].fetcher.lacks(missing)
             raise ResumableError(
-                f"The origin {missing} is not a row's: {owners[file][0].lacks(missing)}. If the file has changed since "
+                f"The origin {missing} is not a row's: {why}. If the file has changed since "
                 "the run read it, restore it. Otherwise pass origins unchanged, to a stream with the run's options."
             )
     return rows
 
 
-def _owners(sources: Sequence[Source], file: str) -> list[Source]:
-    if owners := [source for source in sources if file in source.files]:
+def _owners(sources: Sequence[NamedSource], file: str) -> list[NamedSource]:
+    if owners := [source for source in sources if file in source.fetcher.files]:
         return owners
     if not file:
         raise ResumableError('An origin with an empty "file" is one of map-style data, and this stream has none.')
-    files = [each for source in sources for each in source.files]
+    files = [each for source in sources for each in source.fetcher.files]
     alike = [each for each in files if each.rpartition("/")[2] == file.rpartition("/")[2]]
     hint = f' It has {alike[0]}: if the data has moved, put that in the origin\'s "file".' if alike else ""
     raise ResumableError(f"An origin names {file}, which is not among this stream's files.{hint}")
 
 
-def _ambiguous(address: Address, owners: Sequence[Source]) -> ResumableError:
+def _ambiguous(address: Address, owners: Sequence[NamedSource]) -> ResumableError:
     names = sorted({source.names[-1] for source in owners if source.names})
     if len(owners) == 1:
         remedy = "Several parts of one source have this name, as the files in an archive do. Use stream.documents"

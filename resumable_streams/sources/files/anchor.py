@@ -3,6 +3,7 @@
 from typing import TypedDict, cast
 
 from ...core.position import Position
+from .span_reader import SpanAnchor
 
 
 class FilesAnchor(TypedDict, total=False):
@@ -20,6 +21,16 @@ class FilesAnchor(TypedDict, total=False):
 
 def anchor_of(position: Position) -> FilesAnchor:
     return cast(FilesAnchor | None, position["at"]) or FilesAnchor(streams=[], turn=0, given=0)
+
+
+def in_spans(position: Position) -> list[Position]:
+    anchor = anchor_of(position)
+    return [*anchor.get("past", []), *anchor["streams"]]
+
+
+def files_open_at(position: Position) -> list[SpanAnchor]:
+    anchors = (cast(SpanAnchor | None, each["at"]) for each in in_spans(position))
+    return [anchor for anchor in anchors if anchor and "place" in anchor]
 
 
 def span_number(generation: int, number: int) -> int:

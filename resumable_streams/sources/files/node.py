@@ -1,13 +1,13 @@
 """A list of shards as a source."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import cast
 
-from ...core.block import Block, Row, resume
+from ...core.block import Block, resume
 from ...core.cursor import Cursor
 from ...core.lane import Lane
 from ...core.node import Node
@@ -24,10 +24,12 @@ from ...ledger.slices import Slice, SliceId
 from ...storage.file import ReadAhead
 from ..base import Source
 from ..config import ALL_ROWS
-from .anchor import FilesAnchor, anchor_of, span_number
+from ..fetching import Fetcher
+from .anchor import FilesAnchor, anchor_of, files_open_at, in_spans, span_number
 from .config import FilesConfig
 from .corpus import Corpus, FilesFacts
 from .counting import estimate_rows, locate
+from .fetching import Decoding, FilesFetcher
 from .file_list import SAME_FOLDER, FileList
 from .sampling import sample_files
 from .span_reader import Span, SpanAnchor, SpanReader, unread_in
@@ -42,7 +44,7 @@ class Files(Source):
     """With the options that the user gave. `corpus.reader` also has what was inferred."""
     window: int = 0
     """The rows in a window of the shuffle above, which a resume fetches at once. It changes no row."""
-    decoding: Callable[[list[Row]], list[Row]] | None = field(default=None, repr=False)
+    decoding: Decoding | None = field(default=None, repr=False)
     """For `fetch`: turns the reader's whole rows into those of `datasets`. In a plan, a stage above does that."""
 
     @classmethod
@@ -195,7 +197,7 @@ class Files(Source):
     def measures(self, position: Position) -> Measures:
         measures: dict[Measure, float] = defaultdict(float)
         measures["skipped"], measures["rows"] = position.get("skip", 0), anchor_of(position)["given"]
-        for in_span in _in_spans(position):
+        for in_span in in_spans(position):
             measures["skipped"] += in_span.get("skip", 0)
             if anchor := cast(SpanAnchor | None, in_span["at"]):
                 measures["rows"] -= in_span.get("skip", 0)  # they are in "given", and beyond the mark
@@ -205,8 +207,7 @@ class Files(Source):
         return measures
 
     def open_files(self, position: Position) -> list[SpanAnchor]:
-        anchors = (cast(SpanAnchor | None, each["at"]) for each in _in_spans(position))
-        return [anchor for anchor in anchors if anchor and "place" in anchor]
+        return files_open_at(position)
 
     def rows_passed(self, position: Position) -> int:
         return sum(each.get("skip", 0) for each in [position, *anchor_of(position)["streams"]])
@@ -248,6 +249,9 @@ class Files(Source):
 
     def sample(self, budget: Budget) -> Sample:
         return sample_files(self.corpus.uncut(), budget).selected(*self.config.rows)
+
+    def fetcher(self) -> Fetcher:
+        return FilesFetcher(self.corpus, self.decoding)
 
     def shuffled(self, seed: int | None, streams: int) -> Node:
         files = self.files
@@ -301,11 +305,6 @@ class Files(Source):
         else:
             lines.append("  a shard goes whole to one lane; with fewer shards than lanes, several lanes read each")
         return "\n".join(lines)
-
-
-def _in_spans(position: Position) -> list[Position]:
-    anchor = anchor_of(position)
-    return [*anchor.get("past", []), *anchor["streams"]]
 
 
 def _is_at_its_file(span: Span, place: SpanAnchor) -> bool:

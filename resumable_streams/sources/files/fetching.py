@@ -1,73 +1,52 @@
-"""The whole rows of one source of a plan, by their addresses."""
+"""The whole rows of a source of files, by their addresses."""
 
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from ...core.block import Row
 from ...core.equality import same
-from ...core.node import Node
 from ...core.position import Position
 from ...errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, bad_data, warn
 from ...formats.base import Anchor, Extent, InferredFormat, Reader
 from ...formats.columns import ALL_COLUMNS
 from ...formats.values import MisfitError
-from ...randomness import seeded
-from ...sources.files.node import Files
-from ...sources.indexed import Indexed
-from ...stages.mix.node import Mix
+from ...ledger.origins import Address
 from ...storage.settings import Shard, redact
-from .addresses import Address
-from .shards import Found, rows_at
+from ..config import ALL_ROWS
+from ..fetching import Fetcher
+from .anchor import files_open_at
+from .corpus import Corpus
+from .seeking import Found, rows_at
+
+Decoding = Callable[[list[Row]], list[Row]]
 
 _ROWS_COMPARED = 64  # one row alone may be the same by chance
-_inferred: WeakKeyDictionary[Files, InferredFormat] = WeakKeyDictionary()
+_inferred: WeakKeyDictionary[Corpus, InferredFormat] = WeakKeyDictionary()
 
 
-class IndexedSource:
-    def __init__(self, node: Indexed, names: tuple[str, ...]) -> None:
-        self.node, self.names = node, names
-        """Its names in the mixes above it, the outermost first."""
-        self.files: Collection[str] = ("",)
-
-    def rows(self, file: str, addresses: Collection[Address]) -> Iterator[tuple[Address, Row]]:
-        for address in addresses:
-            if address.batch is None and address.offset < self.node.config.items:
-                with seeded(address.offset, mersenne=True):  # the training's own generators must not move
-                    item = self.node.dataset[address.offset]
-                yield address, item
-
-    def lacks(self, address: Address) -> str:
-        return f"the map-style data has {self.node.config.items:,} items"
-
-
-class FileSource:
-    def __init__(self, node: Files, names: tuple[str, ...]) -> None:
-        self.node, self.names = node, names
+class FilesFetcher(Fetcher):
+    def __init__(self, corpus: Corpus, decoding: Decoding | None) -> None:
+        self._corpus, self._given_reader, self._decoding = corpus, corpus.given_reader, decoding
+        shards = corpus.files.shards
         self.files: dict[str, list[Shard]] = {}
-        """By the "file" of their origins. All that is read from one archive has the same."""
-        for shard in node.files.shards:
+        """All that is read from one archive has the same name."""
+        for shard in shards:
             self.files.setdefault(redact(shard.url) or shard.name, []).append(shard)
+        has_own_names = len(self.files) == len(shards) and all(shard.url for shard in shards)
+        self.is_addressable = self._given_reader.seeks or has_own_names
         self._restarts: dict[str, list[Anchor]] = {}
         """By the names that positions give to files."""
 
-    def note_restarts(self, position: Position) -> None:
-        """Remember where a lane at `position` stands in compressed files, so that `rows` can enter them there."""
-        for opened in self.node.open_files(position):
-            if "restart" in opened["place"]:
+    def note_position(self, position: Position) -> None:
+        for opened in files_open_at(position):
+            if "restart" in opened["place"]:  # a compressed file can be entered nowhere else
                 self._restarts.setdefault(opened["file"], []).append(opened["place"])
 
-    @cached_property
-    def is_addressable(self) -> bool:
-        """Whether an origin is sure to lead back to its row."""
-        shards = self.node.files.shards
-        return self.node.reader.seeks or (len(self.files) == len(shards) and all(shard.url for shard in shards))
-
     def rows(self, file: str, addresses: Collection[Address]) -> Iterator[tuple[Address, Row]]:
-        """An address comes once for each shard that has a row there."""
-        offsets = {self.node.reader.offset_of(each.offset, each.batch): each for each in addresses}
+        offsets = {self._given_reader.offset_of(each.offset, each.batch): each for each in addresses}
         wanted = sorted(offset for offset in offsets if offset is not None)
         for shard in self.files[file] if wanted else ():
             rows = self._of_file(file, shard, wanted) if shard.url else self._of_code(shard, wanted)
@@ -75,8 +54,8 @@ class FileSource:
 
     def _of_file(self, file: str, shard: Shard, offsets: list[int]) -> dict[int, Row]:
         """Columns that the stream never reads may be damaged, where the others are sound."""
-        extent, is_pruned = Extent(shard, 0, shard.size), self.node.reader.wanted != ALL_COLUMNS
-        restarts = self._restarts.get(self.node.files.summary["root"] + shard.name, [])
+        extent, is_pruned = Extent(shard, 0, shard.size), self._given_reader.wanted != ALL_COLUMNS
+        restarts = self._restarts.get(self._corpus.files.summary["root"] + shard.name, [])
         try:
             found = rows_at(self._reader, extent, offsets, restarts)
         except DataChangedError as error:  # its own remedy is for a resume
@@ -90,7 +69,7 @@ class FileSource:
             found = Found({}, set(offsets))
         rows, bad = found
         if bad and is_pruned:
-            narrow = replace(self._reader, wanted=self.node.reader.wanted)
+            narrow = replace(self._reader, wanted=self._given_reader.wanted)
             pruned, bad = rows_at(narrow, extent, sorted(bad), restarts)
             if pruned:
                 warn(
@@ -106,7 +85,7 @@ class FileSource:
     def _of_code(self, shard: Shard, offsets: list[int]) -> dict[int, Row]:
         """A generator gets other random numbers on each pass, and an iterable gets the epoch. An origin has neither."""
         extent = Extent(shard, 0, shard.size, random_key=0)
-        if self.node.config.rows != (0, None):  # under `take` and `skip`, every pass is this one
+        if self._corpus.config.rows != ALL_ROWS:  # under `take` and `skip`, every pass is this one
             return rows_at(self._reader, extent, offsets).rows
         compared = sorted({*offsets, *range(_ROWS_COMPARED)})
         one, other = (
@@ -121,42 +100,29 @@ class FileSource:
 
     @cached_property
     def _reader(self) -> Reader:
-        node = self.node
-        reader = replace(node.reader.with_all_columns(), skip_bad=True)
-        if node.facts is not None and (node.reader.wanted == ALL_COLUMNS or node.found.get("rules", 1) == 1):
-            return reader.with_inferred(node.found.get("format", {})).following(node.found.get("rules", 1))
-        if node not in _inferred:
-            first = next((shard for shard in node.files.shards if shard.size), None)
+        corpus, rules = self._corpus, self._corpus.reader.rules
+        reader = replace(self._given_reader.with_all_columns(), skip_bad=True)
+        if corpus.facts and (self._given_reader.wanted == ALL_COLUMNS or rules == 1):
+            return reader.with_inferred(corpus.facts.get("format", {})).following(rules)
+        if corpus not in _inferred:
+            first = next((shard for shard in corpus.files.shards if shard.size), None)
             with warnings.catch_warnings():  # they are about resuming, and the stream gives them
                 warnings.simplefilter("ignore", ResumableWarning)
-                _inferred[node] = reader.infer(first) if first and reader.seeks else {}
-        return reader.with_inferred(_inferred[node])
+                _inferred[corpus] = reader.infer(first) if first and reader.seeks else {}
+        return reader.with_inferred(_inferred[corpus])
 
     def decoded(self, row: Row, address: Address) -> Row:
         try:
-            return self.node.decoding([row])[0] if self.node.decoding else row
+            return self._decoding([row])[0] if self._decoding else row
         except MisfitError as misfit:
             place = self._place(address)
             raise bad_data(address.file, address.offset, misfit.problem, column=misfit.column, place=place) from misfit
 
     def lacks(self, address: Address) -> str:
         if not (place := self._place(address)):
-            return f'{self.node.reader.name} has origins {"with" if address.batch is None else "without"} a "batch"'
+            return f'{self._given_reader.name} has origins {"with" if address.batch is None else "without"} a "batch"'
         return f"no row starts at {place}, which is inside a row, left out by the source's options, or past the end"
 
     def _place(self, address: Address) -> str | None:
-        offset = self.node.reader.offset_of(address.offset, address.batch)
-        return None if offset is None else self.node.reader.place(offset)
-
-
-Source = IndexedSource | FileSource
-
-
-def sources_below(node: Node, names: tuple[str, ...] = ()) -> Iterator[Source]:
-    """In the order of `nodes_in`."""
-    if isinstance(node, Files):
-        yield FileSource(node, names)
-    elif isinstance(node, Indexed):
-        yield IndexedSource(node, names)
-    for index, parent in enumerate(node.parents):
-        yield from sources_below(parent, (*names, node.config.names[index]) if isinstance(node, Mix) else names)
+        offset = self._given_reader.offset_of(address.offset, address.batch)
+        return None if offset is None else self._given_reader.place(offset)

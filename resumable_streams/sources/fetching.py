@@ -1,0 +1,31 @@
+"""Going back from addresses to the whole rows of a source."""
+
+from collections.abc import Collection, Iterator
+
+from ..core.block import Row
+from ..core.position import Position
+from ..ledger.origins import Address
+
+
+class Fetcher:
+    """Each source makes its own, for `stream.fetch` and `stream.documents`."""
+
+    files: Collection[str]
+    """The `Address.file` of its rows."""
+    is_addressable = True
+    """Whether an address is sure to lead back to its row."""
+
+    def rows(self, file: str, addresses: Collection[Address]) -> Iterator[tuple[Address, Row]]:
+        """Those of the addresses in `file` that have a row. One comes once for each shard that has a row there."""
+        raise NotImplementedError
+
+    def lacks(self, address: Address) -> str:
+        """Why there is no row at the address."""
+        raise NotImplementedError
+
+    def note_position(self, position: Position) -> None:
+        """A lane has stood here, which may tell `rows` where it can enter a file."""
+
+    def decoded(self, row: Row, address: Address) -> Row:
+        """A row as the source node gave it, in the form that `rows` has."""
+        return row
