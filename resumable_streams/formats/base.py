@@ -120,6 +120,8 @@ class Reader:
     offsets_are_bytes: ClassVar[bool] = False
     binary: ClassVar[bool] = False
     """Whether the format always writes a header or a footer, so that a file of 0 bytes is damaged."""
+    follows_features: ClassVar[bool] = False
+    """Whether its rows have the features of `datasets` also without a `schema`."""
 
     store: Store
     skip_bad: bool = False

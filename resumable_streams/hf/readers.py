@@ -1,7 +1,8 @@
 """Choosing a seeking reader for a builder of `datasets`, with the builder's options."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from ..formats.json.reader import JsonLines
 from ..formats.parquet.reader import Parquet
 from ..formats.tar.reader import Members, WebDataset
 from ..formats.text import Text
+from ..randomness import key_of
+from ..storage.settings import Shard
 from . import private
 
 Common = dict[str, Any]  # the arguments that every reader takes
@@ -145,33 +148,62 @@ def _decode_sample(builder: Any, url: str, members: Members) -> Row:
     return next(builder._generate_examples(tar_paths=[url], tar_iterators=[members]))[1]
 
 
-class _Format(NamedTuple):
+def _with_row_groups(reader: Reader, shards: list[Shard]) -> tuple[Reader, list[Shard]]:
+    """Undo `reshard()`, which lists a file once for each row group. Lanes cut files without its help."""
+    if not isinstance(reader, Parquet):
+        return reader, shards
+    merged: list[Shard] = []
+    for shard in shards:
+        groups = groups_in(shard.recipe)
+        if groups and merged and merged[-1].url == shard.url and () < merged[-1].recipe[-1:] < groups:
+            groups = merged.pop().recipe + groups
+        merged.append(shard._replace(recipe=groups))
+    if any(shard.recipe for shard in merged):
+        names = sorted(f"{shard.name}{shard.recipe}" for shard in merged)
+        reader = replace(reader, groups_digest=f"{key_of(*names):016x}")
+    return reader, merged
+
+
+def groups_in(recipe: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(recipe.get("row_groups_list", [None])[0] or ())
+
+
+class Format(NamedTuple):
+    """An entry in `FORMATS`, under the name of the builder's class, is all that a new format needs."""
+
     reader: Callable[[Any, Common, Fallback], Reader]
+    """From the builder. For options that it cannot follow, it returns `fallback(why)`, which replays the builder."""
     options: str
     """Those of the builder that the reader follows, or that change no row."""
+    with_shards: Callable[[Reader, list[Shard]], tuple[Reader, list[Shard]]] | None = None
+    """For a builder whose shards are not simply files."""
 
 
 FORMATS = {
-    "Json": _Format(
+    "Json": Format(
         _json,
         "encoding encoding_errors field use_threads block_size chunksize newlines_in_values on_mixed_types "
         "parse_agent_traces",
     ),
-    "Text": _Format(_text, "encoding encoding_errors chunksize keep_linebreaks sample_by"),
-    "Csv": _Format(
+    "Text": Format(_text, "encoding encoding_errors chunksize keep_linebreaks sample_by"),
+    "Csv": Format(
         _csv,
         " ".join([*_CSV_DIALECT, *_CSV_FIXED])
         + " delimiter header names column_names skiprows encoding encoding_errors chunksize memory_map verbose "
         "warn_bad_lines",
     ),
-    "Parquet": _Format(_parquet, "batch_size columns filters fragment_scan_options on_bad_files"),
-    "Arrow": _Format(_arrow, ""),
-    "WebDataset": _Format(_webdataset, ""),
+    "Parquet": Format(_parquet, "batch_size columns filters fragment_scan_options on_bad_files", _with_row_groups),
+    "Arrow": Format(_arrow, ""),
+    "WebDataset": Format(_webdataset, ""),
 }
 _OF_EVERY_BUILDER = ("name", "version", "data_dir", "data_files", "description", "features")
 
 
-def reader_for(name: str, builder: Any, common: Common, fallback: Fallback) -> Reader:
-    if setting := private.new_setting(builder.config, {*_OF_EVERY_BUILDER, *FORMATS[name].options.split()}):
-        return fallback(f"the unknown option {setting}")
-    return FORMATS[name].reader(builder, common, fallback)
+def reader_for(
+    name: str, builder: Any, shards: list[Shard], common: Common, fallback: Fallback
+) -> tuple[Reader, list[Shard]]:
+    entry = FORMATS[name]
+    if setting := private.new_setting(builder.config, {*_OF_EVERY_BUILDER, *entry.options.split()}):
+        return fallback(f"the unknown option {setting}"), shards
+    reader = entry.reader(builder, common, fallback)
+    return entry.with_shards(reader, shards) if entry.with_shards else (reader, shards)

@@ -10,8 +10,6 @@ import datasets
 from ..errors import ResumableError
 from ..formats.base import Reader
 from ..formats.columns import Columns
-from ..formats.parquet.reader import Parquet
-from ..formats.tar.reader import WebDataset
 from ..randomness import key_of
 from ..sources.files.file_list import NOMINAL_SIZE, FileList
 from ..sources.files.node import Files
@@ -20,7 +18,7 @@ from ..storage.listing import list_shards
 from ..storage.settings import Limits, Retry, Shard, Store
 from . import private
 from .known_columns import KnownColumns, features_summary
-from .readers import FORMATS, Common, reader_for, schema_of
+from .readers import FORMATS, Common, groups_in, reader_for, schema_of
 from .replay import Replay, iterate_copy
 
 _COMPRESSIONS = ("gzip://", "zstd://", "bz2://", "xz://", "lz4://")
@@ -88,7 +86,7 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) 
         listed = {
             url: index for index, url in enumerate(url for urls in builder.config.data_files.values() for url in urls)
         }
-        recipes.sort(key=lambda recipe: (listed.get(_url_in(recipe), -1), _url_in(recipe), _groups_in(recipe)))
+        recipes.sort(key=lambda recipe: (listed.get(_url_in(recipe), -1), _url_in(recipe), groups_in(recipe)))
     urls, options = _prepared([_url_in(recipe) for recipe in recipes], builder)
     store = replace(store, options=options)
     root, shards = list_shards([url.rpartition("::")[2] for url in urls], store)
@@ -96,18 +94,13 @@ def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) 
     if any("::" in url for url in urls):
         reader = fallback("files inside an archive")
     else:
-        reader = reader_for(_format_of(leaf), builder, common(), fallback)
-    if isinstance(reader, Parquet):
-        shards = _with_row_groups(shards)
-        if any(shard.recipe for shard in shards):
-            groups = sorted(f"{shard.name}{shard.recipe}" for shard in shards)
-            reader = replace(reader, groups_digest=f"{key_of(*groups):016x}")
+        reader, shards = reader_for(_format_of(leaf), builder, shards, common(), fallback)
     return Files.of(FileList(root, shards), reader, features_summary(features))
 
 
 def known_columns_of(leaf: Any, reader: Reader) -> KnownColumns:
     features = features_of(leaf)
-    known = features if features and (reader.schema or isinstance(reader, WebDataset)) else {}
+    known = features if features and (reader.schema or reader.follows_features) else {}
     return KnownColumns(
         reader.schema, {name: [feature] for name, feature in known.items()}, as_stored=bool(reader.schema)
     )
@@ -163,27 +156,12 @@ def _url_in(recipe: dict[str, Any]) -> str:
     return url.partition("::")[2] if url.startswith(_COMPRESSIONS) else url
 
 
-def _groups_in(recipe: dict[str, Any]) -> tuple[int, ...]:
-    return tuple(recipe.get("row_groups_list", [None])[0] or ())
-
-
 def _prepared(urls: list[str], builder: Any) -> tuple[list[str], dict[str, Any]]:
     config = datasets.DownloadConfig(token=builder.token, storage_options=dict(builder.storage_options or {}))
     pairs: list[Any] = [
         private._prepare_path_and_storage_options(url, config) if "://" in url else (url, {}) for url in urls
     ]
     return [url for url, _ in pairs], {protocol: each for _, options in pairs for protocol, each in options.items()}
-
-
-def _with_row_groups(shards: list[Shard]) -> list[Shard]:
-    """Undo `reshard()`, which lists a file once for each row group. Lanes cut files without its help."""
-    merged: list[Shard] = []
-    for shard in shards:
-        groups = _groups_in(shard.recipe)
-        if groups and merged and merged[-1].url == shard.url and () < merged[-1].recipe[-1:] < groups:
-            groups = merged.pop().recipe + groups
-        merged.append(shard._replace(recipe=groups))
-    return merged
 
 
 def _outline(value: Any) -> str:

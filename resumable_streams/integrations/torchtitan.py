@@ -7,12 +7,11 @@ import numpy as np
 import torch.distributed as dist
 
 from ..core.block import Row
-from ..core.node import nodes_in
 from ..core.process_group import in_process_group
 from ..errors import ResumableError
 from ..stages.marks import IGNORED_LABEL, Array
-from ..stages.mix.node import Mix
 from ..stream import ResumableStream, resumable
+from ..stream.mix_sources import has_mix
 
 CONFIG = "ResumableDataLoader.Config(...)"
 _PACKED_COLUMNS = {"input_ids", "labels", "position_ids", "segment_ids"}
@@ -35,7 +34,7 @@ def packed_rows(dataset: object, tokenizer: Tokenizer, column: str, length: int,
     """A row has the context length and not that of a microbatch, so that the microbatch can change on a resume."""
     stream = dataset if isinstance(dataset, ResumableStream) else resumable(dataset)
     # Epochs would not do: the rows that are too few for an epoch's last step depend on the number of ranks.
-    if repeat and not any(isinstance(node, Mix) for node in nodes_in(stream.run.plan.root)):
+    if repeat and not has_mix(stream.run.plan.root):
         stream = stream.repeat(None)
     if "input_ids" in (stream.column_names or ()):
         return stream

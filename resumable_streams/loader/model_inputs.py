@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ..core.block import Row
-from ..core.node import Node, nodes_in
+from ..core.node import Node
 from ..errors import ResumableError
 from ..stages.marks import (
     ATTENTION_MASK,
@@ -30,8 +30,7 @@ from ..stages.marks import (
 )
 from ..stages.pack.base import packings_in
 from ..stages.pack.rows import POSITION_IDS
-from ..stages.tokenize.base import TOKENS, Tokenize
-from ..stages.tokenize.chat import TokenizeChat
+from ..stages.tokenize.base import TOKENS, tokenizers_in
 from .default_collation import CollationError, collate_by_default
 
 CollateFn = Callable[[list[Row]], object]
@@ -64,9 +63,9 @@ class ModelInputs:
     def of(cls, function: CollateFn | None, root: Node) -> "ModelInputs":
         if isinstance(function, ModelInputs):  # a trainer's, which knows the model
             return function
-        packings = packings_in(root)
-        has_own_labels = bool(packings) or any(isinstance(node, TokenizeChat) for node in nodes_in(root))
-        ends = {node.encoder.eos_token_id for node in nodes_in(root) if isinstance(node, Tokenize)}
+        packings, tokenizers = packings_in(root), tokenizers_in(root)
+        has_own_labels = bool(packings) or any(each.config.chat_template for each in tokenizers)
+        ends = {each.encoder.eos_token_id for each in tokenizers}
         ends |= {each.eos_token_id for each in packings if isinstance(each.eos_token_id, int)}
         return cls(
             function,

@@ -23,6 +23,7 @@ from ..stages.marks import widened
 from ..stages.mix.config import MixConfig
 from ..stages.mix.node import Mix, refuse_schedules
 from ..stages.mix.schedule import Schedule, Weights
+from .mix_sources import has_mix
 from .row_type import RowType
 from .stream import ResumableStream
 from .wrapping import resumable
@@ -122,7 +123,7 @@ def _arrays_as_rows(column: str, items: list[Row]) -> list[Row]:
 
 
 def _as_inner(node: Node) -> Node:
-    if not any(isinstance(each, Mix) for each in nodes_in(node)):
+    if not has_mix(node):
         return node
     node = replace(node, parents=tuple(map(_as_inner, node.parents)))
     return replace(node, is_inner=True) if isinstance(node, Mix) else node

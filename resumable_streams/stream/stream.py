@@ -385,6 +385,10 @@ class ResumableStream(StatefulStream):
         """For integrations: a stream with these settings over other stages, whose columns are not known."""
         return self._then(root, RowType(skips_bad=self.row_type.skips_bad))
 
+    def converted(self, transform: Transform) -> "ResumableStream":
+        """For integrations: a step that a state does not record, so runs that were saved without it go on."""
+        return self.with_root(self._convert(self.run.plan.root, transform, ""))
+
     @property
     def _unformatted(self) -> Node:
         """The plan without the step of `with_format`, which always stays on top."""

@@ -34,6 +34,7 @@ class TarAnchor(Anchor, total=False):
 class WebDataset(Reader):
     name: ClassVar[str] = "webdataset"
     binary: ClassVar[bool] = True
+    follows_features: ClassVar[bool] = True
 
     decode: Callable[[str, Members], Row]
     special: frozenset[str] = frozenset()

@@ -12,16 +12,14 @@ import numpy as np
 from ...core.block import Row
 from ...core.node import Node
 from ...loader.model_inputs import ModelInputs
-from ...stages.bad_rows import Transform
-from ...stages.convert import Convert
 from ...stages.marks import ATTENTION_MASK, IGNORED_LABEL, LABELS, MARKS, as_array, labels_of, mark_in
-from ...stages.pack.base import packings_in
+from ...stages.pack.base import is_packed, packings_in
 from ...stages.pack.rows import POSITION_IDS, SEGMENT_IDS
 from ...stages.tokenize.base import TOKENS
 from ...stream import ResumableStream
 from .collation import StreamCollation
 from .probe import probe_row
-from .trl_sources import checked_rows, each_prepared, formats_in, is_packed
+from .trl_sources import checked_rows, each_prepared, formats_in
 
 _TRAIN_DATASET = 3  # its place among SFTTrainer's arguments
 _COMPLETION_MASK, _ASSISTANT_MASKS, _LENGTHS = "completion_mask", "assistant_masks", "seq_lengths"
@@ -122,7 +120,7 @@ class TrlStreams(StreamCollation):
         is_wrapped = args.packing_strategy == "wrapped"
         overflow: Literal["truncate", "split"] = "truncate" if args.packing_strategy == "bfd" else "split"
         kept = {TOKENS, ATTENTION_MASK, *_marks_that_hold(args)}  # TRL's own packing drops all others too
-        return _converted(stream, partial(_with_only, kept)).pack(
+        return stream.converted(partial(_with_only, kept)).pack(
             args.max_length,
             columns={LABELS: IGNORED_LABEL},
             strategy="concatenate" if is_wrapped else "best_fit",
@@ -191,10 +189,10 @@ def _marks_that_hold(args: Any) -> frozenset[str]:
 def _ready_for_trl(stream: ResumableStream, args: Any) -> ResumableStream:
     names = stream.column_names or list(next(iter(stream), ()))
     if TOKENS not in names:
-        return _converted(stream, partial(checked_rows, args.dataset_text_field, args.assistant_only_loss))
+        return stream.converted(partial(checked_rows, args.dataset_text_field, args.assistant_only_loss))
     # TRL uses only the marks that the first row has. So all rows of tokens get theirs in the one column.
     column = LABELS if LABELS in names else _ASSISTANT_MASKS
-    return _converted(stream, partial(_with_one_mark, _marks_that_hold(args), column))
+    return stream.converted(partial(_with_one_mark, _marks_that_hold(args), column))
 
 
 def _with_one_mark(marks: Collection[str], column: str, rows: list[Row]) -> list[Row]:
@@ -213,13 +211,6 @@ def _with_one_mark(marks: Collection[str], column: str, rows: list[Row]) -> list
 
 def _with_only(names: Collection[str], rows: list[Row]) -> list[Row]:
     return [{name: value for name, value in row.items() if name in names} for row in rows]
-
-
-def _converted(stream: ResumableStream, transform: Transform) -> ResumableStream:
-    """A state does not record such a step, so runs that were saved without it go on."""
-    return stream.with_root(
-        Convert(parents=(stream.run.plan.root,), transform=transform, skip_bad=stream.row_type.skips_bad)
-    )
 
 
 def _stand_in(dataset: object) -> object:

@@ -2,35 +2,26 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import replace
 from typing import Literal
 
 from ...core.block import Row
 from ...core.lane import Lane
-from ...core.node import Node, nodes_in
+from ...core.node import Node
 from ...errors import ResumableError
 from ...formats.values import MisfitError
-from ...stages.mix.node import Mix
-from ...stages.pack.base import Pack
-from ...stages.repeat import Repeat
-from ...stages.select import Select, SelectConfig
-from ...stages.shuffle import Shuffle
+from ...stages.pack.base import is_packed
 from ...stages.tokenize.base import TOKENS
 from ...stages.tokenize.conversations import MESSAGES, PROMPT_AND_COMPLETION, conversation_in
+from ...stream.mix_sources import each_source, has_mix, heads_of_sources
 
 Format = Literal["packed", "tokens", "text", "messages", "ShareGPT", "prompts as text", "prompts as messages"]
 _MOST_ROWS_READ = 1000  # of a source, to find one that the stages above the mix keep
 
 
-def is_packed(node: Node) -> bool:
-    """Whether all its rows have been through `pack`."""
-    return isinstance(node, Pack) or (bool(node.parents) and all(map(is_packed, node.parents)))
-
-
 def formats_in(root: Node) -> dict[str, Format]:
     """By source of a mix, the format in which its first row reaches the top. Empty without a mix."""
     formats: dict[str, Format] = {}
-    for name, source in _sources(root).items():
+    for name, source in heads_of_sources(root, _MOST_ROWS_READ).items():
         if is_packed(source):
             formats[name] = "packed"
         elif (row := _first_row(source)) is not None:
@@ -40,16 +31,16 @@ def formats_in(root: Node) -> dict[str, Format]:
 
 def each_prepared(node: Node, prepare: Callable[[Node], Node], formats: Mapping[str, Format]) -> Node:
     """`node`, with `prepare` applied to each source of its mix."""
-    if not any(isinstance(each, Mix) for each in nodes_in(node)):
-        return prepare(node)
-    if isinstance(node, (Mix, Shuffle, Repeat)):
-        return replace(node, parents=tuple(each_prepared(parent, prepare, formats) for parent in node.parents))
-    if len(set(formats_in(node).values())) == 1:
-        return prepare(node)
-    raise ResumableError(
-        f"The sources of this mix have different formats, {dict(formats)}, so TRL must prepare each by itself. It "
-        f"cannot, since a {node.kind} stage comes after the mix. Apply that stage to each source."
-    )
+
+    def prepared(part: Node) -> Node:
+        if has_mix(part) and len(set(formats_in(part).values())) != 1:
+            raise ResumableError(
+                f"The sources of this mix have different formats, {dict(formats)}, so TRL must prepare each by itself. "
+                f"It cannot, since a {part.kind} stage comes after the mix. Apply that stage to each source."
+            )
+        return prepare(part)
+
+    return each_source(node, prepared)
 
 
 def checked_rows(text_column: str, needs_an_answer: bool, rows: list[Row]) -> list[Row]:
@@ -62,21 +53,6 @@ def checked_rows(text_column: str, needs_an_answer: bool, rows: list[Row]) -> li
         if needs_an_answer and columns == (MESSAGES,):
             conversation_in(row, MESSAGES).learned("assistant")
     return rows
-
-
-def _sources(node: Node) -> dict[str, Node]:
-    """Each source of a mix, under the stages that come after the mix."""
-    if isinstance(node, Mix):
-        found: dict[str, Node] = {}
-        for name, parent in zip(node.parent_names, node.parents):
-            found |= _sources(parent) or {name: Select(config=SelectConfig((0, _MOST_ROWS_READ)), parents=(parent,))}
-        return found
-    if len(node.parents) != 1:
-        return {}
-    below = _sources(node.parents[0])
-    if isinstance(node, (Shuffle, Repeat, Select)):  # they change no row
-        return below
-    return {name: replace(node, parents=(source,)) for name, source in below.items()}
 
 
 def _first_row(node: Node) -> Row | None:

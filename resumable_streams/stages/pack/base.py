@@ -77,6 +77,11 @@ def packings_in(root: Node) -> list[Packing]:
     return [node.packing for node in nodes_in(root) if isinstance(node, Pack)]
 
 
+def is_packed(node: Node) -> bool:
+    """Whether all its rows have been through `pack`."""
+    return isinstance(node, Pack) or (bool(node.parents) and all(map(is_packed, node.parents)))
+
+
 def with_labels(node: Node) -> Node:
     """`node`, with each `pack` giving labels. That moves no position."""
     if isinstance(node, Pack):
