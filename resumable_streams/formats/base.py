@@ -178,6 +178,11 @@ class Reader:
         """Whether reading can begin at any byte without an anchor, so that lanes can each read a part."""
         return False
 
+    @property
+    def transcodes(self) -> bool:
+        """Whether it reads text in another encoding than UTF-8."""
+        return False
+
     def seeker(self, file: File) -> Seeker | None:
         """How to enter the file near any row, for `fetch`. None if it can only be read from its start."""
         return None

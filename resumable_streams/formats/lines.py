@@ -41,6 +41,10 @@ class TextualReader(Reader):
     encoding: str | None = None
     errors: str | None = None
 
+    @property
+    def transcodes(self) -> bool:
+        return not is_utf8(self.encoding)
+
     def is_zeroed(self, data: bytes) -> bool:
         """Whether `data` has a run of zero bytes, as a crash or a failed download leaves. Rules 1 take it for text."""
         return self.rules > 1 and b"\0" in data and _ZEROS in data
@@ -86,7 +90,7 @@ class LineReader(TextualReader):
         return self
 
     def splits(self, shard: Shard) -> bool:
-        return is_utf8(self.encoding) and not codec_by_name(shard.name)
+        return not self.transcodes and not codec_by_name(shard.name)
 
     def seeker(self, file: File) -> Seeker | None:
         stream, head = self.open_start(file, 0)

@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
+import datasets
 import pytest
 from datasets import concatenate_datasets, interleave_datasets
 
@@ -233,3 +234,16 @@ def test_each_rank_can_take_other_files_with_its_own_state(tmp_path, kind):
         after.load_state_dict(through_json(before.state_dict()), allow={"files"})
         found += ids(after)
     assert sorted(row for row in found if row >= 20) == list(range(20, 140))
+
+
+def test_weights_that_do_not_add_up_to_1_are_not_taken_for_the_sizes_of_a_concatenation(tmp_path):
+    sources = [load(write_shards(tmp_path / name, "jsonl", [20], start)) for name, start in (("a", 0), ("b", 100))]
+
+    def mixed(weights):
+        options = {"probabilities": weights, "seed": 0, "stopping_strategy": "all_exhausted_without_replacement"}
+        return rs.resumable(datasets.interleave_datasets(sources, **options))
+
+    stream = mixed([5, 3])
+    assert len(list(islice(stream, 7))) == 7
+    with pytest.raises(rs.StateMismatchError, match=r"weights were \[5.0, 3.0\] and are \[3.0, 5.0\] now"):
+        mixed([3, 5]).load_state_dict(stream.state_dict())

@@ -6,8 +6,9 @@ from itertools import islice
 import pytest
 
 import resumable_streams as rs
+from resumable_streams.state.schema import sealed
 from tests.support.data import ids, load, make_rows, through_json, write_shards
-from tests.support.marks import blurs_a_schedule
+from tests.support.marks import blurs_a_schedule, shares_files
 from tests.support.recipes import EVERYTHING, reports
 from tests.support.tokens import by_words, documents, worded
 
@@ -169,3 +170,24 @@ def test_a_lower_limit_finishes_the_pass_under_way():
     assert loader.progress().sources["a"].epochs == 2.4
     assert Counter(ids([*before, *(row for (row,) in loader)])) == dict.fromkeys(range(10), 3)
     assert loader.progress().sources["a"].epochs == 3
+
+
+@shares_files
+@pytest.mark.parametrize(("lanes", "stop", "version"), [(2, 5, 3), (3, 40, 3), (4, 130, 3), (2, 5, 2), (4, 130, 2)])
+def test_a_source_in_another_encoding_leaves_and_returns(tmp_path, lanes, stop, version):
+    """Such files are not split, so its lanes had other slices than they would have had of UTF-8."""
+    for name in ("a0", "a1", "a2", "b0", "b1", "b2"):
+        lines = [f"{name}-{line}\n" for line in range(20 + 30 * int(name[1]))]
+        (tmp_path / f"{name}.txt").write_text("".join(lines), "utf-16")
+    sources = {name: load(str(tmp_path / f"{name}?.txt"), "text", encoding="utf-16") for name in "ab"}
+
+    def of(names):
+        return rs.mix({name: sources[name] for name in names}, dict.fromkeys(names, 1), max_epochs=1, lanes=lanes)
+
+    first, state = stopped(of("ab"), stop)
+    if version == 2:
+        assert all(source.pop("transcoded") for source in state["plan"]["from"])
+        state = sealed({**state, "version": 2})
+    second, state = stopped(loaded(of("a"), state, {"pipeline"}), 9)
+    texts = Counter(row["text"] for row in [*first, *second, *loaded(of("ab"), state, {"pipeline"})])
+    assert len(texts) == 300 and set(texts.values()) == {1}

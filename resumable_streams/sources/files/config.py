@@ -19,6 +19,8 @@ class FilesConfig(SourceConfig, frozen=True, kw_only=True, tag="files"):
     features: str | None = None
     skips: bool = False
     """Whether bad records are skipped under reading rules 1. Those give them no numbers, so its ledger needs them."""
+    transcoded: bool = False
+    """Whether the files are text in another encoding than UTF-8, which no lane can enter in the middle."""
     is_part: bool = False
     """Whether it stands for files that have left their source."""
 

@@ -88,7 +88,10 @@ class Corpus:
         return self.shard(slice_).name.rpartition("/")[2]
 
     def splits(self, slice_: Slice) -> bool:
-        return self.reader.splits(self.shard(slice_))
+        return self._splits(self.shard(slice_))
+
+    def _splits(self, shard: Shard) -> bool:
+        return self.reader.splits(shard) and not self.config.transcoded  # the reader of a saved source has no options
 
     @cached_property
     def whole_files(self) -> dict[int, Slice]:
@@ -108,7 +111,7 @@ class Corpus:
         return slices
 
     def _is_cut_by_bytes(self, shard: Shard) -> bool:
-        return self.reader.offsets_are_bytes and self.reader.splits(shard)
+        return self.reader.offsets_are_bytes and self._splits(shard)
 
     @cached_property
     def size(self) -> int:

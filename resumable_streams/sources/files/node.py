@@ -50,7 +50,7 @@ class Files(Source):
     @classmethod
     def of(cls, files: FileList, reader: Reader, features: str | None = None) -> "Files":
         config = FilesConfig(format=reader.name, options=reader.options(), summary=files.summary, features=features)
-        return cls(config=config, files=files, reader=reader)
+        return cls(config=config.but(transcoded=reader.transcodes), files=files, reader=reader)
 
     @property
     def found(self) -> FilesFacts:
