@@ -108,12 +108,12 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     if summary["bad_rows"] or summary["bad_files"]:
         yield f"skipped: {summary['bad_rows']:,} bad rows, and the rest of {summary['bad_files']:,} damaged files"
     for source in summary["sources"]:
-        files = (
-            f", {source['count']:,} files, {source['bytes'] / 1e6:,.1f} MB in {source['root']}"
-            if source["root"]
-            else ""
-        )
-        yield f"source: {source['format']}{files}" + (f" at {source['revision']}" if source["revision"] else "")
+        line = f"source: {source['format']}"
+        if source["root"]:
+            line += f", {source['count']:,} files, {source['bytes'] / 1e6:,.1f} MB in {source['root']}"
+        if source["revision"]:
+            line += f" at {source['revision']}"
+        yield line
     for name, given in summary["mix"].items():
         yield "{name}: {rows:,} rows, {tokens:,} tokens, {epochs:.3f} epochs".format(name=name, **given)
     if summary["pack"]["packed"]:

@@ -179,9 +179,10 @@ def _mark_rewritten(matching: Matching, snapshot: Snapshot) -> None:
                 try:
                     File(corpus.files.shards[place], corpus.reader.store).verify(mark)
                 except DataChangedError:
-                    # Other data in another place can have the same names and sizes.
-                    for changed in range(len(earlier)) if is_elsewhere else [file]:
-                        earlier[changed] = earlier[changed]._replace(tag="rewritten")
+                    if is_elsewhere:  # other data in another place can have the same names and sizes
+                        earlier[:] = [each._replace(tag="rewritten") for each in earlier]
+                    else:
+                        earlier[file] = earlier[file]._replace(tag="rewritten")
 
 
 def _assigned_marks(saved: SavedSource, lanes: Mapping[int, LaneSnapshot]) -> Iterator[tuple[int, Mark]]:

@@ -44,7 +44,11 @@ class Numbering(NamedTuple):
 class Remainder:
     """What the whole job has not read in one pass over one source.
 
-    If 4 lanes have each read half of their quarter of a file, it has 4 slices.
+    Here two lanes have each read 100 bytes of their half of a file:
+
+    >>> remainder = Remainder([Slice(lo=0, hi=500, at=100), Slice(lo=500, hi=1000, at=600)])
+    >>> sum(each.size for each in remainder.slices)
+    800
     """
 
     slices: list[Slice] = field(default_factory=list)

@@ -254,14 +254,14 @@ def _warn_of_lacking(names: list[str], files: WindowFiles | None) -> None:
 
 
 def _report(differences: list[Difference], change: Change) -> None:
-    has_other_files = any(each.allowed_by[:1] == ("files",) for each in differences)
+    about_files = ""
+    if any(each.allowed_by[:1] == ("files",) for each in differences):
+        about_files = " A new source, or a file with a new name, size or content, is read from its first row."
     logger.warning(
         "The run has changed: %s. It goes on with the rows that are unread, and %d partly used rows are read again.%s",
         some([each.text for each in differences], 10),
         change.partly_used,
-        " A new source, or a file with a new name, size or content, is read from its first row."
-        if has_other_files
-        else "",
+        about_files,
     )
     if repeats := change.recovery.repeats:
         warn(

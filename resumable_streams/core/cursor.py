@@ -12,7 +12,13 @@ _WRITTEN_AT_ONCE = 1 << 16
 
 
 class Cursor:
-    """Reads blocks row by row, and knows its position. After an error it keeps raising that error."""
+    """Reads blocks row by row, and knows its position. After an error it keeps raising that error.
+
+    >>> block = Block(["a", "b", "c"], [0, 1, 2], start={"at": {"row": 0}}, end={"at": {"row": 3}})
+    >>> cursor = Cursor(iter([block]), block.start)
+    >>> cursor.take(2).rows, cursor.position()
+    (['a', 'b'], {'at': {'row': 0}, 'skip': 2})
+    """
 
     def __init__(self, blocks: Iterator[Block], position: Position, on_close: Callable[[], None] | None = None) -> None:
         self._blocks, self._on_close = blocks, on_close

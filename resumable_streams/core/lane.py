@@ -16,6 +16,12 @@ _EMPTY_CYCLES = 20  # a filter that draws random numbers can empty a few cycles 
 
 @dataclass(frozen=True)
 class Lane:
+    """Lane `index` of `count`. A node that passes it to a parent may change it, as `repeat` does for each lap.
+
+    >>> [Lane(index=1, count=4).on_lap(lap).share for lap in range(4)]
+    [1, 2, 3, 0]
+    """
+
     index: int = 0
     count: int = 1
     epoch: int = 0
@@ -66,7 +72,7 @@ class Lane:
         return range(first, last + 1)
 
     def on_lap(self, lap: int) -> "Lane":
-        """With 4 lanes, lane 1 reads the shares 1, 2, 3 and 0 on the laps 0 to 3, and so sees every row once."""
+        """In as many laps as there are lanes, a lane reads each share once, and so sees every row."""
         route = self.route.on_lap(lap)
         if not lap:
             return replace(self, route=route)

@@ -29,6 +29,13 @@ _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """The tree of nodes, with what all lanes share. It is the same on every rank.
+
+    >>> plan = rs.resumable([{"n": n} for n in range(6)]).run.plan.resolve(lanes=2, world_size=1)
+    >>> [row["n"] for block in plan.open(plan.lane(1, epoch=0), {"at": None}) for row in block.rows]
+    [1, 3, 5]
+    """
+
     root: Node
     features: str | None = None
     origin_column: str | None = None
@@ -82,10 +89,9 @@ class Plan:
 
     def _handed_on(self, ledger_writer: LedgerWriter, block: Block) -> Block:
         rows = with_origin_column(block.rows, block.origins, self.origin_column) if self.origin_column else block.rows
-        updates = (
-            ledger_writer.counted_updates(block.origins) if self._has_counters else ledger_writer.updates(block.origins)
-        )
-        return Block(rows, updates, block.start, block.end)
+        if self._has_counters:
+            return Block(rows, ledger_writer.counted_updates(block.origins), block.start, block.end)
+        return Block(rows, ledger_writer.updates(block.origins), block.start, block.end)
 
     @cached_property
     def _has_counters(self) -> bool:

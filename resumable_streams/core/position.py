@@ -10,6 +10,12 @@ class _AtAnchor(TypedDict):
 
 
 class Position(_AtAnchor, total=False):
+    """Here a map has handed on 3 rows of the batch that begins at its parent's start:
+
+    >>> Position(at=CountingAnchor(parent=START, row=0), skip=3)
+    {'at': {'parent': {'at': None}, 'row': 0}, 'skip': 3}
+    """
+
     skip: int
     """How many rows after the anchor have been handed on."""
     of: list[int]

@@ -44,9 +44,10 @@ def combined(parts: Sequence[KnownColumns]) -> KnownColumns:
     """Of rows that come from any of `parts`."""
     same = parts and all(part.schema is not None and part.schema == parts[0].schema for part in parts)
     of_sources: dict[str, list[Feature]] = {}
-    for part in parts if all(part.of_sources for part in parts) else ():
-        for name, own in part.of_sources.items():
-            of_sources.setdefault(name, []).extend(own)
+    if all(part.of_sources for part in parts):
+        for part in parts:
+            for name, own in part.of_sources.items():
+                of_sources.setdefault(name, []).extend(own)
     as_stored, decoded = all(part.as_stored for part in parts), all(part.decoded for part in parts)
     return KnownColumns(parts[0].schema if same else None, of_sources, as_stored, decoded, guessed=True)
 

@@ -81,7 +81,9 @@ def _text(builder: Any, common: Common, fallback: Fallback) -> Reader:
 
 def _csv(builder: Any, common: Common, fallback: Fallback) -> Reader:
     config = builder.config
-    header = (None if config.names else 0) if config.header == "infer" else config.header
+    header = config.header
+    if header == "infer":
+        header = None if config.names else 0
     unusual = [name for name, usual in _CSV_FIXED.items() if getattr(config, name) not in usual]
     unusual += [
         name for name, value in (("header", header), ("skiprows", config.skiprows)) if not isinstance(value or 0, int)

@@ -137,8 +137,9 @@ class Replay(Reader):
         result = cast(table.select([name for name in known if name not in as_found]), **options)
         for name in as_found:
             result = result.set_column(result.column_names.index(name), name, table[name])
-        for name in [] if self.declared else others:
-            result = result.append_column(name, table[name])
+        if not self.declared:
+            for name in others:
+                result = result.append_column(name, table[name])
         return result
 
     def place(self, offset: int) -> str:

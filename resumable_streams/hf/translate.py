@@ -145,8 +145,10 @@ class _Translator:
         return _Part(self._with_step(part.node, step), step.columns_after)
 
     def _with_step(self, parent: Node, step: Formatting) -> Node:
+        if step.does_nothing:
+            return parent
         # Decoded media are large, so few rows are decoded at a time.
-        return parent if step.does_nothing else self._convert(parent, step, size=8 if step.decodes_media else 256)
+        return self._convert(parent, step, size=8 if step.decodes_media else 256)
 
     def _convert(self, parent: Node, transform: Transform, size: int = 256, columns: str = "") -> Node:
         config, skip_bad = ConvertConfig(columns), self.reading.skip_bad

@@ -60,9 +60,10 @@ class Bits(NamedTuple):
 
     def mask(self, start: int, count: int) -> Mask:
         """Which of the `count` numbers from `start` on are in the set."""
-        value = (
-            self.value >> start - self.start if start >= self.start else self.value << min(count, self.start - start)
-        )
+        if start >= self.start:
+            value = self.value >> start - self.start
+        else:
+            value = self.value << min(count, self.start - start)
         data = (value & (1 << count) - 1).to_bytes(-(-count // 8), "little")
         return np.unpackbits(np.frombuffer(data, np.uint8), count=count, bitorder="little").astype(bool)
 

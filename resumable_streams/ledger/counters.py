@@ -113,7 +113,9 @@ class CountedOrigins(Sequence[Counted]):
 
 def added(counters: Counters, of_rows: Iterable[Amounts]) -> Counters:
     sums = dict(counters)
-    for amounts in [of_rows.together()] if isinstance(of_rows, Marks) else of_rows:
+    if isinstance(of_rows, Marks):
+        of_rows = [of_rows.together()]
+    for amounts in of_rows:
         for name, rows, tokens in amounts:
             before = sums.get(name, NONE)
             sums[name] = (before[0] + rows, before[1] + tokens)

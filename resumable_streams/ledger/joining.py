@@ -102,11 +102,10 @@ def shared(slice_: Slice, weights: list[float]) -> list[Slice]:
     is_even = len(set(weights)) == 1
     share = slice_.share or Share(0, _SCALE, _SCALE, len(weights) if is_even else 1)
     width, sums = share.hi - share.lo, np.cumsum([0, *weights]).tolist()
-    offsets = (
-        [width * part // len(weights) for part in range(len(sums))]
-        if is_even
-        else [round(width * each / sums[-1]) for each in sums]
-    )
+    if is_even:
+        offsets = [width * part // len(weights) for part in range(len(sums))]
+    else:
+        offsets = [round(width * each / sums[-1]) for each in sums]
     edges, done = sorted({share.lo + offset for offset in offsets}), Bits.parse(slice_.done).numbers()
     parts = [share._replace(lo=lo, hi=hi) for lo, hi in pairwise(edges)]
     # A part may keep the other parts' done rows too, and does if that is shorter, as a run of rows is.

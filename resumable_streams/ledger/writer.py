@@ -11,6 +11,12 @@ from .slices import SliceId
 
 
 class LedgerEntry(NamedTuple):
+    """What the ledger has of one slice.
+
+    >>> LedgerEntry(done=Bits.of([4])).union(LedgerEntry(done=Bits.of([7]))).done.numbers().tolist()
+    [4, 7]
+    """
+
     done: Bits = NO_BITS
     begun: Bits = NO_BITS
     """Rows with several outputs, of which at least one has gone."""

@@ -1,5 +1,8 @@
 """Telling whether a user's code gives the same row again."""
 
+from collections.abc import Collection
+from typing import Any
+
 from ..core.block import Row
 from ..randomness import key_of
 
@@ -13,7 +16,11 @@ def glance(row: Row) -> int:
 
 def closer_glance(row: Row) -> int:
     """Like `glance`, but also for rows that are tokens or bare values."""
-    values = row.values() if isinstance(row, dict) else row if isinstance(row, tuple) else [row]
+    values: Collection[Any] = [row]
+    if isinstance(row, dict):
+        values = row.values()
+    elif isinstance(row, tuple):
+        values = row
     heads = [value[:64] for value in values if isinstance(value, list) or getattr(value, "ndim", 0) == 1]
     items = [item for head in heads for item in (head if isinstance(head, list) else head.tolist())]
     return glance(dict(enumerate([*values, *items])))

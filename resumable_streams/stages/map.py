@@ -224,11 +224,9 @@ class Filter(Map):
         return Built(list(compress(rows, mask)), list(compress(origins, mask)))
 
     def mask(self, rows: list[Row], first_row: int) -> Any:
-        given = (
-            [self.to_batch(rows)] if self.config.batched else [dict(row) if type(row) is dict else row for row in rows]
-        )
-        results = self.call(given, first_row, len(rows))
-        return results[0] if self.config.batched else results
+        if self.config.batched:
+            return self.call([self.to_batch(rows)], first_row, len(rows))[0]
+        return self.call([dict(row) if type(row) is dict else row for row in rows], first_row, len(rows))
 
 
 def block_size_for(batched: bool, batch_size: int | None, function: Any, concurrency: int = 1000) -> int:

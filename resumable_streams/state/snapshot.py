@@ -17,6 +17,13 @@ from .windows import Windows
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Where a job stands, or that part of it whose lanes are in `lanes`.
+
+    >>> plan = rs.resumable([{"n": n} for n in range(6)]).run.plan.resolve(lanes=2, world_size=1)
+    >>> Snapshot.start(plan, world_size=1, epoch=0, lanes=[1]).state()["lanes"]
+    {'1': {'rows': 0, 'position': {'at': None}, 'ledger': {}}}
+    """
+
     plan: Plan
     world_size: int
     epoch: int

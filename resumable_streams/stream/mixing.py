@@ -65,8 +65,9 @@ def mix(
     if unweighted := [name for name in names if name not in schedule.names]:
         raise ValueError(f"Source {unweighted[0]!r} has no weight. Give it one, or 0 if it is not to be read yet.")
     limits, streams = _limits(max_epochs, names), {name: _wrapped(name, sources[name]) for name in names}
-    for name, stream in streams.items() if by == "tokens" else ():
-        stream.row_type.require(f"Counting the tokens of source {name!r}", [column])
+    if by == "tokens":
+        for name, stream in streams.items():
+            stream.row_type.require(f"Counting the tokens of source {name!r}", [column])
     parents = tuple(_as_source(stream.run.plan.root, column) for stream in streams.values())
     root = Mix(config=MixConfig(by, column, names, schedule.saved(), list(limits)), parents=parents)
     every_name = [name for node in nodes_in(root) for name in node.parent_names]

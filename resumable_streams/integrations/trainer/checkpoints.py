@@ -23,8 +23,10 @@ def what_is_missing(folder: Path, all_ranks_here: bool) -> str | None:
         return None  # stock Trainer's: ours get their data state first
     if absent := [path.name for path in checkpoint.files_in(folder) if not path.exists()]:
         return f"{absent[0]} is missing"
+    if not all_ranks_here:
+        return None
     # Each rank writes its generators last. A state that is there but damaged was not left by a kill, so this raises.
-    for name in checkpoint.read(folder)[2].get("last_files", []) if all_ranks_here else []:
+    for name in checkpoint.read(folder)[2].get("last_files", []):
         if not zipfile.is_zipfile(folder / name):
             return f"{name} is missing or cut off"
     return None

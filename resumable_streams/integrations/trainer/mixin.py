@@ -279,8 +279,9 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
             # An earlier try at this step must not make this one look complete, nor incomplete once it is.
             stale = [checkpoints.TRAINER_STATE, *[checkpoints.SENTINEL] * self.control.should_save]
-            for name in stale if self.args.should_save else []:
-                (folder / name).unlink(missing_ok=True)
+            if self.args.should_save:
+                for name in stale:
+                    (folder / name).unlink(missing_ok=True)
             if self.control.should_save:
                 self._feed.loader.save(folder, extra=self._extra(self._feed), write=self.args.should_save)
             else:

@@ -48,7 +48,9 @@ class FilesFetcher(Fetcher):
     def rows(self, file: str, addresses: Collection[Address]) -> Iterator[tuple[Address, Row]]:
         offsets = {self._given_reader.offset_of(each.offset, each.batch): each for each in addresses}
         wanted = sorted(offset for offset in offsets if offset is not None)
-        for shard in self.files[file] if wanted else ():
+        if not wanted:
+            return
+        for shard in self.files[file]:
             rows = self._of_file(file, shard, wanted) if shard.url else self._of_code(shard, wanted)
             yield from ((offsets[offset], self.decoded(row, offsets[offset])) for offset, row in rows.items())
 

@@ -52,7 +52,8 @@ class Partition:
         if not self._slices:
             return leading if index == 0 else []
         share = []
-        for number, slice_ in self._span(index) if self._whole is None else self._whole[index]:
+        parts = self._span(index) if self._whole is None else self._whole[index]
+        for number, slice_ in parts:
             if number == 0 and slice_.lo == self._slices[0].lo:
                 share += leading
             share.append(slice_)

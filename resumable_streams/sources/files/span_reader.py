@@ -185,7 +185,8 @@ class SpanReader:
         slice_id, label = SliceId(self._lane.route, self._number, number), redact(extent.shard.url) or extent.shard.name
         row, unread, early = anchor.get("row", slice_.row), Unread(slice_), self._early.pop(number, None)
         this_thread.activity.file = label
-        for records in early.result() if early else self._read(slice_, anchor.get("place")):
+        blocks = early.result() if early else self._read(slice_, anchor.get("place"))
+        for records in blocks:
             # Bad records have numbers too, so that a change in which columns are checked renumbers nothing.
             bad = records.bad if reader.rules > 1 else ()
             offsets = sorted([*records.offsets(), *bad]) if bad else records.offsets

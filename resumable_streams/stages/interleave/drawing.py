@@ -114,16 +114,17 @@ class Interleaver:
         lane = self.lane
         for index in self.choices:
             self._cursor(index)  # starts their downloads together
-        for index, source in enumerate(self.sources if lane.ledger_writer.recovering else ()):
-            if source["position"] != START and not source["closed"]:
-                self._cursor(index).ready()  # the ledger needs the blocks in hand of every source
+        if lane.ledger_writer.recovering:  # the ledger needs the blocks in hand of every source
+            for index, source in enumerate(self.sources):
+                if source["position"] != START and not source["closed"]:
+                    self._cursor(index).ready()
         # Found now, an empty share ends the lane before the other sources have given rows out of proportion.
-        is_at_risk = (
-            lane.count > 1 and lane.rules.rotates_shares and self.mix.config.stopping_strategy == FIRST_EXHAUSTED
-        )
-        for index in self.choices if not self.draw and (is_at_risk or lane.carryover.changes) else ():
-            while not self.sources[index]["closed"] and not self._cursor(index).ready():
-                self._ran_out(index)
+        ends_with_first = self.mix.config.stopping_strategy == FIRST_EXHAUSTED
+        is_at_risk = lane.count > 1 and lane.rules.rotates_shares and ends_with_first
+        if not self.draw and (is_at_risk or lane.carryover.changes):
+            for index in self.choices:
+                while not self.sources[index]["closed"] and not self._cursor(index).ready():
+                    self._ran_out(index)
 
     def next_source(self) -> int | None:
         # As in `datasets`, a source counts as exhausted the moment its last row is out.

@@ -32,7 +32,9 @@ def read_header(data: bytes) -> Header | None:
     if any(data[6:size_at]):
         return None
     width = (0, 2, 4, 8)[flags >> 6]
-    content_size = _number(data, size_at, width) + (256 if width == 2 else 0) if width else None
+    content_size = None
+    if width:
+        content_size = _number(data, size_at, width) + (256 if width == 2 else 0)
     # A smaller window would also limit the size of the blocks that are written here.
     return Header(size_at + width, max(data[5], _ONE_BLOCK_WINDOW), content_size, bool(flags & 4))
 

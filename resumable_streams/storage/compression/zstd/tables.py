@@ -23,7 +23,9 @@ def with_own_tables(section: bytes, sources: Sequence[bytes]) -> bytes:
 
 
 def _modes_at(section: bytes) -> int:
-    return 1 if section[:1] < b"\x80" else 2 if section[0] < 255 else 3
+    if section[:1] < b"\x80":
+        return 1
+    return 2 if section[0] < 255 else 3
 
 
 def _modes(section: bytes) -> list[int]:
