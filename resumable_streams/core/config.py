@@ -1,6 +1,7 @@
 """A config: the settings of one node, which a state saves, a load compares and a message prints."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import ClassVar, NamedTuple, TypedDict, TypeVar
 
 import msgspec
@@ -13,6 +14,7 @@ Description = TypedDict("Description", {"kind": str, "from": list["Description"]
 """A node and its parents as a state holds them. The fields of the node's config are further keys."""
 
 _C = TypeVar("_C", bound="Config")
+_fields_of = cache(msgspec.structs.fields)
 
 
 class Difference(NamedTuple):
@@ -28,7 +30,7 @@ class Difference(NamedTuple):
     """Whether it concerns only what is still to come, and so needs no `allow=`."""
 
 
-class Config(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag_field="kind"):
+class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="kind"):
     """Each kind of node has a subclass, whose tag is the kind. States hold the field names and leave out defaults.
 
     >>> class EveryConfig(Config, frozen=True, tag="every"):
@@ -55,7 +57,12 @@ class Config(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         return msgspec.structs.replace(self, **changes)
 
     def saved(self) -> Fields:
-        return msgspec.json.decode(msgspec.json.encode(self), type=Fields)
+        fields: Fields = msgspec.json.decode(msgspec.json.encode(self))
+        # msgspec's omit_defaults goes by identity, so a copy of a default would be saved, and seem to differ.
+        for field in _fields_of(type(self)):
+            if getattr(self, field.name) == field.default:
+                fields.pop(field.encode_name, None)
+        return fields
 
     @classmethod
     def parse(cls: type[_C], fields: Fields) -> _C:

@@ -310,3 +310,12 @@ def test_a_setting_that_is_no_amount_is_refused_at_once(kind, name, value):
     with pytest.raises(ValueError, match=rf"{name}=\) takes a number"):
         kind(**{name: value})
     assert getattr(kind(**{name: float("inf")}), name) == float("inf")
+
+
+def test_a_copy_of_a_default_argument_is_no_change():
+    def packed(**options):
+        return rs.resumable([{"input_ids": [1, 2, 3]}] * 4).skip(0).pack(4, **options)
+
+    stream, state = packed(overflow="".join(["sp", "lit"])), packed().state_dict()
+    assert stream.state_dict() == state == pickle.loads(pickle.dumps(packed())).state_dict()
+    stream.load_state_dict(state)
