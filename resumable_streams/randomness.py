@@ -52,15 +52,23 @@ def stratified_permutation(key: int, size: int, strata: int) -> Indices:
 
 def permute(key: int, indices: Indices, size: int) -> Indices:
     """Where a keyed permutation of range(size) sends `indices`: a Feistel network with cycle walking."""
+    if size == 1:
+        return indices
     half = max(3, ((size - 1).bit_length() + 1) // 2)
     keys, mask = [key_of(key, turn) for turn in range(6)], (1 << half) - 1
+
+    def step(values: Any) -> Any:
+        left, right = values >> half, values & mask
+        for round_key in keys:
+            left, right = right, left ^ _scramble(round_key, right) & mask
+        return left << half | right
+
+    # A walk can take 64 steps in the smallest network, and a step costs as much for one value as for all of them.
+    table = step(np.arange(1 << 2 * half, dtype=np.uint64)) if half <= 4 else None
     values: Any = indices.astype(np.uint64)
     todo = np.ones(len(values), dtype=bool)
     while todo.any():
-        left, right = values[todo] >> half, values[todo] & mask
-        for round_key in keys:
-            left, right = right, left ^ _scramble(round_key, right) & mask
-        values[todo] = left << half | right
+        values[todo] = step(values[todo]) if table is None else table[values[todo]]
         todo = values >= size
     return np.asarray(values, dtype=np.int64)
 
