@@ -1,5 +1,8 @@
+import gc
 import os
 import tempfile
+
+gc.disable()  # until the imports are done; see `frozen_heap`
 
 # Before anything imports `datasets`: tests reach loopback only, and leave no cache behind.
 _cache = tempfile.TemporaryDirectory(prefix="resumable-streams-tests-")
@@ -22,6 +25,19 @@ os.environ.update(
 import pytest  # noqa: E402
 
 from tests.support.server import FileServer  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Importing torch and transformers makes a million objects, and each full collection would visit them all."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

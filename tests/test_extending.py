@@ -68,7 +68,10 @@ EVERY_ROW = [*range(60), *range(100, 130)]
 
 @pytest.mark.parametrize("lanes", [1, 3])
 def test_the_stage_resumes(turns, lanes):
-    assert sorted(ids(assert_resumes(lambda: turns(lanes).shuffle(seed=0, buffer_size=5)))) == EVERY_ROW
+    assert (
+        sorted(ids(assert_resumes(lambda: turns(lanes).shuffle(seed=0, buffer_size=5), stops=range(0, 91, 7))))
+        == EVERY_ROW
+    )
     assert ids(islice(turns(), 8)) == [0, 1, 2, 100, 101, 102, 3, 4]
 
 

@@ -14,6 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import resumable_streams as rs
 from tests.support.data import FORMATS, batch_ids, encode, flat, ids, load, make_rows, text_rows, write_shards
 from tests.support.marks import shares_files
+from tests.support.ranks import FORK_SERVER
 
 QUICK = rs.Retry(patience=20, first_delay=0.005, stall=0.3)
 
@@ -74,7 +75,7 @@ def test_no_finished_block_is_mapped_again(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "context"), [("jsonl", "fork"), ("parquet", "fork"), ("csv.gz", "fork"), ("jsonl", "spawn")]
+    ("kind", "context"), [("jsonl", "fork"), ("parquet", "fork"), ("csv.gz", "fork"), ("jsonl", FORK_SERVER)]
 )
 def test_rows_are_exact_while_every_third_request_fails(server, kind, context):
     paths = write_shards(server.root, kind, [300] * 4, rows=text_rows, group=50)

@@ -16,6 +16,7 @@ from resumable_streams.storage.file import File
 from resumable_streams.storage.listing import list_shards, measure
 from resumable_streams.storage.settings import Store
 from tests.support.data import batch_ids, encode, ids, load, make_rows, text_rows, write_shards
+from tests.support.ranks import FORK_SERVER
 from tests.support.server import Proxy
 
 QUICK = rs.Retry(patience=30, first_delay=0.005, stall=0.5)
@@ -46,7 +47,7 @@ def s3(moto, tmp_path):
         yield proxy
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", FORK_SERVER], ids=["fork", "pickled"])
 def test_s3_rows_are_exact_while_every_third_request_fails(s3, tmp_path, context):
     paths = write_shards(tmp_path, "parquet", [200] * 4, rows=text_rows, group=50)
     for path in map(Path, paths):

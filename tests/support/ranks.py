@@ -11,9 +11,9 @@ from pathlib import Path
 import cloudpickle
 import torch.distributed as dist
 
-_context = multiprocessing.get_context("forkserver")
-# A module that is not installed is passed over.
-_context.set_forkserver_preload(["resumable_streams", "tests.support.data", "tests.support.training"])
+FORK_SERVER = multiprocessing.get_context("forkserver")
+"""Its processes get their arguments by pickle, as spawned ones do, and start in a fraction of the time."""
+FORK_SERVER.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def on_ranks(world_size, function, timeout=120):
@@ -23,7 +23,7 @@ def on_ranks(world_size, function, timeout=120):
         cloudpickle.register_pickle_by_value(module)
     with tempfile.TemporaryDirectory() as folder:
         arguments = (world_size, cloudpickle.dumps(function), Path(folder))
-        processes = [_context.Process(target=_main, args=(rank, *arguments)) for rank in range(world_size)]
+        processes = [FORK_SERVER.Process(target=_main, args=(rank, *arguments)) for rank in range(world_size)]
         for process in processes:
             process.start()
         try:
