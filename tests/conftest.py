@@ -22,9 +22,13 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+import datasets  # noqa: E402
 import pytest  # noqa: E402
 
 from tests.support.server import FileServer  # noqa: E402
+
+# `datasets` sleeps for 5 s after each pass over a mix of Parquet, in case the process is about to exit.
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 
 
 def pytest_collection_finish():
