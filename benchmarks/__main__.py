@@ -30,6 +30,7 @@ NAMES = [
     "changes",
     "trainer",
     "soak",
+    "against",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Run benchmarks and write their tables.")

@@ -50,7 +50,7 @@ def states_of(make, paths, **options):
     """At each share of the documents."""
     tokenizer, states = Hurrying(), []
     is_ours = make is pipelines.ours
-    with mock.patch.object(_FastTokenizer, "__call__", lambda self, texts: tokenizer(texts)["input_ids"]):
+    with mock.patch.object(_FastTokenizer, "__call__", lambda self, texts, *_: tokenizer(texts)["input_ids"]):
         rows, state_of = make(paths, gpt2() if is_ours else tokenizer, **options)()
         for share in SHARES:
             tokenizer.stop = share * FILES * ROWS

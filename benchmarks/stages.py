@@ -48,27 +48,36 @@ class TokenFile:
         return {"input_ids": self.tokens[index * self.length : (index + 1) * self.length].astype(np.int64)}
 
 
-def map_style():
+def map_style_data():
     path = harness.folder / "tokens.bin"
-    np.zeros(100_000 * 512, np.uint16).tofile(path)
-    cases = {
+    if not path.exists():
+        np.zeros(100_000 * 512, np.uint16).tofile(path)
+    return {
         "a class over a token file": TokenFile(path, 512),
         "a memory-mapped array": np.memmap(path, np.uint16, "r").reshape(-1, 512),
         "a `Dataset`": datasets.Dataset.from_dict({"text": ["some text"] * 30_000}),
     }
-    for name, data in cases.items():
+
+
+def map_style():
+    for name, data in map_style_data().items():
         order = np.random.default_rng(0).permutation(len(data)).tolist()
         direct = lambda data=data, order=order: drain(map(data.__getitem__, order))  # noqa: E731
         yield compared(f"{name}, shuffled", partial(drain, rs.resumable(data).shuffle(0)), direct, "indexing")
 
 
-def readers():
-    (path,) = shards("jsonl.gz", 50_000)
-    yield compared("gzip JSONL", partial(drain, rs.resumable(load(path))), partial(bare, path), "isal and orjson")
+def wide_file():
     (path,), wide = shards("jsonl", 30_000, 1000), harness.folder / "wide.jsonl"
     with open(path) as rows, open(wide, "w") as file:
         for row in map(json.loads, rows):
             print(json.dumps(row | {f"key{n}": [n / 7, f"value {n}", n][n % 3] for n in range(26)}), file=file)
+    return wide
+
+
+def readers():
+    (path,) = shards("jsonl.gz", 50_000)
+    yield compared("gzip JSONL", partial(drain, rs.resumable(load(path))), partial(bare, path), "isal and orjson")
+    wide = wide_file()
 
     def by_orjson():
         with open(wide, "rb") as file:
