@@ -1,6 +1,6 @@
 """Our cases of `field`, `stages`, `pipeline` and `changes`, beside the same on the commit AGAINST=, or HEAD.
 
-Each side runs in a process of its own, and the two take turns. ONLY= is a pattern for the cases, and RUNS= their number.
+Each side has a process of its own, and the two take turns. ONLY= is a pattern for the cases, and RUNS= their number.
 """
 
 import os

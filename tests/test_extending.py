@@ -14,6 +14,7 @@ from resumable_streams.core.block import Block, resume
 from resumable_streams.core.branches import Branches
 from resumable_streams.core.config import Config
 from resumable_streams.core.inputs import Input
+from resumable_streams.core.node import Stage
 from resumable_streams.core.position import START, at
 from resumable_streams.formats.lines import LineReader, each_line
 from resumable_streams.hf.readers import FORMATS, Format
@@ -185,3 +186,40 @@ def test_a_source_of_the_format_goes_on_after_it_has_left_and_the_lanes_have_cha
         seen.update(row["id"] for row in islice(stream, count))
         state = through_json(stream.state_dict())
     assert len(seen) == 120 and set(seen.values()) == {1}
+
+
+def test_a_tag_that_is_taken_is_refused():
+    class OtherConfig(Config, frozen=True, tag="shuffle"):
+        pass
+
+    with pytest.raises(TypeError, match="The tag 'shuffle' of Other's config is that of Shuffle"):
+
+        class Other(Stage):
+            config: OtherConfig
+
+
+def test_a_stage_that_does_not_declare_its_config_is_not_saved():
+    class UndeclaredConfig(Config, frozen=True, tag="undeclared"):
+        pass
+
+    stream = rs.resumable([{"n": 1}])
+    with pytest.raises(TypeError, match="Declare `config: UndeclaredConfig`"):
+        stream.with_root(Stage(config=UndeclaredConfig(), parents=(stream.run.plan.root,))).state_dict()
+
+
+class ForgetfulConfig(Config, frozen=True, tag="forgetful"):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Forgetful(Stage):
+    config: "ForgetfulConfig"
+
+    def open(self, lane, position):
+        return (block._replace(rows=block.rows[1:]) for block in self.parent.open(lane, position))
+
+
+def test_a_stage_that_drops_a_row_and_keeps_its_origin_is_stopped():
+    stream = rs.resumable([{"n": 1}, {"n": 2}])
+    with pytest.raises(AssertionError, match="forgetful must give one origin for each row"):
+        list(stream.with_root(Forgetful(config=ForgetfulConfig(), parents=(stream.run.plan.root,))))

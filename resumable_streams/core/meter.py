@@ -132,6 +132,7 @@ class _Blocks(Iterator[Block]):
             above.seconds -= now - start
         if block.rows:
             account.gave_rows_at = now
+        assert len(block.origins) == len(block.rows), f"{account.label.stage} must give one origin for each row"
         return block
 
 

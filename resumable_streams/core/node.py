@@ -52,8 +52,14 @@ class Node:
     def __init_subclass__(cls) -> None:
         if "open" in vars(cls):  # so every node is timed, whoever opens it
             cls.open = metered(cls.open)  # type: ignore[method-assign, assignment]
-        if config_type := inspect.get_annotations(cls).get("config"):
-            _KINDS[config_type.__struct_config__.tag] = (config_type, cls)
+        if config_type := inspect.get_annotations(cls, eval_str=True).get("config"):
+            tag = config_type.__struct_config__.tag
+            _, owner = _KINDS.get(tag, (config_type, cls))
+            if (owner.__module__, owner.__qualname__) != (cls.__module__, cls.__qualname__):
+                raise TypeError(
+                    f"The tag {tag!r} of {cls.__name__}'s config is that of {owner.__name__}. Choose another."
+                )
+            _KINDS[tag] = (config_type, cls)
 
     @property
     def kind(self) -> str:
@@ -215,7 +221,8 @@ class Stage(Node):
 
     @property
     def parent(self) -> Node:
-        return self.parents[0]
+        (parent,) = self.parents
+        return parent
 
     def on(self, parent: Node) -> Node:
         return replace(self, parents=(parent,))
@@ -258,6 +265,10 @@ def described(node: Node) -> Node:
 
 def describe(node: Node, *, on_any_rank: bool = False) -> Description:
     node = described(node)
+    if node.kind not in _KINDS:
+        raise TypeError(
+            f"No state of {type(node).__name__} could be loaded. Declare `config: {type(node.config).__name__}` in it."
+        )
     fields = node.config.on_any_rank() if on_any_rank else node.config.saved()
     if node.facts:
         fields["facts"] = node.facts
