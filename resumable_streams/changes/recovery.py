@@ -55,7 +55,8 @@ class Recovery:
         """What was handed on before `position`, once `read` has made the node build its blocks. None if it cannot."""
         if not self._can_run(node):
             return None
-        lane = replace(lane, ledger_writer=LedgerWriter(recovering=True), rebuilding=Rebuilding(), open_files=WeakSet())
+        rebuilding = Rebuilding(checks_functions=False)
+        lane = replace(lane, ledger_writer=LedgerWriter(recovering=True), rebuilding=rebuilding, open_files=WeakSet())
         with closing(lane):
             try:
                 read(node.cursor(lane, position))

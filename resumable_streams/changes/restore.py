@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..core.config import Difference, some
 from ..core.node import Node, nodes_in
 from ..core.plan import Plan
+from ..core.position import for_edited_functions
 from ..errors import StateMismatchError, logger, warn
 from ..sources.base import corpora_in, open_files
 from ..sources.files.span_reader import SpanAnchor
@@ -96,7 +97,10 @@ class _Restoring:
         windows: WindowFiles | None,
     ) -> None:
         self._state, self._wanted, self._allow, self._manifest = state, wanted, allow, manifest
-        saved = self._saved = saved_snapshot(state)
+        saved = saved_snapshot(state)
+        if "pipeline" in allow and saved.plan.root.functions:
+            saved = replace(saved, lanes={n: lane.rewritten(for_edited_functions) for n, lane in saved.lanes.items()})
+        self._saved = saved
         self._lane_count = wanted.lanes or (wanted.default_lanes if "lanes" in allow else saved.plan.lanes)
         self._is_whole = len(saved.lanes) == saved.plan.lanes
         self._built, plan = plan, with_saved_defaults(plan, saved.plan)
@@ -145,7 +149,7 @@ class _Restoring:
             return self._changed(differences)
         root = with_saved_facts(self._plan.root, self._saved.plan.root).resolve(self._plan.lanes)
         plan = replace(self._plan, root=root)
-        if differences or ("pipeline" in self._allow and any(node.depends_on_values for node in nodes_in(root))):
+        if differences or ("pipeline" in self._allow and not root.has_fixed_rows):
             return self._verified(plan, differences)
         return self._snapshot(plan, self._saved.lanes, {})
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from ..core.node import nodes_in
 from ..errors import BadDataError, DataChangedError, StateMismatchError
+from ..ledger.check import is_within
 from ..ledger.writer import NO_ENTRY, LedgerWriter
-from ..stages.map import FilterConfig
+from ..stages.filter import FilterConfig
 from ..state.snapshot import Snapshot
 
 
@@ -21,17 +22,15 @@ def still_fits(snapshot: Snapshot, number: int, *, strictly: bool = False) -> bo
     if lazy_ledger is None and any(isinstance(node.config, FilterConfig) for node in nodes_in(snapshot.plan.root)):
         return False  # without a ledger, a filter that keeps as many other rows would go unnoticed
     lane = replace(snapshot.lane(number), ledger_writer=LedgerWriter(recovering=True, for_all_lanes=True))
+    check = lane.rebuilding.check = snapshot.ledger_check(number)
     with closing(lane), suppress(BadDataError):  # reading will reach the damage and report it
         try:
-            snapshot.plan.root.cursor(lane, position).ready()
+            snapshot.plan.root.on_scratch().cursor(lane, position).ready()
         except DataChangedError:
             raise
         except StateMismatchError:
             return False
-    for slice_id, saved in (lazy_ledger.whole() if lazy_ledger else {}).items():
-        found = lane.ledger_writer.pending.get(slice_id, NO_ENTRY)
-        if saved.done.union(saved.begun).without(found.done.union(found.begun)).value:
-            return False
-        if strictly and saved.done.without(found.done).value:
-            return False
-    return True
+    saved, found = lazy_ledger.whole() if lazy_ledger else {}, lane.ledger_writer.pending
+    if strictly and any(entry.done.without(found.get(name, NO_ENTRY).done).value for name, entry in saved.items()):
+        return False
+    return is_within(saved, found) and (check is None or check.holds())

@@ -8,7 +8,8 @@ from ..errors import StateMismatchError, warn
 from ..formats.base import Row as Row
 from ..ledger.origins import Origin
 from .lane import Lane
-from .position import Position
+from .position import START, Position
+from .rebuilding import other_rows
 
 
 class Block(NamedTuple):
@@ -49,19 +50,25 @@ class Taken(NamedTuple):
     origins: list[Origin]
 
 
-def resume(blocks: Iterator[Block], position: Position, lane: Lane, *, one_file: bool = False) -> Iterator[Block]:
+def resume(
+    blocks: Iterator[Block], position: Position, lane: Lane, *, functions: str = "", one_file: bool = False
+) -> Iterator[Block]:
     """`blocks`, which begin at the position's anchor, without the rows that were handed on before it.
 
-    `one_file` says that a block holds rows of one file only, so that nothing repeats when that file is gone.
+    Args:
+        functions: The stages to name if the first block is not what it was.
+        one_file: Whether a block holds rows of one file only, so that nothing repeats when that file is gone.
     """
     if position.get("skip") or "of" in position:
         # This drops the generator when it has ended, and with it the first block, which may be a whole window.
-        return chain(_first_block(blocks, position, lane, one_file), blocks)
+        return chain(_first_block(blocks, position, lane, functions, one_file), blocks)
     return blocks
 
 
-def _first_block(blocks: Iterator[Block], position: Position, lane: Lane, one_file: bool) -> Iterator[Block]:
-    skip, counts, disturbances = position.get("skip", 0), position.get("of"), lane.rebuilding.disturbances
+def _first_block(
+    blocks: Iterator[Block], position: Position, lane: Lane, functions: str, one_file: bool
+) -> Iterator[Block]:
+    skip, disturbances = position.get("skip", 0), lane.rebuilding.disturbances
     with lane.rebuilding():
         first = next(blocks, None)
     if position.get("changed") and lane.rebuilding.disturbances > disturbances:
@@ -71,14 +78,10 @@ def _first_block(blocks: Iterator[Block], position: Position, lane: Lane, one_fi
                 "that the changed files reach into. That block starts over: nothing is lost, but those may repeat."
             )
         skip = 0
-    elif counts and (rebuilt := first and first.start.get("of")) != counts:
-        raise StateMismatchError(
-            f"A block in lane {lane.index} had [inputs, outputs, ...] = {counts} when this state was saved and has "
-            f"{rebuilt} now. A map or filter function has changed, or depends on more than its input and the "
-            'global random generators. Resume with the function as it was, or pass allow={"pipeline"}.'
-        )
+    elif "of" in position and (finding := _difference(position, first.start if first else START, lane)):
+        raise other_rows(lane.index, functions, finding)
     for block in chain([first] if first else [], blocks):
-        lane.ledger_writer.rebuilt(block.origins[:skip])
+        lane.rebuilt(block.origins[:skip], position["at"])
         if skip <= len(block.rows):
             yield block.slice(skip, len(block.rows)) if skip else block
             return
@@ -88,3 +91,15 @@ def _first_block(blocks: Iterator[Block], position: Position, lane: Lane, one_fi
             f"The data of lane {lane.index} ends {skip:,} rows before the saved position. Resume with the data and "
             "the options that the state was saved with."
         )
+
+
+def _difference(saved: Position, rebuilt: Position, lane: Lane) -> str | None:
+    """Earlier formats have fewer of these numbers."""
+    before, now = saved["of"], rebuilt.get("of", [0, 0])
+    if before[:2] != now[:2]:
+        return f"a block had [inputs, outputs] = {before[:2]} and has {now[:2]} now"
+    if any(old != new for old, new in zip(before, now)):
+        return "a block is made of other rows"
+    if "values" in saved and lane.rebuilding.checks_functions and saved["values"] != rebuilt.get("values"):
+        return "the same rows get other values"
+    return None

@@ -1,10 +1,10 @@
 """Stages that turn a fixed number of rows into a block. No row is saved: a resume builds the block again."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import ClassVar, NamedTuple, cast
 
-from ..ledger.origins import Origin
+from ..ledger.origins import Origin, end_of
 from .block import Block, Row, Taken, resume
 from .cursor import Cursor
 from .dropping import DropWatch
@@ -17,6 +17,14 @@ class Built(NamedTuple):
     rows: list[Row]
     origins: list[Origin] | None
     """None if it is not known which input each row was made from."""
+    shape: int = 0
+    """A digest of which inputs went into which rows, if a function has decided that."""
+    values: int | None = None
+    """As in `Position`."""
+
+
+Builder = Callable[[Taken, BlockwiseAnchor], Built]
+"""Builds one block after another. It may add to the anchor what it has found out, for the blocks to come."""
 
 
 def counting_anchor(position: Position) -> BlockwiseAnchor:
@@ -25,6 +33,9 @@ def counting_anchor(position: Position) -> BlockwiseAnchor:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Blockwise(Stage):
+    rebuilds_last_block: ClassVar[bool] = False
+    """Whether the place after a block's last row counts as inside it. A resume then always has a block to check."""
+
     @property
     def block_size(self) -> int:
         """How many of the parent's rows go into a block."""
@@ -32,6 +43,10 @@ class Blockwise(Stage):
 
     def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         raise NotImplementedError
+
+    def builder(self, lane: Lane, position: Position) -> Builder:
+        """For a stage that needs more than `build` gets."""
+        return lambda inputs, anchor: self.build(inputs, lane, anchor["row"])
 
     def first_size(self, lane: Lane) -> int:
         return self.block_size
@@ -45,21 +60,30 @@ class Blockwise(Stage):
         size = self.block_size if anchor["row"] else self.first_size(lane)
         if "of" in position:  # it was smaller if the data ended there before files were added
             size = position["of"][0]
-        return resume(self._blocks(lane, parent, anchor, size), position, lane), parent
+        blocks = self._blocks(lane, parent, anchor, size, self.builder(lane, position))
+        return resume(blocks, position, lane, functions=self.functions), parent
 
-    def _blocks(self, lane: Lane, parent: Cursor, anchor: BlockwiseAnchor, size: int) -> Iterator[Block]:
+    def _blocks(
+        self, lane: Lane, parent: Cursor, anchor: BlockwiseAnchor, size: int, build: Builder
+    ) -> Iterator[Block]:
         watch = DropWatch(lane, self.kind)
         while parent.ready():
             start: BlockwiseAnchor = {**anchor, "parent": parent.position()}
             inputs = parent.take(size)
             count = len(inputs.rows)
-            anchor = {**start, "parent": parent.position(), "row": start["row"] + count}
-            rows, origins = self.build(inputs, lane, start["row"])
+            anchor = start.copy()
+            rows, origins, shape, values = build(inputs, anchor)
+            anchor["parent"], anchor["row"] = parent.position(), start["row"] + count
             watch.note(inputs.origins, kept=bool(rows))
             # A function that changes the row count can keep it by chance, so it is never trusted again.
             if origins is None or "regroups" in anchor:
                 origins, anchor["regroups"] = lane.ledger_writer.divide(inputs.origins, len(rows)), True
-            size = self.block_size
-            yield Block(rows, origins, {"at": start, "of": [count, len(rows)]}, at(anchor))
+            size, before = self.block_size, Position(at=start, of=[count, len(rows)])
+            if not self.has_fixed_rows:
+                before["of"].append(shape ^ end_of(inputs.origins[-1]))
+            if values is not None:
+                before["values"] = values
+            after: Position = {**before, "skip": len(rows)} if rows and self.rebuilds_last_block else at(anchor)
+            yield Block(rows, origins, before, after)
         position = at({**anchor, "parent": parent.position()})
         yield Block([], [], position, position)

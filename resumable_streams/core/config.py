@@ -46,6 +46,8 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field=
     """The saved fields that are no `arguments`. A load compares them by rules of their own, or not at all."""
     shown: ClassVar[tuple[str, ...]] = ()
     """The arguments that `call` spells out."""
+    runs_function: ClassVar[bool] = False
+    """Whether the node calls a function of the user's, which may have been edited without any sign here."""
     reseeds_below: ClassVar[bool] = False
     """Whether the random stages below it were given its seed."""
 

@@ -1,9 +1,11 @@
 """A lane: one of the fixed parts that the data is divided into, with all that its nodes need to know about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakSet
 
 from ..ledger.assignments import NOTHING, Assignment, Carryover
+from ..ledger.origins import Origin
 from ..ledger.route import Route, route_named
 from ..ledger.writer import LedgerWriter
 from ..randomness import key_of
@@ -98,6 +100,12 @@ class Lane:
         """For the source with this `index` in its mix. Its `number` decides its random numbers."""
         branch = key_of(self.branch, number) if self.rules.separates_random_numbers else self.branch
         return replace(self, branch=branch, route=self.route.into(index))
+
+    def rebuilt(self, origins: Sequence[Origin], anchor: object = None) -> None:
+        """The node that stands at `anchor` passes over these rows, which it had handed on before the save."""
+        self.ledger_writer.rebuilt(origins)
+        if self.rebuilding.check:
+            self.rebuilding.check.note(origins, anchor)
 
     def close(self) -> None:
         for files in list(self.open_files):

@@ -181,6 +181,15 @@ class Node:
         """Whether the user's functions, or the values in rows, can decide which rows it gives and in which order."""
         return True
 
+    @cached_property
+    def has_fixed_rows(self) -> bool:
+        """Whether no node at or below it `depends_on_values`."""
+        return not self.depends_on_values and all(parent.has_fixed_rows for parent in self.parents)
+
+    def on_scratch(self) -> "Node":
+        """With copies of the user's functions, so that a trial run leaves nothing behind in them."""
+        return replace(self, parents=tuple(parent.on_scratch() for parent in self.parents))
+
     @classmethod
     def stand_in(cls, config: Any, parents: tuple["Node", ...]) -> "Node":
         """The node of a saved plan. A class that needs more than its config, such as a function, overrides this."""
@@ -204,6 +213,12 @@ class Node:
     def parent_label(self, index: int) -> str:
         """For the `repr` of a stream."""
         return str(index)
+
+    @cached_property
+    def functions(self) -> str:
+        """The stages at or below it that run a function of the user's, as in `filter(is_long) or map(clean)`."""
+        names = (node.config.name for node in nodes_in(self) if node.config.runs_function)
+        return " or ".join(dict.fromkeys(names))
 
     @cached_property
     def source_name(self) -> str:

@@ -21,6 +21,7 @@ from .meter import Meter
 from .node import Node, describe, nodes_in
 from .position import Position
 from .process_group import in_process_group, shared_store
+from .rebuilding import other_rows
 from .rules import Rules
 from .stalls import WatchedBlocks
 
@@ -83,11 +84,16 @@ class Plan:
         meter = meter or Meter()
 
         def blocks() -> Iterator[Block]:
-            return map(partial(self._handed_on, lane.ledger_writer), self.root.open(lane, position))
+            return map(partial(self._handed_on, lane), self.root.open(lane, position))
 
         return WatchedBlocks(partial(meter.open, blocks), lane.index, meter)
 
-    def _handed_on(self, ledger_writer: LedgerWriter, block: Block) -> Block:
+    def _handed_on(self, lane: Lane, block: Block) -> Block:
+        if check := lane.rebuilding.check:
+            if not check.holds():
+                raise other_rows(lane.index, self.root.functions, "the rows before the position are not the saved ones")
+            lane.rebuilding.check = None
+        ledger_writer = lane.ledger_writer
         rows = with_origin_column(block.rows, block.origins, self.origin_column) if self.origin_column else block.rows
         if self._has_counters:
             return Block(rows, ledger_writer.counted_updates(block.origins), block.start, block.end)

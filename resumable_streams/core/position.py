@@ -1,7 +1,7 @@
 """A position: the place between two rows of one node in one lane. It is plain JSON, and is never changed in place."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, TypeVar, cast
 
 
 class _AtAnchor(TypedDict):
@@ -19,8 +19,10 @@ class Position(_AtAnchor, total=False):
     skip: int
     """How many rows after the anchor have been handed on."""
     of: list[int]
-    """The numbers of inputs and outputs of the block at the anchor, and perhaps a hash of its shape. Building it again
-    must give the same."""
+    """The numbers of inputs and outputs of the block at the anchor, and perhaps hashes of which rows it has. Building
+    it again must give the same."""
+    values: int
+    """A digest of a few values that a map has made for that block. Other values would move no row."""
     bad: int
     """How many rows have been skipped because a cast or a decoder failed."""
     changed: bool
@@ -44,6 +46,10 @@ class CountingAnchor(StageAnchor):
 class BlockwiseAnchor(CountingAnchor, total=False):
     regroups: bool
     """Whether a batched map has been seen to give other rows than one for each of its inputs, in their order."""
+    traced: bool
+    """Whether a batched map has been shown to make each output of the input at its place."""
+    draws: bool
+    """Whether a filter has been seen to draw random numbers."""
 
 
 class Mark(NamedTuple):
@@ -55,3 +61,22 @@ class Mark(NamedTuple):
 
 def at(anchor: Mapping[str, object] | list[Position]) -> Position:
     return {"at": anchor}
+
+
+_T = TypeVar("_T")
+
+
+def for_edited_functions(value: _T) -> _T:
+    """A copy of a position, or of JSON that holds some, without what an edit of a map may change."""
+
+    def copy(item: object) -> object:
+        if isinstance(item, (list, tuple)):
+            return list(map(copy, item))
+        if not isinstance(item, dict):
+            return item
+        left_out = {"values"} if {"at", "of"} <= item.keys() else set()
+        if {"parent", "row"} <= item.keys():
+            left_out.add("traced")
+        return {key: copy(each) for key, each in item.items() if key not in left_out}
+
+    return cast(_T, copy(value))

@@ -1,15 +1,22 @@
-"""For version-1 states: noticing that a block which is built again on a resume holds changed data."""
+"""What a lane keeps while it builds its blocks in hand again."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from ..errors import StateMismatchError
+from ..ledger.check import LedgerCheck
 
 
 class Rebuilding:
     """One for each lane. A stage is inside `with lane.rebuilding():` while it builds its first block again."""
 
-    def __init__(self) -> None:
+    def __init__(self, check: LedgerCheck | None = None, *, checks_functions: bool = True) -> None:
+        self.check = check
+        """None once the lane has given a block."""
+        self.checks_functions = checks_functions
+        """False where stand-ins take the place of the user's functions."""
         self.disturbances = 0
-        """Counts the places met where the data is no longer what the state was saved on."""
+        """For version-1 states: counts the places met where the data is no longer what the state was saved on."""
         self._depth = 0
         self._waiting: list[Callable[[], None]] = []
 
@@ -27,3 +34,13 @@ class Rebuilding:
             self._waiting.append(action)
         else:
             action()
+
+
+def other_rows(lane: int, functions: str, finding: str) -> StateMismatchError:
+    """`functions` names the stages that may be the cause."""
+    return StateMismatchError(
+        f"{functions or 'The pipeline'} gives other rows than when this state was saved: in lane {lane}, {finding}. A "
+        "function was edited, or has a generator or a memory of its own. Resume with it as it was, or pass "
+        'allow={"pipeline"} to go on with the rows that are unread. For exact resumes, draw from the global generators '
+        "of random, NumPy or torch."
+    )

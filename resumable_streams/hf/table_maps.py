@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from ..errors import ResumableError
 from ..formats.base import Row
-from ..stages.map import Filter, Map, batch_of
+from ..stages.filter import Filter
+from ..stages.map import Map, batch_of
 from . import private
 from .formatting import tensorized
 from .tables import TableRow, table_of

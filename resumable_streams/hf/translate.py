@@ -18,10 +18,11 @@ from ..stages import select
 from ..stages.bad_rows import Transform
 from ..stages.concat import Concat
 from ..stages.convert import Convert, ConvertConfig
+from ..stages.filter import Filter, FilterConfig
 from ..stages.group import Group, GroupConfig
 from ..stages.interleave.config import InterleaveConfig
 from ..stages.interleave.node import Interleave
-from ..stages.map import Filter, FilterConfig, Map, MapConfig, batch_of, block_size_for
+from ..stages.map import Map, MapConfig, batch_of, block_size_for
 from ..stages.repeat import repeat
 from ..stages.shard_by_row import FixedRows, ShardByRow
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle

@@ -70,9 +70,9 @@ class Part(NamedTuple):
 
 
 class Numbered(NamedTuple):
-    """A row that a stage has given a number of its own, such as `take`."""
+    """A row that also stands for other rows of the ledger: its number in a `take`, or dropped rows before it."""
 
-    row: SourceRow
+    row: SourceRow | list["Origin"]
     inner: "Origin"
     counts_inner: bool
     """Whether the ledger records `inner` too."""
@@ -162,6 +162,26 @@ def source_rows(origin: Origin) -> list[SourceRow]:
     if isinstance(origin, Part):
         return source_rows(origin.whole.origin)
     return source_rows(origin.inner) if isinstance(origin, (Numbered, Counted)) else [origin]
+
+
+def recorded_row(origin: Origin) -> SourceRow:
+    """The row that the ledger has for it, or the first of several."""
+    if isinstance(origin, list):
+        return recorded_row(origin[0])
+    if isinstance(origin, Part):
+        return recorded_row(origin.whole.origin)
+    if isinstance(origin, Numbered):
+        return recorded_row(origin.inner if origin.counts_inner else origin.row)
+    return recorded_row(origin.inner) if isinstance(origin, Counted) else origin
+
+
+def end_of(origin: Origin) -> int:
+    """A number that changes if a row ends in another source row, or at another token of it."""
+    if isinstance(origin, list):
+        return end_of(origin[-1])
+    if isinstance(origin, Part):
+        return end_of(origin.whole.origin) + (origin.size << 20)
+    return end_of(origin.inner) if isinstance(origin, (Counted, Numbered)) else origin[0].first + origin[1]
 
 
 class _FileAndOffset(TypedDict):

@@ -174,18 +174,28 @@ def _gone(origins: Iterable[Origin]) -> tuple[list[SourceRow], list[SourceRow]]:
             if not whole.left:
                 todo.append(whole.origin)
             elif not whole.is_begun:
-                begun += _recorded_rows(whole.origin)
+                begun += recorded_rows([whole.origin])
             whole.is_begun = True
         else:
             done.append(origin)
     return done, begun
 
 
-def _recorded_rows(origin: Origin) -> list[SourceRow]:
-    if isinstance(origin, list):
-        return [row for each in origin for row in _recorded_rows(each)]
-    if isinstance(origin, Counted):
-        return _recorded_rows(origin.inner)
-    if isinstance(origin, Numbered):
-        return [origin.row, *(_recorded_rows(origin.inner) if origin.counts_inner else [])]
-    return _recorded_rows(origin.whole.origin) if isinstance(origin, Part) else [origin]
+def recorded_rows(origins: Iterable[Origin]) -> list[SourceRow]:
+    """All the rows that the ledger has for these."""
+    rows: list[SourceRow] = []
+    todo, wholes = list(origins), set()
+    while todo:
+        origin = todo.pop()
+        if type(origin) is tuple:
+            rows.append(cast(SourceRow, origin))
+        elif isinstance(origin, list):
+            todo += origin
+        elif isinstance(origin, Counted):
+            todo.append(origin.inner)
+        elif isinstance(origin, Numbered):
+            todo += [origin.row, origin.inner] if origin.counts_inner else [origin.row]
+        elif isinstance(origin, Part) and origin.whole not in wholes:
+            wholes.add(origin.whole)
+            todo.append(origin.whole.origin)
+    return rows

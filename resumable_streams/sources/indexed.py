@@ -129,7 +129,7 @@ class Indexed(Source):
         return Assignment(spans=[[Slice(hi=size, order=order)]])
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.ledger_writer.rebuilt)
+        anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.rebuilt)
         loader = self.loader(lane)
         for place, rows in self._unread_rows(lane, anchor):
             while rows:
@@ -177,7 +177,7 @@ class Indexed(Source):
         return ItemLoader(self.dataset, key_of, lane.rules.numpy_as_usual, plain=self.plain, draws=draws)
 
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
-        anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.ledger_writer.rebuilt)
+        anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.rebuilt)
         after = self._after(lane, anchor, count, lane.ledger_writer.passed)
         return at(after), after["read"] - anchor["read"]
 

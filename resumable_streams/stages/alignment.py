@@ -1,12 +1,71 @@
-"""Noticing that a batched map has reordered or regrouped its rows, although it gave as many as it got.
+"""Finding out whether a batched map makes each output of the input at its place, when it gives as many as it got.
 
-The ledger takes output 3 of a batch to be made from input 3. If that is wrong, a change in the middle of the batch
-loses rows. A function that shows no input value in its output cannot be checked.
+The ledger would take output 3 of a batch to be made from input 3. If that is wrong, a change in the middle of the batch
+loses rows. So it must be shown, and otherwise a batch counts as a whole.
 """
 
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+
 from ..core.block import Row
+from ..core.digest import exact_part
 
 Column = list[object]
+_LARGEST_TRIAL = 10_000  # rows
+
+
+class Trial:
+    """Gives the function a lane's first batch once more, in another order. The outputs must follow their inputs."""
+
+    def __init__(self, inputs: list[Row]) -> None:
+        """This comes before the real call, which may change the rows."""
+        self._columns = _telling_columns(inputs)
+        self._copy = b""
+        if len(inputs) <= _LARGEST_TRIAL:
+            with suppress(Exception):  # such as a decoder of video
+                self._copy = pickle.dumps(inputs, pickle.HIGHEST_PROTOCOL)
+
+    def traces(self, outputs: list[Row], call: Callable[[list[Row]], list[Row]] | None) -> bool:
+        """`call` is None for a function that must not get the rows in another order."""
+        # No other rearrangement of the places commutes with this one.
+        order = [*range(1, len(outputs) - 1), 0, len(outputs) - 1] if len(outputs) > 2 else [1, 1]
+        if call and (again := self._outputs_for(order, call)):
+            before, after = list(map(exact_part, outputs)), list(map(exact_part, again))
+            expected = [before[index] for index in order]
+            if after == expected != before:
+                return True
+            if len(after) != len(before) or _has_sorted_column(outputs, again, order):
+                return False
+        # A function that draws random numbers, or makes only floats, may still keep each row's id or text in place.
+        if not isinstance(outputs[0], dict):
+            return False
+        return any(_values(outputs, name) in self._columns for name in _ids_and_texts(outputs[0]))
+
+    def _outputs_for(self, order: list[int], call: Callable[[list[Row]], list[Row]]) -> list[Row] | None:
+        with suppress(Exception):  # the real call has succeeded, and this one must not end the run
+            rows = pickle.loads(self._copy)
+            return call([rows[index] for index in order] if len(order) > 2 else [rows[1], pickle.loads(self._copy)[1]])
+        return None
+
+
+def _ids_and_texts(row: Row) -> list[str]:
+    return [name for name, value in row.items() if type(value) in (int, str)] if isinstance(row, dict) else []
+
+
+def _telling_columns(rows: list[Row]) -> list[Column]:
+    """Those of ids or strings that tell most of the rows apart."""
+    columns = (_values(rows, name) for name in _ids_and_texts(rows[0]))
+    return [values for values in columns if 2 * len(set(map(str, values))) > len(values)]
+
+
+def _has_sorted_column(outputs: list[Row], again: list[Row], order: list[int]) -> bool:
+    """Whether some column has the same values again, and not at the places of their inputs."""
+    for name in outputs[0] if isinstance(outputs[0], dict) else ():
+        before, after = (list(map(exact_part, _values(rows, name))) for rows in (outputs, again))
+        if after != [before[index] for index in order] and sorted(map(str, after)) == sorted(map(str, before)):
+            return True
+    return False
 
 
 def has_moved_values(inputs: list[Row], outputs: list[Row]) -> bool:

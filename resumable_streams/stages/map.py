@@ -1,4 +1,4 @@
-"""`map` and `filter`, with the arguments and the merging rules of `datasets`."""
+"""`map`, with the arguments and the merging rules of `datasets`."""
 
 import asyncio
 import inspect
@@ -7,29 +7,32 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import chain, compress
+from itertools import chain
 from typing import Any, TypeVar
 
 from ..core.arguments import optional_number
 from ..core.block import Row, Taken
-from ..core.blockwise import Blockwise, Built, counting_anchor
+from ..core.blockwise import Blockwise, Builder, Built, counting_anchor
 from ..core.config import Config, Difference
+from ..core.digest import digest_of, exact_part
 from ..core.lane import Lane
 from ..core.node import Node
-from ..core.position import START, CountingAnchor, Position
+from ..core.position import START, BlockwiseAnchor, CountingAnchor, Position
+from ..core.scratch import scratch_copy
 from ..core.size import Size
 from ..errors import BadDataError, ResumableError
 from ..formats.values import MisfitError
 from ..ledger.origins import error_at
 from ..randomness import seeded
-from .alignment import has_moved_values
+from .alignment import Trial, has_moved_values
 from .shard_by_row import FixedRows, ShardByRow
 
 # Seeding the global generators costs as much as mapping a dozen small rows, so plain maps share a seeding too.
 PLAIN_BLOCK = 16
 _SAMPLED_ROWS = 1000
+_DIGESTED_OF_PLAIN, _DIGESTED_OF_BATCH = 3, 8  # rows of a block
 Batch = dict[str, Any]
 
 
@@ -48,11 +51,13 @@ def rows_in(batch: Batch) -> list[Row]:
     return [dict(zip(batch, values)) for values in zip(*batch.values())]
 
 
+_T = TypeVar("_T")
 _C = TypeVar("_C", bound="MapConfig")
 
 
 class MapConfig(Config, frozen=True, tag="map"):
     notes = ("function",)
+    runs_function = True
 
     batch_size: int
     function: str
@@ -84,12 +89,10 @@ class MapConfig(Config, frozen=True, tag="map"):
         return differences
 
 
-class FilterConfig(MapConfig, frozen=True, tag="filter"):
-    pass
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Map(Blockwise):
+    rebuilds_last_block = True
+
     config: MapConfig
     function: Callable[..., Any]
     input_columns: Sequence[str] | None = None
@@ -101,20 +104,54 @@ class Map(Blockwise):
     def block_size(self) -> int:
         return self.config.batch_size
 
-    def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
-        if self.config.batched and self.config.drop_last_batch and len(inputs.rows) < self.block_size < sys.maxsize:
+    def builder(self, lane: Lane, position: Position) -> Builder:
+        return partial(self._block, lane)
+
+    def _block(self, lane: Lane, inputs: Taken, anchor: BlockwiseAnchor) -> Built:
+        if self.drops_batch(inputs):
             return Built([], None)
+        is_undecided = self.config.batched and not ("traced" in anchor or "regroups" in anchor)
+        trial = Trial(inputs.rows) if is_undecided and len(inputs.rows) > 1 else None
+        rows = self.run(self._mapped, inputs, lane, anchor["row"])
+        if trial and len(rows) == len(inputs.rows):
+            again = None if self.config.with_indices else partial(self._again, lane, anchor["row"])
+            anchor["traced" if trial.traces(rows, again) else "regroups"] = True
+        is_aligned = len(rows) == len(inputs.rows) and "regroups" not in anchor
+        if is_aligned and not (self.config.batched and has_moved_values(inputs.rows, rows)):
+            return Built(rows, inputs.origins, values=self._digest(rows, inputs.rows))
+        return Built(rows, None, shape=self._digest(rows, None))  # only its values tell which row is which
+
+    def drops_batch(self, inputs: Taken) -> bool:
+        return self.config.batched and self.config.drop_last_batch and len(inputs.rows) < self.block_size < sys.maxsize
+
+    def run(self, work: Callable[[list[Row], int], _T], inputs: Taken, lane: Lane, first_row: int) -> _T:
+        """Call `work` with the rows and their first index, under the seed of their block."""
         first_index = first_row + (lane.carryover.indices.get(lane.route.name, 0) if self.config.with_indices else 0)
         try:
             with seeded(self.key(lane, lane.identity, first_row) ^ lane.branch, lane.rules.numpy_as_usual):
-                return self.transform(inputs, lane, first_index)
+                return work(inputs.rows, first_index)
         except MisfitError as misfit:
             raise error_at(inputs.origins, f"{misfit.problem}.", misfit.column) from misfit.__cause__
 
-    def transform(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
-        rows = self._mapped(inputs.rows, first_row)
-        is_aligned = len(rows) == len(inputs.rows) and not (self.config.batched and has_moved_values(inputs.rows, rows))
-        return Built(rows, inputs.origins if is_aligned else None)
+    def _again(self, lane: Lane, first_row: int, rows: list[Row]) -> list[Row]:
+        with seeded(self.key(lane, first_row), lane.rules.numpy_as_usual):
+            return self.with_scratch_function()._mapped(rows, 0)
+
+    def _digest(self, rows: list[Row], inputs: list[Row] | None) -> int:
+        """Of what the function has made of a few rows. The columns that it passes on are other stages' work."""
+        made: list[object] = []
+        count = _DIGESTED_OF_BATCH if self.config.batched else _DIGESTED_OF_PLAIN
+        for index in range(len(rows) - 1, -1, -1 - len(rows) // count):
+            row, given = rows[index], inputs[index] if inputs else None
+            if not (isinstance(row, dict) and isinstance(given, dict)):
+                made.append(exact_part(row))
+                continue
+            for name, value in row.items():
+                if name not in given:
+                    made.append(exact_part(value))
+                elif value is not given[name] and (part := exact_part(value)) != exact_part(given[name]):
+                    made.append(part)
+        return digest_of(made)
 
     def _mapped(self, rows: list[Row], first_row: int) -> list[Row]:
         inputs = [self.to_batch(rows)] if self.config.batched else rows
@@ -176,7 +213,7 @@ class Map(Blockwise):
         inputs = outputs = 0
         with closing(Lane()) as lane, suppress(BadDataError):  # reading will reach the damage and report it
             for block in self.open(lane, START):
-                inputs, outputs = counting_anchor(block.end)["row"], outputs + len(block.rows)
+                inputs, outputs = inputs + block.start.get("of", [0])[0], outputs + len(block.rows)
                 if inputs >= _SAMPLED_ROWS:
                     break
         return size._replace(rows=size.rows * (outputs / inputs if inputs else 1))
@@ -184,6 +221,13 @@ class Map(Blockwise):
     @property
     def depends_on_values(self) -> bool:
         return not self.one_to_one
+
+    def on_scratch(self) -> "Map":
+        return replace(self.with_scratch_function(), parents=(self.parent.on_scratch(),))
+
+    def with_scratch_function(self) -> "Map":
+        function, arguments = scratch_copy([self.function, dict(self.fn_kwargs)])
+        return replace(self, function=function, fn_kwargs=arguments)  # type: ignore[arg-type]
 
     @classmethod
     def stand_in(cls, config: MapConfig, parents: tuple[Node, ...]) -> Node:
@@ -200,33 +244,9 @@ class Map(Blockwise):
             return self
         # A filter by index is a hold-out split, which must choose the same rows in every epoch.
         reason = f"{self.kind} with indices"
-        if indices_choose_rows or isinstance(self, Filter):
+        if indices_choose_rows or self.kind == "filter":
             return FixedRows(parents=(self,), reason=reason)
         return ShardByRow(parents=(self,), reason=reason, passes_shuffle=True)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Filter(Map):
-    config: FilterConfig
-
-    @property
-    def one_to_one(self) -> bool:
-        return False
-
-    def transform(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
-        rows, origins = inputs
-        mask = self.mask(rows, first_row)
-        if len(mask) != len(rows):
-            raise ResumableError(f"{name_of(self.function)} gave {len(mask)} answers for a batch of {len(rows)} rows.")
-        lane.ledger_writer.dropped(
-            origin for origin, keeps in zip(origins, mask) if type(origin) is not tuple and not keeps
-        )
-        return Built(list(compress(rows, mask)), list(compress(origins, mask)))
-
-    def mask(self, rows: list[Row], first_row: int) -> Any:
-        if self.config.batched:
-            return self.call([self.to_batch(rows)], first_row, len(rows))[0]
-        return self.call([dict(row) if type(row) is dict else row for row in rows], first_row, len(rows))
 
 
 def block_size_for(batched: bool, batch_size: int | None, function: Any, concurrency: int = 1000) -> int:

@@ -1,7 +1,7 @@
 """Where one lane stands, and its saved form."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -48,10 +48,14 @@ class LaneSnapshot(NamedTuple):
         return state
 
     def with_restarts(self, change: Callable[[HintedRestart], HintedRestart]) -> "LaneSnapshot":
+        return self.rewritten(lambda value: with_restarts(value, change))
+
+    def rewritten(self, change: Callable[[Any], Any]) -> "LaneSnapshot":
+        """With its position, and its carryover as JSON, put through `change`."""
         carryover = self.carryover
         if carryover is not NOTHING:
-            carryover = msgspec.convert(with_restarts(msgspec.to_builtins(carryover), change), Carryover)
-        return self._replace(position=with_restarts(self.position, change), carryover=carryover)
+            carryover = msgspec.convert(change(msgspec.to_builtins(carryover)), Carryover)
+        return self._replace(position=change(self.position), carryover=carryover)
 
     @classmethod
     def of(cls, state: LaneState) -> "LaneSnapshot":

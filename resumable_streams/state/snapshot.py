@@ -9,6 +9,7 @@ from ..core.lane import Lane
 from ..core.meter import Meter
 from ..core.plan import Plan
 from ..errors import StateMismatchError
+from ..ledger.check import LedgerCheck
 from .lane_snapshot import LaneSnapshot
 from .lazy_ledger import LazyLedger, LedgerTracker
 from .schema import State, sealed
@@ -46,8 +47,17 @@ class Snapshot:
     def open(self, number: int, top: Callable[[Block], Block] | None = None, meter: Meter | None = None) -> Cursor:
         """A lane at its position. Each of its blocks goes through `top`."""
         lane, position = self.lane(number), self.lanes[number].position
+        lane.rebuilding.check = self.ledger_check(number)
         blocks = self.plan.open(lane, position, meter)
         return Cursor(map(top, blocks) if top else blocks, position, lane.close)
+
+    def ledger_check(self, number: int) -> LedgerCheck | None:
+        _, position, lazy_ledger, *_ = self.lanes[number]
+        if lazy_ledger is None or not position["at"] or self.plan.root.has_fixed_rows:
+            return None
+        # A stage that skips bad rows has the position of the node below it, which passes over those too.
+        top = None if "bad" in position else position["at"]
+        return LedgerCheck(LazyLedger(lazy_ledger).beyond(self.plan.root, position), top)
 
     def ledger_tracker(self, number: int) -> LedgerTracker:
         # `beyond` drops the rows before a later position for good, so the reader must not have this snapshot's ledger.

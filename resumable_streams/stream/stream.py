@@ -26,7 +26,8 @@ from ..run.shared import Epoch
 from ..stages import select
 from ..stages.bad_rows import Transform
 from ..stages.convert import Convert, ConvertConfig
-from ..stages.map import Batch, Filter, FilterConfig, Map, MapConfig, batch_of, block_size_for
+from ..stages.filter import Filter, FilterConfig
+from ..stages.map import Batch, Map, MapConfig, batch_of, block_size_for
 from ..stages.marks import LABELS, MARKS
 from ..stages.mix.node import refuse_schedules
 from ..stages.pack.packing import FROM_TOKENIZER, EndToken, Overflow, Packing

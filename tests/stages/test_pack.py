@@ -125,7 +125,7 @@ def test_an_edit_that_only_changes_lengths_is_noticed():
     stream = make([6, 4, 7, 3])
     next(iter(stream))
     (other := make([6, 3, 7, 4])).load_state_dict(stream.state_dict())
-    with pytest.raises(rs.StateMismatchError, match="has changed"):
+    with pytest.raises(rs.StateMismatchError, match="gives other rows than"):
         list(other)
 
 

@@ -13,7 +13,7 @@ from ...core.lane import Lane
 from ...core.node import Node, nodes_in
 from ...core.position import START, Position, at
 from ...errors import warn
-from ...ledger.origins import Origin
+from ...ledger.origins import Origin, end_of
 from ...randomness import key_of, stratified_permutation
 from ..mix.node import Mix
 from .base import Pack, PackAnchor
@@ -76,12 +76,14 @@ class BestFit(Pack):
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = cast(BestFitAnchor | None, position["at"]) or BestFitAnchor(parent=START, row=0)
         parent = self.documents(lane, anchor["parent"])
-        return self._reading_ahead(resume(self._windows(lane, parent, anchor), position, lane), parent)
+        return self._reading_ahead(
+            resume(self._windows(lane, parent, anchor), position, lane, functions=self.functions), parent
+        )
 
     def _reading_ahead(self, windows: Iterator[Block], parent: Cursor) -> Iterator[Block]:
         """Fill the next window as this one drains, so that no step waits for a whole window."""
         for window in windows:
-            documents, rows, _ = window.start.get("of", (0, 1, 0))
+            documents, rows, *_ = window.start.get("of", (0, 1))
             for handed_on, part in enumerate(window.slices(1)):
                 parent.read_ahead(documents * handed_on // max(1, rows))
                 yield part
@@ -104,7 +106,7 @@ class BestFit(Pack):
                 anchor["dropped"] = dropped
             packed = [packed_row(self.packing, each, 0 if number else dropped) for number, each in enumerate(rows)]
             # Other lengths would give other rows, even if as many.
-            shape = [len(documents), len(rows), key_of(*map(len, documents)) >> 32]
+            shape = [len(documents), len(rows), key_of(*map(len, documents)) >> 32, end_of(documents[-1].whole.origin)]
             origins: list[Origin] = [origin for _, origin in packed]
             yield Block([row for row, _ in packed], origins, {"at": start, "of": shape}, at(anchor))
         position = at({**anchor, "parent": parent.position()})

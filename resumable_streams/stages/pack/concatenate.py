@@ -9,6 +9,7 @@ from ...core.cursor import Cursor
 from ...core.dropping import DropWatch
 from ...core.lane import Lane
 from ...core.position import START, Position, StageAnchor, at
+from ...ledger.origins import end_of
 from .base import Pack, PackAnchor
 from .documents import Document, Fragment, fragment_of
 from .packing import Packing
@@ -21,7 +22,9 @@ class Concatenate(Pack):
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = cast(PackAnchor | None, position["at"]) or PackAnchor(parent=START)
-        return _Packer(self.packing, lane, self.documents(lane, anchor["parent"])).rows(position, anchor)
+        return _Packer(self.packing, lane, self.documents(lane, anchor["parent"])).rows(
+            position, anchor, self.functions
+        )
 
     def explain(self, lanes: int) -> str | None:
         return "pack: a resume enters the document in hand at its next token"
@@ -44,10 +47,11 @@ class _Packer:
                 self._lane.ledger_writer.dropped([origin])
             self._dropped += 0 if is_first and is_begun else dropped
             is_first, end = False, StageAnchor(parent=parent.position())
-            yield Block(fragment, fragment, {"at": start, "of": [1, len(fragment)]}, at(end))
+            yield Block(fragment, fragment, {"at": start, "of": [1, len(fragment), end_of(origin)]}, at(end))
 
-    def rows(self, position: Position, anchor: PackAnchor) -> Iterator[Block]:
-        tokens = Cursor(resume(self._documents(bool(position.get("skip"))), position, self._lane), position)
+    def rows(self, position: Position, anchor: PackAnchor, functions: str) -> Iterator[Block]:
+        documents = self._documents(bool(position.get("skip")))
+        tokens = Cursor(resume(documents, position, self._lane, functions=functions), position)
         self._dropped, start = anchor.get("dropped", 0), tokens.position()
         while fragments := self._next_fragments(tokens):
             if not self._packing.pads_last_row and (size := sum(map(len, fragments))) < self._packing.length:

@@ -35,6 +35,8 @@ let_tokenizers_see_forks()
 
 
 class TokenizeConfig(Config, frozen=True, tag="tokenize"):
+    runs_function = True
+
     column: str | list[str]
     tokenizer: str | None
     """A hash of it."""
