@@ -3,7 +3,8 @@
 import copy
 import pickle
 import random
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -91,6 +92,15 @@ class Generators:
             self._state = state._replace(bit_generator=copy.deepcopy(state.bit_generator))
 
 
+class Draws:
+    seen = False
+
+
+class _Noting(threading.local):
+    active: tuple[Draws, ...] = ()
+
+
+_noting = _Noting()
 _spare_bit_generators: list[np.random.MT19937] = []  # making one costs as much as all the rest of a seeding
 
 
@@ -108,18 +118,24 @@ def seeded(key: int, mersenne: bool) -> Iterator[None]:
         if mersenne:
             np.random.seed([key & 0xFFFFFFFF, key >> 32])
         torch.default_generator.manual_seed(key)
+        before = _fingerprint() if _noting.active else None
         yield
+        if before and before != _fingerprint():
+            for draws in _noting.active:
+                draws.seen = True
     finally:
         _restore(outer)
         _spare_bit_generators.append(twister)
 
 
 @contextmanager
-def watched(key: int, mersenne: bool) -> Iterator[Callable[[], bool]]:
-    """Like `seeded`. It gives a function that tells whether the generators have been drawn from or seeded since."""
-    with seeded(key, mersenne):
-        before = _fingerprint()
-        yield lambda: _fingerprint() != before
+def noting_draws() -> Iterator[Draws]:
+    """Tells whether a function under `seeded` has drawn from the generators, or seeded them, in this thread."""
+    _noting.active = (*_noting.active, draws := Draws())
+    try:
+        yield draws
+    finally:
+        _noting.active = _noting.active[:-1]
 
 
 def _fingerprint() -> tuple[object, ...]:

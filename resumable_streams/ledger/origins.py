@@ -175,6 +175,13 @@ def recorded_row(origin: Origin) -> SourceRow:
     return recorded_row(origin.inner) if isinstance(origin, Counted) else origin
 
 
+def is_one_row(origin: Origin) -> bool:
+    """Whether it is all that has become of one source row."""
+    if isinstance(origin, (Counted, Numbered)):
+        return is_one_row(origin.inner)
+    return not isinstance(origin, (list, Part))
+
+
 def end_of(origin: Origin) -> int:
     """A number that changes if a row ends in another source row, or at another token of it."""
     if isinstance(origin, list):

@@ -10,7 +10,7 @@ import torch
 from ..core.block import Row
 from ..core.row_size import size_of
 from ..ledger.origins import Address
-from ..randomness import seeded, watched
+from ..randomness import noting_draws, seeded
 from .fetching import Fetcher
 
 _CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor)
@@ -46,11 +46,11 @@ class ItemLoader:
     def _of_user(self, indices: Sequence[int]) -> list[Row]:
         if len(indices) > 1 and not self._draws:
             items: list[Row] = []
-            with watched(self._key_of(-1), self._mersenne) as has_drawn:
-                with suppress(Exception):  # the rows before it come first, and then it is tried again
-                    for item in map(self._dataset.__getitem__, indices):
-                        items.append(item.copy() if type(item) is dict else item)
-                self._draws = has_drawn()
+            # The rows before one that fails come first, and then it is tried again.
+            with noting_draws() as draws, seeded(self._key_of(-1), self._mersenne), suppress(Exception):
+                for item in map(self._dataset.__getitem__, indices):
+                    items.append(item.copy() if type(item) is dict else item)
+            self._draws = draws.seen
             if items and not self._draws:
                 return items
         with seeded(self._key_of(indices[0]), self._mersenne):
