@@ -159,4 +159,4 @@ def _renumbered(corpus: Corpus, claim: Claim, remainder: Remainder) -> Iterator[
             continue
         if slice_.lo < whole.hi or not whole.hi:
             slice_ = slice_.but(file=file, lo=max(slice_.lo, whole.lo), hi=min(slice_.hi, whole.hi))
-            yield slice_.but(rules=1) if keeps_rules and (slice_.done or slice_.share) else slice_
+            yield slice_.but(rules=1) if keeps_rules and (slice_.has_used_rows or slice_.share) else slice_

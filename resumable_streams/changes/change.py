@@ -29,8 +29,11 @@ class Change:
         self._saved_leaves = leaves_of(runnable.root)
         self.leaves = [*self._saved_leaves, *leaves_of(plan.root)]
         self.recovery = Recovery(runnable.can_run)
+        self._same_functions = runnable.same_functions
         self.partly_used = 0
         """How many rows have had some of their outputs handed on, and will be read again."""
+        self.continued = 0
+        """How many documents go on where they were."""
         self.absent_files: dict[str, str] = {}
 
     def lanes(self, old: Sequence[int], new: Sequence[int]) -> dict[int, LaneSnapshot]:
@@ -70,8 +73,11 @@ class Change:
         return lanes
 
     def _remainders(self, lanes: Sequence[int]) -> Remainders:
-        finder = RemainderFinder(self._root, list(map(self._saved_lane, lanes)), self.recovery)
+        finder = RemainderFinder(
+            self._root, list(map(self._saved_lane, lanes)), self.recovery, same_functions=self._same_functions
+        )
         self.partly_used += finder.partly_used
+        self.continued += finder.continued
         found = {source: self._of_source(source, finder, lanes) for source in self._matching.saved}
         return {source: remainders for source, remainders in found.items() if remainders}
 

@@ -14,7 +14,9 @@ from ..core.node import Node
 from ..core.position import START, CountingAnchor, Position
 from ..core.walk import step_down
 from ..ledger.bits import Bits
+from ..ledger.joining import stop_of
 from ..ledger.slices import Slice, SliceId
+from ..ledger.tokens import together
 from ..ledger.writer import NO_ENTRY, Ledger, LedgerEntry, LedgerWriter, merge
 from ..sources.base import Divisible
 from .leaves import Branches
@@ -62,12 +64,14 @@ class Remainder:
 
 
 class RemainderFinder:
-    def __init__(self, root: Node, lanes: list[SavedLane], recovery: Recovery) -> None:
+    def __init__(self, root: Node, lanes: list[SavedLane], recovery: Recovery, *, same_functions: bool) -> None:
         self.remainders: dict[Branches, list[Remainder]] = defaultdict(list)
         """By source, with the earliest pass first. A source that cannot be worked out has none."""
         self.partly_used = 0
-        """How many rows have had some of their outputs handed on, but not all."""
-        self._recovery = recovery
+        """How many rows have had some of their outputs handed on, but not all, and must start again."""
+        self.continued = 0
+        """How many documents go on where they were."""
+        self._recovery, self._same_functions = recovery, same_functions
         self._routes = {slice_id.route for each in lanes for slice_id in each.ledger}
         self._visit(root, lanes, Numbering())
 
@@ -159,13 +163,20 @@ class RemainderFinder:
             remainders.append(Remainder(slices, later[0].number, route.laps, numbering=numbering))
 
     def _with_entry(self, slice_: Slice, entry: LedgerEntry | None) -> Slice:
-        if entry is None and not slice_.done:
+        if entry is None and not slice_.has_used_rows:
             return slice_
         entry = entry or NO_ENTRY
         done = Bits.parse(slice_.done).union(entry.done).since(slice_.row)
-        self.partly_used += entry.begun.since(slice_.row).without(done).size
-        reach = max(slice_.reach, done.stop if slice_.order else entry.reach)
-        return slice_.but(done=done.text(), reach=reach, row_bytes=entry.row_bytes or slice_.row_bytes)
+        tokens = tuple(
+            (row, used._replace(size=0) if self._same_functions else used)
+            for row, used in sorted(together(dict(slice_.tokens), entry.tokens).items())
+            if row >= slice_.row and not done.mask(row, 1)[0]
+        )
+        begun = entry.begun.since(slice_.row).without(done)
+        self.partly_used += begun.without(Bits.of([row for row, _ in tokens])).size
+        self.continued += len(tokens)
+        reach = max(slice_.reach, stop_of(done, tokens) if slice_.order else entry.reach)
+        return slice_.but(done=done.text(), tokens=tokens, reach=reach, row_bytes=entry.row_bytes or slice_.row_bytes)
 
 
 def _anchor_row(position: Position) -> int:

@@ -258,14 +258,16 @@ def _warn_of_lacking(names: list[str], files: WindowFiles | None) -> None:
 
 
 def _report(differences: list[Difference], change: Change) -> None:
-    about_files = ""
+    notes = ""
     if any(each.allowed_by[:1] == ("files",) for each in differences):
-        about_files = " A new source, or a file with a new name, size or content, is read from its first row."
+        notes = " A new source, or a file with a new name, size or content, is read from its first row."
+    if change.continued and any("pipeline" in each.allowed_by for each in differences):
+        notes += f" {change.continued} documents go on at their next token, unless their length has changed."
     logger.warning(
-        "The run has changed: %s. It goes on with the rows that are unread, and %d partly used rows are read again.%s",
+        "The run has changed: %s. It goes on with what is unread, and %d partly used rows are read again.%s",
         some([each.text for each in differences], 10),
         change.partly_used,
-        about_files,
+        notes,
     )
     if repeats := change.recovery.repeats:
         warn(

@@ -45,7 +45,7 @@ class RunnablePlan:
     """A saved plan, with the present functions, files and readers wherever they are known to be the saved ones."""
 
     def __init__(self, saved: Node, present: Node, matching: Matching, *, same_functions: bool) -> None:
-        self._matching, self._same_functions = matching, same_functions
+        self._matching, self.same_functions = matching, same_functions
         self._sources = {source.path: source for source in matching.in_plan}
         self._cannot_run: set[Node] = set()
         self._twins: dict[Path, Node] = {}
@@ -65,7 +65,7 @@ class RunnablePlan:
             return False
         # A state does not have the casts and decoders, which can skip rows too.
         skips = any(corpus.reader.skip_bad for corpus in corpora_in(node))
-        return self._same_functions or isinstance(node, Divisible) or not skips
+        return self.same_functions or isinstance(node, Divisible) or not skips
 
     def _node(self, saved: Node, path: Path, inside: SavedSource | None) -> Node:
         """`inside` is the pinned stage, if the node is below one that has left."""

@@ -37,7 +37,7 @@ def amounts_of(origin: Origin) -> Amounts:
         return amounts_of(origin.inner)
     if not isinstance(origin, Part):
         return ()
-    whole, size = origin
+    whole, size, _ = origin
     if size == whole.size:
         return amounts_of(whole.origin)
     if whole not in _of_divided:

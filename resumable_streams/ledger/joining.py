@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 
 from .bits import NO_BITS, Bits
 from .slices import Share, Slice
+from .tokens import UsedTokens
 
 _NEAR = 1 << 15  # rows of each lane, between lanes that share a file
 _SCALE = 1 << 30
@@ -32,7 +33,7 @@ def _normal(slice_: Slice) -> Slice:
     """A slice that nobody has had a row of is not begun."""
     if slice_.order:
         return slice_.but(lo=slice_.start, at=0, row=slice_.start)
-    if slice_.row or slice_.done or slice_.share or not (slice_.place or slice_.reach):
+    if slice_.row or slice_.has_used_rows or slice_.share or not (slice_.place or slice_.reach):
         return slice_
     return slice_.but(place=None, at=0, reach=0)
 
@@ -64,8 +65,15 @@ def _as_one(run: list[Slice]) -> Slice:
         passed = np.arange(slowest.row, slice_.row)
         done = done.union(Bits.of(passed[share.has(passed)])).union(Bits.parse(slice_.done))
     share = shares[0]._replace(hi=shares[-1].hi)
-    reach = done.stop if slowest.order else max(each.reach for each in run)
-    return slowest.but(share=None if share[:2] == (0, share.scale) else share, done=done.text(), reach=reach)
+    tokens = tuple(each for slice_ in run for each in slice_.tokens)
+    reach = stop_of(done, tokens) if slowest.order else max(each.reach for each in run)
+    whole = slowest.but(share=None if share[:2] == (0, share.scale) else share)
+    return whole.but(done=done.text(), tokens=tokens, reach=reach)
+
+
+def stop_of(done: Bits, tokens: Iterable[tuple[int, UsedTokens]]) -> int:
+    """The number after that of the last row that is done or partly used."""
+    return max([done.stop, *(row + 1 for row, _ in tokens)])
 
 
 def _joined_ranges(slices: Iterable[Slice]) -> list[Slice]:
@@ -110,4 +118,8 @@ def shared(slice_: Slice, weights: list[float]) -> list[Slice]:
     parts = [share._replace(lo=lo, hi=hi) for lo, hi in pairwise(edges)]
     # A part may keep the other parts' done rows too, and does if that is shorter, as a run of rows is.
     texts = [min(slice_.done, Bits.of(done[each.has(done)]).text(), key=len) for each in parts]
-    return [slice_.but(share=each, done=text, reach=slice_.hi) for each, text in zip(parts, texts)]
+    rows = np.array([row for row, _ in slice_.tokens], np.int64)
+    return [
+        slice_.but(share=each, done=text, tokens=tuple(compress(slice_.tokens, each.has(rows))), reach=slice_.hi)
+        for each, text in zip(parts, texts)
+    ]

@@ -57,9 +57,10 @@ SourceRow = tuple[Place, int]  # the int counts from the place's first row
 class Divided:
     """Rows that went into several outputs: a document in two packed rows, or the batch of a map that resizes it."""
 
-    __slots__ = ("__weakref__", "is_begun", "left", "origin", "size")
+    __slots__ = ("__weakref__", "is_begun", "is_document", "left", "origin", "size")
 
-    def __init__(self, origin: "Origin", size: int) -> None:
+    def __init__(self, origin: "Origin", size: int, *, is_document: bool = False) -> None:
+        self.is_document = is_document
         self.origin, self.size, self.left, self.is_begun = origin, size, size, False
         """`left` counts the outputs, or the tokens, that have not yet left the lane."""
 
@@ -67,6 +68,8 @@ class Divided:
 class Part(NamedTuple):
     whole: Divided
     size: int = 1
+    start: int = 0
+    """In a document, its first token."""
 
 
 class Numbered(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from ..randomness import GOLDEN, Indices
 from .bits import Bits, Mask
 from .route import Route
+from .tokens import UsedTokens
 
 
 class Share(NamedTuple):
@@ -71,6 +72,8 @@ class Slice(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """About the byte of `place`."""
     done: str = ""
     """As `Bits`, the rows after `place` that the model has had."""
+    tokens: tuple[tuple[int, UsedTokens], ...] = ()
+    """The rows of which it has had some tokens, each with those."""
     reach: int = 0
     """No row that the model has had starts at this byte or later."""
     row_bytes: float = 0.0
@@ -85,7 +88,12 @@ class Slice(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def is_begun(self) -> bool:
-        return self.place is not None or bool(self.done)
+        return self.place is not None or self.has_used_rows
+
+    @property
+    def has_used_rows(self) -> bool:
+        """Whether it records some rows by their numbers, which must then stay."""
+        return bool(self.done or self.tokens)
 
     @property
     def is_untouched(self) -> bool:

@@ -6,8 +6,22 @@ from typing import Any, NamedTuple, cast
 
 from .bits import NO_BITS, Bits
 from .counters import Amounts, CountedOrigins, Counters, added, amounts_of
-from .origins import Counted, Divided, MixedOrigins, Numbered, Origin, OriginsInPlace, Part, Place, SourceRow, uncounted
+from .origins import (
+    Counted,
+    Divided,
+    MixedOrigins,
+    Numbered,
+    Origin,
+    OriginsInPlace,
+    Part,
+    Place,
+    SourceRow,
+    is_one_row,
+    recorded_row,
+    uncounted,
+)
 from .slices import SliceId
+from .tokens import NO_TOKENS, ByRow, UsedTokens, together
 
 
 class LedgerEntry(NamedTuple):
@@ -23,9 +37,14 @@ class LedgerEntry(NamedTuple):
     reach: int = 0
     row_bytes: float = 0.0
     """These two are as in `Slice`."""
+    tokens: ByRow = NO_TOKENS
+    """For the begun rows that are documents of `pack`."""
 
     def union(self, other: "LedgerEntry") -> "LedgerEntry":
-        return LedgerEntry(self.done.union(other.done), self.begun.union(other.begun), *max(self[2:], other[2:]))
+        """`other` is the later one."""
+        reach, row_bytes = max(self[2:4], other[2:4])
+        tokens = together(self.tokens, other.tokens)
+        return LedgerEntry(self.done.union(other.done), self.begun.union(other.begun), reach, row_bytes, tokens)
 
 
 Ledger = dict[SliceId, LedgerEntry]
@@ -60,19 +79,24 @@ def enter(ledger: Ledger, updates: Sequence[LedgerUpdate]) -> None:
                 merge(ledger, cast(Ledger, update))
     for place, value in bits.items():
         entry = LedgerEntry(Bits(place.first, value), NO_BITS, place.reach, place.row_bytes)
-        ledger[place.slice_id] = entry.union(ledger[place.slice_id]) if place.slice_id in ledger else entry
+        ledger[place.slice_id] = ledger[place.slice_id].union(entry) if place.slice_id in ledger else entry
 
 
 def merge(ledger: Ledger, other: Ledger) -> None:
     for slice_id, entry in other.items():
-        ledger[slice_id] = entry.union(ledger[slice_id]) if slice_id in ledger else entry
+        ledger[slice_id] = ledger[slice_id].union(entry) if slice_id in ledger else entry
 
 
-def _ledger_of(done: list[SourceRow], begun: list[SourceRow]) -> Ledger:
+def _ledger_of(done: list[SourceRow], begun: list[SourceRow], parts: list[Part]) -> Ledger:
     ledger: Ledger = {}
     if begun:
         enter(ledger, begun)
         ledger = {slice_id: LedgerEntry(begun=entry.done) for slice_id, entry in ledger.items()}
+    for whole, size, start in parts:
+        if whole.left and is_one_row(whole.origin):
+            place, row = recorded_row(whole.origin)
+            tokens = {place.first + row: UsedTokens(whole.size, ((start, start + size),))}
+            merge(ledger, {place.slice_id: LedgerEntry(NO_BITS, NO_BITS, place.reach, place.row_bytes, tokens)})
     enter(ledger, done)
     return ledger
 
@@ -155,8 +179,12 @@ def _are_plain(origins: Sequence[Origin]) -> bool:
     return isinstance(origins, OriginsInPlace) or set(map(type, origins)) <= {tuple}
 
 
-def _gone(origins: Iterable[Origin]) -> tuple[list[SourceRow], list[SourceRow]]:
-    """Count these outputs as gone. Returns the source rows that this finishes, and those that it begins."""
+def _gone(origins: Iterable[Origin]) -> tuple[list[SourceRow], list[SourceRow], list[Part]]:
+    """Count these outputs as gone.
+
+    Returns the source rows that this finishes, those that it begins, and the parts of documents that it leaves open.
+    """
+    parts: list[Part] = []
     done: list[SourceRow] = []
     begun: list[SourceRow] = []
     todo = list(origins)
@@ -176,9 +204,11 @@ def _gone(origins: Iterable[Origin]) -> tuple[list[SourceRow], list[SourceRow]]:
             elif not whole.is_begun:
                 begun += recorded_rows([whole.origin])
             whole.is_begun = True
+            if whole.left and whole.is_document:
+                parts.append(origin)
         else:
             done.append(origin)
-    return done, begun
+    return done, begun, parts
 
 
 def recorded_rows(origins: Iterable[Origin]) -> list[SourceRow]:

@@ -239,7 +239,7 @@ def _permuted(slice_: Slice, key: int) -> list[Slice]:
     """For data that was not shuffled before a change. A pass that was keeps its order, or its state would grow."""
     if slice_.share or any(step.key is not None for step in slice_.order):
         return [slice_]
-    parts = cut(slice_, 0) if slice_.done else (slice_,)
+    parts = cut(slice_, 0) if slice_.has_used_rows else (slice_,)
     if parts is None:
         return [slice_]
     *head, rest = parts

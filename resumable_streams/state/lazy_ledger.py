@@ -11,11 +11,12 @@ from ..ledger.bits import Bits
 from ..ledger.counters import Amounts, Counters, added
 from ..ledger.route import route_named
 from ..ledger.slices import SliceId
+from ..ledger.tokens import UsedTokens
 from ..ledger.writer import CountedUpdates, Ledger, LedgerEntry, LedgerUpdate, enter
 
 _MOST_UPDATES = 8192  # that wait to be added up
 SavedLedger = dict[str, dict[str, str]]
-"""By route, and by `span.slice`: an entry's reach, done rows, begun rows and bytes a row, between spaces."""
+"""By route, and by `span.slice`: an entry's reach, done rows, begun rows, bytes a row and used tokens."""
 
 
 class LazyLedger:
@@ -101,22 +102,28 @@ class LedgerTracker:
 
 def _beyond(ledger: Ledger, low_water: LowWater) -> Ledger:
     kept: Ledger = {}
-    for slice_id, (done, begun, reach, row_bytes) in ledger.items():
+    for slice_id, (done, begun, reach, row_bytes, tokens) in ledger.items():
         slice_, row = low_water.mark(slice_id.route, slice_id.span)
         if slice_id.number >= slice_ and not low_water.is_past(slice_id.route):
             if slice_id.number == slice_:
                 done, begun = done.since(row), begun.since(row)
             if begun.value:
                 begun = begun.without(done)
-            if done.value or begun.value:
-                kept[slice_id] = LedgerEntry(done, begun, reach, row_bytes) if done.value else LedgerEntry(begun=begun)
+            if tokens:
+                tokens = {number: tokens[number] for number in begun.numbers().tolist() if number in tokens}
+            if done.value or tokens:
+                kept[slice_id] = LedgerEntry(done, begun, reach, row_bytes, tokens)
+            elif begun.value:
+                kept[slice_id] = LedgerEntry(begun=begun)
     return kept
 
 
 def to_saved(ledger: Ledger) -> SavedLedger:
     saved: SavedLedger = {}
-    for (route, span, number), (done, begun, reach, row_bytes) in ledger.items():
-        saved.setdefault(route.name, {})[f"{span}.{number}"] = f"{reach} {done.text()} {begun.text()} {row_bytes:g}"
+    for (route, span, number), (done, begun, reach, row_bytes, tokens) in ledger.items():
+        words = [str(reach), done.text(), begun.text(), f"{row_bytes:g}"]
+        words += [f"{row}={used.text()}" for row, used in sorted(tokens.items())]
+        saved.setdefault(route.name, {})[f"{span}.{number}"] = " ".join(words)
     return saved
 
 
@@ -124,7 +131,8 @@ def from_saved(saved: SavedLedger) -> Ledger:
     ledger: Ledger = {}
     for route, entries in saved.items():
         for name, text in entries.items():
-            (span, slice_), (reach, done, begun, row_bytes) = name.split("."), text.split(" ")
-            slice_id = SliceId(route_named(route), int(span), int(slice_))
-            ledger[slice_id] = LedgerEntry(Bits.parse(done), Bits.parse(begun), int(reach), float(row_bytes))
+            (span, slice_), (reach, done, begun, row_bytes, *documents) = name.split("."), text.split(" ")
+            tokens = {int(row): UsedTokens.parse(used) for row, used in (each.split("=") for each in documents)}
+            entry = LedgerEntry(Bits.parse(done), Bits.parse(begun), int(reach), float(row_bytes), tokens)
+            ledger[SliceId(route_named(route), int(span), int(slice_))] = entry
     return ledger

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.data import NEW_DATASETS, through_json
 from tests.support.marks import blurs_a_schedule, has_empty_shares, quick_first, replays_a_shard, shares_files
-from tests.support.recipes import EVERYTHING, Corpus, changed, random_recipe, reports, used_up
+from tests.support.recipes import EVERYTHING, Corpus, changed, most_uses, random_recipe, reports, used_up
 
 pytestmark = [
     pytest.mark.skipif(not NEW_DATASETS, reason="needs the mix that reads every row once"),
@@ -40,11 +40,16 @@ def test_a_chain_of_changes(tmp_path, seed, small_reads):
     small_reads(rng.choice([60, 300, 1 << 16]))
     corpus, recipes = Corpus(tmp_path, rng), [random_recipe(rng)]
     stream, counts, since_change, read_again = recipes[0].stream(corpus), Counter(), [], 0
+    packed = []  # a document goes on where it was, so these count over all changes
+
+    def note(found):
+        (packed if recipes[-1].packs else since_change).extend(found)
+
     for _ in range(rng.randint(1, 5)):
         count, state = rng.choice([0, 1, 5, 20, 60]), through_json(stream.state_dict())
         unbroken = outputs(stream, count)
         if len(unbroken) < count:
-            since_change += unbroken
+            note(unbroken)
             break
 
         # Between changes, resumed equals unbroken. Allowing changes makes no difference where there are none.
@@ -56,7 +61,7 @@ def test_a_chain_of_changes(tmp_path, seed, small_reads):
             found += outputs(stream, part)
             state = through_json(stream.state_dict())
         assert (found, reported) == (unbroken, [])
-        since_change += found
+        note(found)
 
         recipes.append(changed(recipes[-1], rng, rng.randint(1, 3)))
         stream = recipes[-1].stream(corpus)
@@ -69,7 +74,8 @@ def test_a_chain_of_changes(tmp_path, seed, small_reads):
             assert partly == read_again
             counts, since_change, read_again = counts + whole, [], 0
     else:
-        since_change += outputs(stream)
+        note(outputs(stream))
     whole, partly = used_up(since_change)
     assert partly == read_again
-    assert_each_row_once_a_lap(counts + whole, recipes, corpus)
+    assert most_uses(packed) <= recipes[0].laps
+    assert_each_row_once_a_lap(counts + whole + used_up(packed)[0], recipes, corpus)

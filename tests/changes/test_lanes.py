@@ -25,7 +25,7 @@ from tests.support.data import (
 )
 from tests.support.marks import has_empty_shares, quick_first, ranks_end_apart, replays_a_shard, shares_files
 from tests.support.ranks import results_on_ranks
-from tests.support.recipes import EVERYTHING, Corpus, changed, generate, random_recipe, reports, used_up
+from tests.support.recipes import EVERYTHING, Corpus, changed, generate, most_uses, random_recipe, reports, used_up
 
 pytestmark = [shares_files, replays_a_shard]
 
@@ -196,7 +196,10 @@ def test_a_chain_of_changes_on_other_ranks_and_workers(tmp_path, seed):
         results = results_on_ranks(ranks, run)
         outputs.append(flat(rows for rows, _ in results))
         read_again += results[0][1]
-    counts, partly = used_up(flat(outputs))
+    packed, others = (flat(each for each, recipe in zip(outputs, recipes) if recipe.packs == kind) for kind in (1, 0))
+    counts, partly = used_up(others)
+    counts += used_up(packed)[0]
+    assert most_uses(packed) <= recipes[0].laps
     assert max(counts.values()) <= recipes[0].laps and partly <= read_again
     always = set.intersection(*(recipe.rows(corpus) for recipe in recipes))
     assert Counter({row: counts[row] for row in always}) == dict.fromkeys(always, recipes[0].laps)

@@ -77,7 +77,7 @@ def test_a_load_logs_what_differs(dataset, caplog):
     _, state = stopped(build(4), 4)
     with caplog.at_level(logging.WARNING, "resumable_streams"):
         loaded(build(8), state)
-    assert "length of pack was 4 and is 8 now" in caplog.text and "2 partly used rows are read again" in caplog.text
+    assert "length of pack was 4 and is 8 now" in caplog.text and "2 documents go on at their next token" in caplog.text
 
 
 @pytest.mark.parametrize("lanes", [1, 4])

@@ -127,6 +127,10 @@ class Recipe:
                 stream = stream.pack(self.size, pad_token_id=PADDING, labels=False)
         return stream.shuffle(seed=1, buffer_size=9) if self.shuffles_outputs else stream
 
+    @property
+    def packs(self):
+        return self.outputs in ("pack", "best_fit")
+
     def rows(self, corpus):
         used = [row for source, files in enumerate(self.files) for file in files for row in corpus.rows[source][file]]
         return {row for row in used if all(row % each for each in self.moduli)}
@@ -190,6 +194,11 @@ def changed(recipe, rng, edits):
 
 def random_recipe(rng):
     return changed(Recipe((_some_files(rng), (), ()), laps=rng.choice([1, 1, 2, 3])), rng, 12)
+
+
+def most_uses(outputs):
+    """Of any one token."""
+    return max(Counter(token for tokens in outputs for token in tokens if token != PADDING).values(), default=0)
 
 
 def used_up(outputs):

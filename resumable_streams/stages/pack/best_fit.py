@@ -17,7 +17,7 @@ from ...ledger.origins import Origin, end_of
 from ...randomness import key_of, stratified_permutation
 from ..mix.node import Mix
 from .base import Pack, PackAnchor
-from .documents import Document, Fragment, fragment_of
+from .documents import Document, Fragment, Fragmenter
 from .rows import drop_if_without_loss, packed_row
 
 _WINDOW_TOKENS = 1 << 18
@@ -89,10 +89,10 @@ class BestFit(Pack):
                 yield part
 
     def _windows(self, lane: Lane, parent: Cursor, anchor: BestFitAnchor) -> Iterator[Block]:
-        watch = DropWatch(lane, self.kind)
+        watch, fragmenter = DropWatch(lane, self.kind), Fragmenter(self.packing, lane)
         while parent.ready():
             start: BestFitAnchor = {**anchor, "parent": parent.position()}
-            documents, bins, dropped = self._fill(lane, parent)
+            documents, bins, dropped = self._fill(lane, parent, fragmenter)
             rows = []
             for fragments in self._rows(documents, bins, self.key(lane, lane.identity, start["row"])):
                 if lost := drop_if_without_loss(self.packing, fragments, lane):
@@ -112,32 +112,35 @@ class BestFit(Pack):
         position = at({**anchor, "parent": parent.position()})
         yield Block([], [], position, position)
 
-    def _fill(self, lane: Lane, parent: Cursor) -> tuple[list[Fragment], Bins, int]:
+    def _fill(self, lane: Lane, parent: Cursor, fragmenter: Fragmenter) -> tuple[list[Fragment], Bins, int]:
         """The window's documents, their places, and the number of dropped tokens."""
-        packing, length = self.packing, self.packing.length
+        length = self.packing.length
         documents: list[Fragment] = []
         bins, dropped = Bins(length), 0
 
-        def look() -> tuple[Fragment, int]:
-            return fragment_of(packing, cast(Document, parent.look(1)[0]), parent.look_at_origins(1)[0])
+        def look() -> tuple[list[Fragment], int]:
+            return fragmenter.fragments(cast(Document, parent.look(1)[0]), parent.look_at_origins(1)[0])
 
-        def take(document: Fragment, lost: int) -> int:
+        def take(fragments: list[Fragment], lost: int) -> int:
             nonlocal dropped
-            if not len(document):
+            if not (size := sum(map(len, fragments))):
                 lane.ledger_writer.dropped(parent.look_at_origins(1))
             parent.advance(1)
-            documents.append(document)
+            documents.extend(fragments)
             dropped += lost
-            return max(1, len(document) + lost)
+            return max(1, size + lost)
 
         size = 0
         while size < self.window * length and parent.ready():
             size += take(*look())
         bins.add_longest_first([last_fragment(len(each), length) for each in documents])
         # The last row would be half empty on average, so the next documents join for as long as they fit.
-        while parent.ready() and 0 < len((found := look())[0]) <= length and bins.has_room(len(found[0])):
-            bins.add(len(documents), len(found[0]))
-            take(*found)
+        while parent.ready():
+            fragments, lost = look()
+            if len(fragments) > 1 or not (0 < len(fragments[0]) <= length and bins.has_room(len(fragments[0]))):
+                break
+            bins.add(len(documents), len(fragments[0]))
+            take(fragments, lost)
         return documents, bins, dropped
 
     def _rows(self, documents: list[Fragment], bins: Bins, key: int) -> list[list[Fragment]]:

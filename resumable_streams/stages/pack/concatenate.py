@@ -11,7 +11,7 @@ from ...core.lane import Lane
 from ...core.position import START, Position, StageAnchor, at
 from ...ledger.origins import end_of
 from .base import Pack, PackAnchor
-from .documents import Document, Fragment, fragment_of
+from .documents import Document, Fragment, Fragmenter
 from .packing import Packing
 from .rows import drop_if_without_loss, packed_row
 
@@ -37,17 +37,21 @@ class _Packer:
 
     def _documents(self, is_begun: bool) -> Iterator[Block]:
         """A truncated document counts its dropped tokens in the row where it begins."""
-        parent, is_first = self._parent, True
+        parent, fragmenter, is_first = self._parent, Fragmenter(self._packing, self._lane), True
         while parent.ready():
             start = StageAnchor(parent=parent.position())
             (document,), (origin,) = parent.take(1)
-            fragment, dropped = fragment_of(self._packing, cast(Document, document), origin)
-            if not len(fragment):
+            fragments, dropped = fragmenter.fragments(cast(Document, document), origin)
+            if not (size := sum(map(len, fragments))):
                 self._watch.note([origin], kept=False)
                 self._lane.ledger_writer.dropped([origin])
             self._dropped += 0 if is_first and is_begun else dropped
-            is_first, end = False, StageAnchor(parent=parent.position())
-            yield Block(fragment, fragment, {"at": start, "of": [1, len(fragment), end_of(origin)]}, at(end))
+            is_first, before = False, Position(at=start, of=[1, size, end_of(origin)])
+            for fragment in fragments[:-1]:
+                after: Position = {**before, "skip": before.get("skip", 0) + len(fragment)}
+                yield Block(fragment, fragment, before, after)
+                before = after
+            yield Block(fragments[-1], fragments[-1], before, at(StageAnchor(parent=parent.position())))
 
     def rows(self, position: Position, anchor: PackAnchor, functions: str) -> Iterator[Block]:
         documents = self._documents(bool(position.get("skip")))

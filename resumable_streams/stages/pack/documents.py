@@ -6,8 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.block import Row
+from ...core.lane import Lane
 from ...formats.values import MisfitError
-from ...ledger.origins import Divided, Origin, Part
+from ...ledger.origins import Divided, Origin, Part, is_one_row, recorded_row
+from ...ledger.route import route_named
+from ...ledger.slices import SliceId
+from ...ledger.tokens import UsedTokens
 from ..bad_rows import UnusableRowError
 from ..marks import (
     ATTENTION_MASK,
@@ -52,7 +56,7 @@ class Fragment:
 
     def __iter__(self) -> Any:
         """As the origins of a block of tokens, a fragment has one origin for all of them."""
-        return iter([Part(self.whole, len(self))] if len(self) else [])
+        return iter([Part(self.whole, len(self), self.start)] if len(self) else [])
 
     @property
     def has_loss(self) -> bool:
@@ -117,15 +121,40 @@ def _refuse_fractions(name: str, values: Array) -> None:
         raise UnusableRowError(name, f"these are fractions, which pack keeps only with columns={{{name!r}: 0.0}}")
 
 
-def fragment_of(packing: Packing, document: Document, origin: Origin) -> tuple[Fragment, int]:
-    """The part of the document that is to be packed, with its end token, and how many other tokens it has."""
-    end = packing.end_token(origin)
-    if end is not None and (packing.rules < 3 or not _ends_with(document.tokens, end, packing.tokens_below.blanks)):
-        document = _ended(packing, document, end)
-    size = kept = len(document.tokens)
-    if size > packing.length and packing.overflow != "split":
-        kept = packing.length if packing.overflow == "truncate" else 0
-    return Fragment(document, Divided(origin, kept), 0, kept), size - kept
+class Fragmenter:
+    """Finds what one lane has to pack of each document."""
+
+    def __init__(self, packing: Packing, lane: Lane) -> None:
+        self._packing = packing
+        self._used = {
+            (SliceId(route_named(name), span, number), row): used
+            for name, assignment in lane.carryover.assignments.items()
+            for span, number, slice_ in assignment.listed()
+            for row, used in slice_.tokens
+        }
+
+    def fragments(self, document: Document, origin: Origin) -> tuple[list[Fragment], int]:
+        """The document with its end token, and how many of its tokens are dropped.
+
+        That is one fragment, which may be empty. After a change it is the parts that the model has not had.
+        """
+        packing, end = self._packing, self._packing.end_token(origin)
+        blanks = packing.tokens_below.blanks
+        if end is not None and (packing.rules < 3 or not _ends_with(document.tokens, end, blanks)):
+            document = _ended(packing, document, end)
+        size = kept = len(document.tokens)
+        if size > packing.length and packing.overflow != "split":
+            kept = packing.length if packing.overflow == "truncate" else 0
+        whole = Divided(origin, kept, is_document=True)
+        if not (self._used and (used := self._used_of(origin))):
+            return [Fragment(document, whole, 0, kept)], size - kept
+        rest = [Fragment(document, whole, start, stop) for start, stop in used.rest(kept) or [(0, 0)]]
+        whole.left = sum(map(len, rest))
+        return rest, 0
+
+    def _used_of(self, origin: Origin) -> UsedTokens | None:
+        place, row = recorded_row(origin)
+        return self._used.get((place.slice_id, place.first + row)) if is_one_row(origin) else None
 
 
 def _ends_with(tokens: Array, end: int, blanks: frozenset[int]) -> bool:

@@ -49,7 +49,7 @@ def packed_row(packing: Packing, fragments: Sequence[Fragment], dropped: int) ->
 
 def _origin(fragments: Sequence[Fragment], size: int, padding: int, dropped: int) -> Origin:
     later = [len(fragment) for fragment in fragments if fragment.start]
-    origin: Origin = [Part(fragment.whole, len(fragment)) for fragment in fragments]
+    origin: Origin = [Part(fragment.whole, len(fragment), fragment.start) for fragment in fragments]
     for counter, tokens in ((PADDED, padding), (CUT, sum(later)), (DROPPED, dropped)):
         origin = Counted(origin, counter, tokens, rows=0) if tokens else origin
     return Counted(origin, PACKED, size, rows=len(fragments) - len(later))
