@@ -6,11 +6,13 @@ from typing import cast
 from ..core.node import Node
 from ..core.plan import Plan
 from ..core.walk import walk
-from ..ledger.counters import INNER_SOURCE, NONE, PACKED, SOURCE, TOKENIZED, Counters, total
+from ..ledger.counters import INNER_SOURCE, NONE, PACKED, SOURCE, TOKENIZED, Counters, added, total
 from ..stages.mix.mixer import MixAnchor
 from ..state.lane_snapshot import LaneSnapshot
 from .match import Matching
 from .sources import PlacedSource, outermost_mix
+
+_ROUNDING = 1e-3
 
 
 def carried(lanes: Sequence[LaneSnapshot], saved: Node, present: Node, matching: Matching) -> list[Counters]:
@@ -26,14 +28,40 @@ def carried(lanes: Sequence[LaneSnapshot], saved: Node, present: Node, matching:
 
 
 def _renamed(saved: Counters, pairs: Sequence[tuple[PlacedSource, PlacedSource]]) -> Counters:
-    counters, new_names = dict(saved), {new.name for _, new in pairs}
-    for old, new in pairs:
-        if old.name and (old.name == new.name or old.name not in new_names):
-            name = (SOURCE if len(new.mixes) == 1 else INNER_SOURCE) + new.name
-            for before in (SOURCE + old.name, INNER_SOURCE + old.name):
-                if before in counters and name not in counters:
-                    counters[name] = counters.pop(before)
+    """A source takes its counts along, also out of an inner mix and into one. The job's total stays."""
+    new_names = {new.name for _, new in pairs}
+    moves = {
+        (_counters_of(old), _counters_of(new))
+        for old, new in pairs
+        if old.name and (old.name == new.name or old.name not in new_names)
+    }
+    counters, arrived = dict(saved), set()
+    for (old, *old_groups), (new, *new_groups) in sorted(moves):
+        # A source that has been away does not tell in which mix it was.
+        name = old.partition(SOURCE)[2]
+        found = next((each for each in (old, SOURCE + name, INNER_SOURCE + name) if each in saved), None)
+        if found is None or (found != new and new in saved) or found in arrived:
+            continue
+        arrived.add(found)
+        rows, tokens = saved[found]
+        if found == new and (old_groups == new_groups or not old_groups):
+            continue
+        leaving = [(each, -rows, -tokens) for each in (found, *old_groups) if each in saved]
+        counters = dict(added(counters, [leaving, [(each, rows, tokens) for each in (new, *new_groups)]]))
+    if counters == saved:
+        return saved
+    counters = {name: counts for name, counts in counters.items() if name == SOURCE or max(counts) > _ROUNDING}
+    # A stage between two mixes, such as `pack`, makes the rows of a group differ from those of its sources.
+    (rows, tokens), (now_rows, now_tokens) = _of_all_sources(saved), _of_all_sources(counters)
+    if abs(rows - now_rows) + abs(tokens - now_tokens) > _ROUNDING:
+        return total([counters, {SOURCE: (rows - now_rows, tokens - now_tokens)}])
     return counters
+
+
+def _counters_of(source: PlacedSource) -> tuple[str, ...]:
+    """Its own, and then that of each group of sources which it is in."""
+    *inner, outermost = [name for _, name in source.mixes] or [source.name]
+    return (*(INNER_SOURCE + name for name in inner), SOURCE + outermost)
 
 
 def _with_earlier_rows(counters: Counters, lane_rows: int, name: str) -> Counters:
