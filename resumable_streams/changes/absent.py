@@ -16,7 +16,7 @@ from ..ledger.slices import Slice
 from ..sources.files.corpus import Corpus
 from ..sources.files.file_list import FileList
 from ..storage.settings import Shard
-from .match import Matching
+from .matching import Matching
 from .remainder import Remainder
 from .sources import SavedSource
 

@@ -15,7 +15,7 @@ from ..sources.files.corpus import Corpus
 from .dealing import Dealer
 from .laps import LapTable, laps_of, times_of
 from .leaves import Leaf, leaves_of
-from .match import Claim, Match, Matching
+from .matching import Claim, Match, Matching
 from .remainder import Remainder
 from .sources import SavedSource
 

@@ -16,7 +16,7 @@ from .assign import Assigner, Remainders
 from .counters import carried, scheduled
 from .laps import pass_number, times_of
 from .leaves import leaves_of
-from .match import Matching
+from .matching import Matching
 from .recovery import Recovery
 from .remainder import Remainder, RemainderFinder, SavedLane
 from .saved_plan import RunnablePlan

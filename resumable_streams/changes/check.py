@@ -10,7 +10,7 @@ from ..sources.files.corpus import Corpus
 from ..sources.files.file_list import change_of
 from ..sources.files.span_reader import SpanAnchor
 from ..stages.interleave.config import InterleaveConfig
-from .match import Match, Matching
+from .matching import Match, Matching
 from .sources import PlacedSource, SavedSource
 
 CHANGES = ("pipeline", "lanes", "files", "weights")
@@ -42,10 +42,10 @@ def _in_stages(saved: PlacedSource, present: PlacedSource) -> Iterator[Differenc
     added: list[Config] = []
     edits = SequenceMatcher(None, [each.identity for each in old], [each.identity for each in new], False)
     for action, a, b, c, d in edits.get_opcodes():
-        if action == "replace" and list(map(type, old[a:b])) == list(map(type, new[c:d])):
+        if action in ("equal", "replace") and list(map(type, old[a:b])) == list(map(type, new[c:d])):
             for before, now in zip(old[a:b], new[c:d]):
                 yield from now.differences_from(before)
-        elif action != "equal":
+        else:
             removed += old[a:b]
             added += new[c:d]
     for stage in removed:
@@ -100,7 +100,7 @@ def _in_source(
 ) -> Iterator[Difference]:
     old, new = saved.node, match.source.node
     if not (isinstance(old, Source) and isinstance(new, Source)):
-        yield from (Difference(text, ("files",)) for text in match.appended)
+        yield from match.edits
         return
     if not stages_differ:
         yield from map(Difference, _in_order(old, new))

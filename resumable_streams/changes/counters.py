@@ -9,7 +9,7 @@ from ..core.walk import walk
 from ..ledger.counters import INNER_SOURCE, NONE, PACKED, SOURCE, TOKENIZED, Counters, added, total
 from ..stages.mix.mixer import MixAnchor
 from ..state.lane_snapshot import LaneSnapshot
-from .match import Matching
+from .matching import Matching
 from .sources import PlacedSource, outermost_mix
 
 _ROUNDING = 1e-3

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 
-from ..core.config import changed_arguments, some
+from ..core.config import Difference, changed_arguments, some
 from ..core.node import Node, described, is_random, nodes_in
 from ..errors import DataChangedError, StateMismatchError
 from ..sources.base import LEAK, Pinned, Source
 from ..sources.config import ALL_ROWS
 from ..sources.files.corpus import Corpus
-from ..sources.files.file_list import SAME_FOLDER
-from .match import Match, Matching, shared_data
+from ..sources.files.file_list import SAME_FOLDER, change_of
+from ..sources.files.samples import rewritten_files
+from .match import shared_data
+from .matching import Match, Matching
 from .saved_plan import with_saved_facts
 from .sources import PlacedSource
 
@@ -92,8 +94,19 @@ def _check_same_below(match: Match, pinned: Pinned, node: Node, saved: Node, man
         changes = changed_arguments(new.call, old.arguments(), new.arguments()) if old.name == new.name else []
         change = some(changes) or f"{new.call} stands where {old.call} stood"
         raise StateMismatchError(f"{change}, at or before {pinned.why_pinned} Put new stages after it.")
+    if not isinstance(node, Source):
+        match.edits += new.differences_from(old)
+    elif isinstance(saved, Source):
+        node.config.refuse_other_records(saved.config, saved.config.title)
+        match.edits += node.config.content_differences(saved.config, saved.config.title)
     if isinstance(node, Source) and isinstance(saved, Source) and node.corpus and saved.corpus:
-        match.appended += _appended_files(pinned, node.corpus, saved.corpus, manifest)
+        match.edits += [
+            Difference(text, ("files",)) for text in _appended_files(pinned, node.corpus, saved.corpus, manifest)
+        ]
+        samples, shards = saved.corpus.facts.get("samples", ()), node.corpus.files.shards
+        for file in rewritten_files(samples, node.corpus, range(len(shards))):
+            change = change_of(shards[file].name, shards[file].size, shards[file].size)
+            raise DataChangedError(f"{change}, below {pinned.why_pinned} Restore the files.")
     for parent, saved_parent in zip(node.parents, saved.parents):
         _check_same_below(match, pinned, parent, saved_parent, manifest)
 

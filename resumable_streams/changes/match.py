@@ -1,72 +1,22 @@
 """Step 1 of a change: finding each saved source among the present ones, and each of its files among theirs."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from collections.abc import Mapping
+from itertools import groupby, takewhile
+from operator import eq
+from typing import cast
 
 from ..core.config import Description
-from ..core.node import Node, describe, saved_node
+from ..core.node import Node, describe, nodes_in, saved_node
 from ..core.plan import digest
-from ..errors import DataChangedError, warn
-from ..ledger.route import route_named
-from ..sources.base import Pinned, Source, open_files, sources_in
+from ..errors import warn
+from ..sources.base import Pinned, Source, sources_in
 from ..sources.files.corpus import Corpus
 from ..sources.files.file_list import SAME_FOLDER, FileList, FileSummary, listed_in
 from ..state.lane_snapshot import LaneSnapshot
 from ..state.snapshot import Snapshot
-from ..storage.anchors import Mark
-from ..storage.file import File
-from ..storage.settings import Shard
+from .matching import Claim, Match, Matching
+from .rewritten import mark_by_open_files, mark_by_samples
 from .sources import PlacedSource, SavedSource, placed_sources
-
-
-class Claim(NamedTuple):
-    """The files that a present source has from one saved source."""
-
-    saved: SavedSource
-    present: Corpus
-    places: list[int | None]
-    """For each saved file, its number in the present list."""
-
-
-@dataclass(eq=False)
-class Match:
-    source: PlacedSource
-    saved: SavedSource | None = None
-    """The saved source that this one is."""
-    earlier: list[Shard] | None = None
-    """That one's files, named from this one's root, if they are known."""
-    appended: list[str] = field(default_factory=list)
-    """For a pinned stage: the files that have been appended below it, in words."""
-    claims: list[Claim] = field(default_factory=list)
-    """The first is from `saved`. Files that have moved here from other sources give the others."""
-
-    @property
-    def predecessor(self) -> SavedSource | None:
-        """The saved source that this one is, or else one that it has files from."""
-        return self.saved or next((each.saved for each in self.claims if not each.saved.is_part), None)
-
-    @property
-    def kept_places(self) -> list[int | None]:
-        """For each of the `earlier` files, its number in the present list."""
-        return self.source.corpus.files.places(self.earlier or []) if self.source.corpus else []
-
-
-@dataclass
-class Matching:
-    saved: list[SavedSource]
-    matches: list[Match]
-    """One for each present source."""
-
-    @property
-    def in_plan(self) -> list[SavedSource]:
-        return [each for each in self.saved if not each.absent]
-
-    def match_of(self, saved: SavedSource) -> Match | None:
-        return next((match for match in self.matches if match.saved is saved), None)
-
-    def claims_on(self, saved: SavedSource) -> list[tuple[Match, Claim]]:
-        return [(match, claim) for match in self.matches for claim in match.claims if claim.saved is saved]
 
 
 def match_sources(root: Node, saved: Snapshot, manifest: Mapping[str, str], *, checks_content: bool) -> Matching:
@@ -80,8 +30,9 @@ def match_sources(root: Node, saved: Snapshot, manifest: Mapping[str, str], *, c
         if match.saved and match.saved.corpus and match.source.corpus:
             match.earlier = match.source.corpus.files.earlier(match.saved.corpus.config.summary, manifest)
             match.saved.shards = match.saved.shards or match.earlier
+            mark_by_samples(match)
     if checks_content:
-        _mark_rewritten(matching, saved)
+        mark_by_open_files(matching, saved)
     for match in matching.matches:
         if match.source.corpus:
             _claim_files(match, match.source.corpus, matching, manifest)
@@ -115,12 +66,34 @@ def _pair(matching: Matching, manifest: Mapping[str, str]) -> None:
                 if has_its_name or _may_be_renamed(match.source, saved, score):
                     rank = (not (has_its_name and score > SAME_FOLDER), -score, not has_its_name, bool(saved.absent))
                     scored.append((*rank, -_likeness(match.source, saved), abs(new - old), new, old))
-    for *_, new, old in sorted(scored):
-        if matching.matches[new].saved is None and not matching.match_of(matching.saved[old]):
-            matching.matches[new].saved = matching.saved[old]
+    for _, equals in groupby(sorted(scored), key=lambda each: each[:-3]):
+        pairs = [(matching.matches[new], matching.saved[old]) for *_, new, old in equals]
+        pairs = [(match, saved) for match, saved in pairs if match.saved is None and not matching.match_of(saved)]
+        for match, saved in pairs:
+            if match.saved is None and not matching.match_of(saved):
+                match.saved, match.twin = saved, _twin(match, saved, pairs)
     for match in matching.matches:
         if match.saved is None:
             match.saved = _only_namesake(match.source, matching)
+
+
+def _twin(match: Match, saved: SavedSource, equals: list[tuple[Match, SavedSource]]) -> PlacedSource | None:
+    for other, its_saved in equals:
+        if other is match and its_saved is not saved and not _are_one(saved, its_saved):
+            return its_saved
+        if other is not match and its_saved is saved and not _are_one(match.source, other.source):
+            return other.source
+    return None
+
+
+def _are_one(one: PlacedSource, other: PlacedSource) -> bool:
+    """Whether two sources of one plan are known to give the same rows, so that either may go on for the other."""
+    shared = len(list(takewhile(bool, map(eq, one.path, other.path))))
+    own_stages = [stage for each in (one, other) for stage in each.above[: max(0, len(each.above) - shared)]]
+    nodes = [*nodes_in(one.node), *nodes_in(other.node)]
+    if any(config.runs_function for config in (*own_stages, *(node.config for node in nodes))):
+        return False
+    return describe(one.node) == describe(other.node) and all(each.config.is_known for each in sources_in(one.node))
 
 
 def _only_namesake(source: PlacedSource, matching: Matching) -> SavedSource | None:
@@ -154,48 +127,6 @@ def _likeness(present: PlacedSource, saved: PlacedSource) -> int:
     own = (present.node.kind == saved.node.kind) + (present.node.selected_rows == saved.node.selected_rows)
     stages = sum(one.identity == other.identity for one, other in zip(present.above, saved.above))
     return 100 * own + stages  # `take` and `skip` weigh most
-
-
-def _mark_rewritten(matching: Matching, snapshot: Snapshot) -> None:
-    """Find the begun files that have other bytes at the same size. All ranks must agree, so this takes every lane."""
-    opened: dict[tuple[str, int], Mark] = {}
-    for lane in snapshot.lanes.values():
-        for anchor in open_files(snapshot.plan.root, lane.position):
-            if mark := anchor["place"].get("mark"):
-                opened.setdefault((anchor["file"], anchor["size"]), mark)
-    for match in matching.matches:
-        saved, corpus, earlier = match.saved, match.source.corpus, match.earlier
-        if not (saved and saved.divided_files and saved.shards and earlier and corpus):
-            continue
-        root, places = saved.divided_files["root"], match.kept_places
-        marks = dict(_assigned_marks(saved, snapshot.lanes))
-        for file, old in enumerate(saved.shards):
-            if (root + old.name, old.size) in opened:
-                marks[file] = opened[root + old.name, old.size]
-        is_elsewhere = root != corpus.files.summary["root"]
-        for file, mark in marks.items():
-            # A listing's content hash has already told, where there is one.
-            if (place := places[file]) is not None and (is_elsewhere or not earlier[file].tag):
-                try:
-                    File(corpus.files.shards[place], corpus.reader.store).verify(mark)
-                except DataChangedError:
-                    if is_elsewhere:  # other data in another place can have the same names and sizes
-                        earlier[:] = [each._replace(tag="rewritten") for each in earlier]
-                    else:
-                        earlier[file] = earlier[file]._replace(tag="rewritten")
-
-
-def _assigned_marks(saved: SavedSource, lanes: Mapping[int, LaneSnapshot]) -> Iterator[tuple[int, Mark]]:
-    """Of the files that were begun before an earlier change, and have not been opened since."""
-    if saved.absent:
-        assignments = [each for entry in saved.absent.values() for each in entry.assignments[0]]
-    else:
-        by_route = (item for lane in lanes.values() for item in lane.carryover.assignments.items())
-        assignments = [each for name, each in by_route if route_named(name).branches == saved.branches]
-    for assignment in assignments:
-        for _, _, slice_ in assignment.listed():
-            if slice_.place and slice_.place.get("mark"):
-                yield slice_.file, slice_.place["mark"]
 
 
 def _claim_files(match: Match, corpus: Corpus, matching: Matching, manifest: Mapping[str, str]) -> None:

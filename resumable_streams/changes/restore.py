@@ -30,6 +30,7 @@ from .leaves import leaves_of
 from .match import absent_sources, match_sources
 from .saved_plan import RunnablePlan, with_saved_facts, with_sources_facts
 from .sources import outermost_mix
+from .twins import refuse_doubtful_twins
 from .verification import still_fits
 
 
@@ -202,6 +203,9 @@ class _Restoring:
         return self._snapshot(plan, lanes, change.absent_files)
 
     def _change_to(self, plan: Plan) -> Change:
+        if any(match.twin for match in self._matching.matches):
+            self._saved = self._with_windows(self._saved, self._saved.lanes)
+            refuse_doubtful_twins(self._saved, self._plan.root, self._matching)
         same_functions = "pipeline" not in self._allow
         runnable = RunnablePlan(self._saved.plan.root, self._plan.root, self._matching, same_functions=same_functions)
         return Change(self._saved, runnable, plan, self._matching)

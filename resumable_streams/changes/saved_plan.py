@@ -6,7 +6,7 @@ from ..core.node import Node, described, nodes_in
 from ..sources.base import Divisible, Source, corpora_in
 from ..sources.files.file_list import FileList
 from ..sources.files.span_reader import GONE
-from .match import Matching
+from .matching import Matching
 from .sources import Path, SavedSource
 
 

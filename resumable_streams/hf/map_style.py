@@ -10,14 +10,16 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ..core.digest import exact_part
 from ..core.node import Node
 from ..core.plan import Plan
-from ..randomness import key_of
+from ..core.scratch import scratch_copy
+from ..randomness import key_of, seeded
 from ..sources.config import ContentSample
 from ..sources.indexed import Indexed, IndexedConfig
 from .known_columns import features_summary
 
-_SAMPLES = 8
+_SAMPLES, _LOADED_TWICE = 8, 3
 _MOST_CHOICES = 20_000
 _LONGEST = 64  # characters or list items of a value that count
 
@@ -37,13 +39,12 @@ def indexed(dataset: Any) -> Indexed:
 
 
 def _content_sample_of(dataset: Any) -> ContentSample | None:
-    """Only for data whose items can be looked at without running code of the user's."""
     count = len(dataset)
     places = [count * sample // _SAMPLES for sample in range(_SAMPLES)] if count else []
     if isinstance(dataset, np.ndarray) and dataset.dtype.kind in "iu":
         return ContentSample(content=_hash([np.ravel(dataset[place])[:_LONGEST].tolist() for place in places]))
     if not isinstance(dataset, datasets.Dataset):
-        return None
+        return _sample_of_items(dataset, places)
     stored = places if dataset._indices is None else [dataset._indices.column(0)[place].as_py() for place in places]
     table = dataset.data.select([each.name for each in dataset.data.schema if _is_plain(each.type)])
     rows = [row for place in stored for row in table.slice(place, 1).to_pylist()]
@@ -52,6 +53,32 @@ def _content_sample_of(dataset: Any) -> ContentSample | None:
     if stored == places:
         return ContentSample(content=_hash(values))
     return ContentSample(content=_hash(values), order=_hash(stored))
+
+
+def _sample_of_items(dataset: Any, places: list[int]) -> ContentSample | None:
+    scratch = dataset if type(dataset) in (list, tuple) else scratch_copy(dataset)
+
+    def part_of(place: int) -> object:
+        with seeded(place, mersenne=True):
+            return exact_part(scratch[place])
+
+    try:
+        parts, again = list(map(part_of, places)), list(map(part_of, places[:_LOADED_TWICE]))
+    except Exception:  # reading reports it, after the rows before it
+        return None
+    varies, stored = parts[:_LOADED_TWICE] != again, _stored_places(dataset, places)
+    sample = ContentSample(content=_hash([None if varies else parts, stored]))
+    if stored != places:
+        sample["order"] = _hash(stored)
+    if varies:
+        sample["varies"] = True
+    return sample
+
+
+def _stored_places(dataset: Any, places: list[int]) -> list[int]:
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset, places = dataset.dataset, [int(dataset.indices[place]) for place in places]
+    return places
 
 
 def _is_plain(kind: pa.DataType) -> bool:

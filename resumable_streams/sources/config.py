@@ -14,12 +14,14 @@ _C = TypeVar("_C", bound="SourceConfig")
 
 
 class ContentSample(TypedDict, total=False):
-    """Hashes that tell map-style data from other data of its length, where they can be had cheaply."""
+    """Hashes that tell map-style data from other data of its length."""
 
     content: str
     """Of a few items."""
     order: str
-    """Of their places in the stored table, if `Dataset.shuffle`, `sort`, `filter` or `select` has moved them."""
+    """Of their places in the stored table, if `Dataset.shuffle`, `random_split` or their like has moved them."""
+    varies: bool
+    """Whether an item had other values when it was loaded again under the same seed."""
 
 
 class SourceConfig(Config, frozen=True, kw_only=True):
@@ -31,6 +33,11 @@ class SourceConfig(Config, frozen=True, kw_only=True):
     @property
     def is_shuffled(self) -> bool:
         return self.seed is not msgspec.UNSET
+
+    @property
+    def is_known(self) -> bool:
+        """Whether another source with this config must have the same rows."""
+        return self.content_sample is not None
 
     @property
     def title(self) -> str:
@@ -50,6 +57,9 @@ class SourceConfig(Config, frozen=True, kw_only=True):
 
     def content_differences(self, saved: "SourceConfig", title: str) -> list[Difference]:
         before, now = saved.content_sample, self.content_sample
+        if before and now and "varies" in now:
+            hint = "For exact resumes, let it draw from the global generators of random, NumPy or torch. "
+            return [Difference(f"{title} has a generator or a memory of its own, so its values differ", hint=hint)]
         if not before or not now or before["content"] == now["content"]:
             return []
         hint = "Allow that only for the same rows in the same order, which a map has changed. "

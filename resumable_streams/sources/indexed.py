@@ -74,8 +74,8 @@ class IndexedConfig(SourceConfig, frozen=True, kw_only=True, tag="indexed"):
             return
         raise StateMismatchError(
             f"The map-style data {change}, so it is not known which items were read, and no allow= permits that. "
-            "Restore it. To shuffle or filter it, do so after wrapping: rs.resumable(data).filter(...). To add items, "
-            "make them a source of their own in rs.mix."
+            "Restore it, and give random_split a seeded generator=. To shuffle or filter it, do so after wrapping: "
+            "rs.resumable(data).filter(...). To add items, make them a source of their own in rs.mix."
         )
 
 

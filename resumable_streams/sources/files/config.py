@@ -52,6 +52,10 @@ class FilesConfig(SourceConfig, frozen=True, kw_only=True, tag="files"):
         return self.but(summary=files.summary, rows=ALL_ROWS, features=None, is_part=True)
 
     @property
+    def is_known(self) -> bool:
+        return bool(self.summary["root"])
+
+    @property
     def label(self) -> str:
         return "decode"
 

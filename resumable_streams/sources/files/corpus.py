@@ -1,7 +1,7 @@
 """A source's files, with their reader and what `take` and `skip` leave of them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import TypedDict
@@ -29,6 +29,10 @@ class History(TypedDict):
     generations: list[list[list[int] | GoneFile]]
 
 
+FileSamples = Sequence[tuple[int, int]]
+"""The numbers of a few files, each with a hash of its head."""
+
+
 class FilesFacts(TypedDict, total=False):
     format: InferredFormat
     rules: int
@@ -39,6 +43,7 @@ class FilesFacts(TypedDict, total=False):
     bytes: int
     """The size of what lies between the cuts, for progress."""
     history: History
+    samples: FileSamples
 
 
 @dataclass(frozen=True, eq=False)

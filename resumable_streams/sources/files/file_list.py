@@ -42,6 +42,11 @@ class FileList:
     """Their order before a shuffle sorted them."""
 
     @cached_property
+    def heads(self) -> dict[int, int]:
+        """What `samples.py` has read, by the files' numbers."""
+        return {}
+
+    @cached_property
     def by_name(self) -> list[Shard]:
         return sorted(self.shards, key=lambda shard: shard.name)
 

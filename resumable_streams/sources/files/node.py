@@ -31,9 +31,13 @@ from .corpus import Corpus, FilesFacts
 from .counting import estimate_rows, locate
 from .fetching import Decoding, FilesFetcher
 from .file_list import SAME_FOLDER, FileList
+from .samples import rewritten_files, samples_of
 from .sampling import sample_files
 from .span_reader import Span, SpanAnchor, SpanReader, unread_in
 from .version1 import Generation, generations_in, skips_by_span, with_later_generations
+
+_SAME_NAMES_AND_SIZES = 0.99
+"""The `overlap` of files in another place that have other content. A true copy has 1."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -218,7 +222,7 @@ class Files(Source):
 
     def resolve(self, lanes: int) -> Node:
         if self.facts is not None:
-            return self
+            return self._with_samples()
         shards = self.files.shards
         first = next((shard for shard in shards if shard.size), None)
         node = replace(self, facts=FilesFacts(format=self.reader.infer(first) if first else {}, rules=RULES))
@@ -228,7 +232,12 @@ class Files(Source):
                 f"{len(shards)} files that cannot be split feed {lanes} lanes, so the lanes share each file by row, "
                 f"and reading costs {lanes / len(shards):.1f} times as much. More files or fewer lanes avoid that."
             )
-        return node
+        return node._with_samples()
+
+    def _with_samples(self) -> "Files":
+        if "samples" in self.found or not (samples := samples_of(self.corpus)):
+            return self
+        return replace(self, facts=self.found | FilesFacts(samples=samples))
 
     def _with_cuts(self, *, counts_rows: bool) -> "Files":
         """With the places of `take` and `skip`. A lane that reads all rows in order can count to the end instead."""
@@ -275,6 +284,7 @@ class Files(Source):
 
     def after_change(self, saved: Node, *, present_rules: bool) -> Node:
         facts = cast(Files, saved).corpus.lasting_facts
+        facts.pop("samples", None)  # the files may have other numbers now
         if present_rules:
             facts["rules"] = RULES
         node = self._with_facts(facts)
@@ -288,6 +298,8 @@ class Files(Source):
         if not isinstance(saved, Files):
             return 0.0
         shared = self.files.overlap(saved.config.summary, manifest)
+        if shared == 1 and rewritten_files(saved.found.get("samples", ()), self.corpus, range(len(self.files.shards))):
+            shared = _SAME_NAMES_AND_SIZES
         return shared if saved.config.format == self.config.format or shared > SAME_FOLDER else 0.0
 
     def may_be(self, saved: Source, *, is_listed: bool) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ...core.block import Block, Row
-from ...core.config import Config
+from ...core.config import Config, Difference
 from ...core.cursor import Cursor
 from ...core.lane import Lane
 from ...core.node import Node, Transparent, nodes_in
@@ -35,15 +35,24 @@ let_tokenizers_see_forks()
 
 
 class TokenizeConfig(Config, frozen=True, tag="tokenize"):
+    notes = ("definition",)
     runs_function = True
 
     column: str | list[str]
     tokenizer: str | None
-    """A hash of it."""
+    """A hash of a sample of its vocabulary, and of the ids of one text."""
     add_special_tokens: bool = False
     chat_template: str | None = None
     """A hash of it, for `tokenize_chat`."""
     train_on: str | None = None
+    definition: str | None = None
+    """A hash of all that decides its ids. Format 2 has none, and nor has a function."""
+
+    def differences_from(self, saved: "TokenizeConfig") -> list[Difference]:
+        differences = super().differences_from(saved)
+        if not differences and saved.definition and self.definition not in (None, saved.definition):
+            return [Difference(f"the tokenizer of {self.name} has another vocabulary, or other merges or rules")]
+        return differences
 
     @property
     def name(self) -> str:

@@ -53,7 +53,13 @@ def tokenize_chat(parent: Node, tokenizer: ChatTokenizer, column: ChatColumn, tr
     encoder, saved_column = encoder_for(tokenizer), column if isinstance(column, str) else list(column)
     template = digest(tokenizer.chat_template)
     return TokenizeChat(
-        config=TokenizeConfig(saved_column, encoder.digest(False), chat_template=template, train_on=train_on),
+        config=TokenizeConfig(
+            saved_column,
+            encoder.digest(False),
+            chat_template=template,
+            train_on=train_on,
+            definition=encoder.definition,
+        ),
         parents=(parent,),
         encoder=encoder,
         tokenizer=tokenizer,

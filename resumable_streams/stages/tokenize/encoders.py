@@ -17,6 +17,7 @@ Span = tuple[int, int]
 """The start and the stop of some characters, or of some tokens."""
 
 _SAMPLED_TOKENS = 2048
+_UNSET = tuple(map(msgspec.Raw, (b"null", b"false", b'""')))
 # Tokenizers with one vocabulary can differ in how they normalize and split text, and this shows most such differences.
 _PROBE = (
     "The QUICK brown fox's 1234567.89 naïve cafe\u0301s aren't \ufb01ne!\n\n\tdef f(x_1):  return [x_1] ** 2  \r\n"
@@ -29,6 +30,14 @@ class Frame(NamedTuple):
 
     before: list[int]
     after: list[int]
+
+
+class _TokenizerFile(msgspec.Struct):
+    model: dict[str, msgspec.Raw]
+    """The vocabulary and the merges are hashed as they are written, since parsing them takes as long as a resume."""
+    added_tokens: object = None
+    normalizer: object = None
+    pre_tokenizer: object = None
 
 
 class Encoder:
@@ -63,8 +72,13 @@ class Encoder:
         return Frame([], [])
 
     def _vocabulary(self) -> Mapping[int, str | None]:
-        """By id: the added tokens, and a sample of all. Listing a whole vocabulary takes as long as a resume."""
+        """By id: the added tokens, and a sample of all. This is what states of format 2 have."""
         return {}
+
+    @cached_property
+    def definition(self) -> str | None:
+        """A hash of all that decides the ids of a text."""
+        return None
 
     def digest(self, add_special_tokens: bool) -> str | None:
         """A hash of `_vocabulary` and of the ids of one text. Unlike a tokenizer's file, those survive an upgrade."""
@@ -76,7 +90,8 @@ class Encoder:
         try:
             ids, again = (self.ids_of(_PROBE, add_special_tokens) for _ in range(2))
         except Exception as error:
-            logger.warning("A change of %s will go unnoticed, as it fails on a test text: %r", self.name, error)
+            if self.definition is None:
+                logger.warning("A change of %s may go unnoticed, as it fails on a test text: %r", self.name, error)
             return None
         if ids != again:  # a function has no settings to look at
             raise _samples(self.name, "its dropout or sampling")
@@ -104,6 +119,14 @@ class _SlowTokenizer(Encoder):
             if framed == [*added[:count], *bare, *added[count:]]:
                 return Frame(added[:count], added[count:])
         return Frame(added, [])
+
+    @cached_property
+    def definition(self) -> str:
+        tokenizer = self._tokenizer
+        parts = [sorted(tokenizer.get_vocab().items()), sorted(getattr(tokenizer, "bpe_ranks", {}).items())]
+        if model := getattr(tokenizer, "sp_model", None):
+            parts.append(model.serialized_model_proto())
+        return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(parts))
 
     def _vocabulary(self) -> Mapping[int, str | None]:
         tokens = {number: token for token, number in self._tokenizer.get_vocab().items()}
@@ -154,10 +177,25 @@ class _FastTokenizer(Encoder):
         own = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
         return Frame(framed.ids[: own[0]], framed.ids[own[-1] + 1 :]) if own else Frame(framed.ids, [])
 
+    @cached_property
+    def definition(self) -> str:
+        """Without the decoder, padding and truncation, which change no id here. `digest` covers the post-processor."""
+        file = msgspec.json.decode(self._tokenizer.to_str(), type=_TokenizerFile)
+        model = {name: value for name, value in file.model.items() if value not in _UNSET}
+        rules = _without_unset([file.added_tokens, file.normalizer, file.pre_tokenizer, self._splits_special_tokens])
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode([model, rules], order="sorted"))
+
     def _vocabulary(self) -> Mapping[int, str | None]:
         backend = self._tokenizer
         ids = _sampled_ids(backend.get_vocab_size(), backend.get_added_tokens_decoder())
         return {number: backend.id_to_token(number) for number in ids}
+
+
+def _without_unset(value: object) -> object:
+    """A later release of `tokenizers` may write a new setting, which is off."""
+    if isinstance(value, dict):
+        return {name: _without_unset(each) for name, each in value.items() if each and name != "trim_offsets"}
+    return list(map(_without_unset, value)) if isinstance(value, list) else value
 
 
 def _samples(name: str, setting: str) -> ResumableError:

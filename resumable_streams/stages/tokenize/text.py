@@ -37,8 +37,9 @@ def tokenize(parent: Node, tokenizer: object, column: str, add_special_tokens: b
 
 def _config_of(encoder: Encoder, column: str, add_special_tokens: bool, rules: int) -> TokenizeConfig:
     if rules >= 3:
-        return TokenizeConfig(column, encoder.digest(False), add_special_tokens)
-    return TokenizeConfig(column, encoder.digest(add_special_tokens))  # format 2 shows added tokens only in the hash
+        return TokenizeConfig(column, encoder.digest(False), add_special_tokens, definition=encoder.definition)
+    # Format 2 shows added tokens only in the hash.
+    return TokenizeConfig(column, encoder.digest(add_special_tokens), definition=encoder.definition)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,0 +1,54 @@
+"""Knowing files by the heads of a few of them, where names and sizes could hide other content."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from functools import partial
+
+import xxhash
+
+from ...storage.background import Task
+from ...storage.file import File
+from ...storage.settings import Shard, Store
+from .corpus import Corpus, FileSamples
+
+HEAD = 8 << 10  # bytes
+_FILES, _FILES_OF_A_HOLD_OUT = 8, 16
+_FILES_OF_A_COUNTED_TAKE = 2  # its end is not known
+
+
+def samples_of(corpus: Corpus) -> FileSamples:
+    """A listing's hash tells more, and costs no request. But a copy in another place has none to compare."""
+    shards = corpus.files.shards
+    counted = min(corpus.counted_files, _FILES_OF_A_COUNTED_TAKE if "limit" in corpus.facts else len(shards))
+    without_hash = [file for file, shard in enumerate(shards) if not shard.tag and _has_bytes(shard)]
+    of_hold_out = [file for file in range(counted) if _has_bytes(shards[file])]
+    files = sorted({*_spread(without_hash, _FILES), *_spread(of_hold_out, _FILES_OF_A_HOLD_OUT)})
+    return list(zip(files, _heads(corpus, files)))
+
+
+def rewritten_files(samples: FileSamples, corpus: Corpus, places: Sequence[int | None]) -> list[int]:
+    """The sampled files of a saved source that have other content now. `places` has each one's number in `corpus`."""
+    kept = [(file, place, head) for file, head in samples if (place := places[file]) is not None]
+    heads = _heads(corpus, (place for _, place, _ in kept))
+    return [file for (file, _, saved), head in zip(kept, heads) if saved != head]
+
+
+def _has_bytes(shard: Shard) -> bool:
+    return bool(shard.url and shard.size)
+
+
+def _spread(files: list[int], count: int) -> list[int]:
+    """With the first and the last."""
+    return [files[(len(files) - 1) * step // (count - 1)] for step in range(count)] if files else []
+
+
+def _heads(corpus: Corpus, files: Iterable[int]) -> list[int]:
+    files, known, shards = list(files), corpus.files.heads, corpus.files.shards
+    tasks = {file: Task(partial(_head, shards[file], corpus.given_reader.store)) for file in files if file not in known}
+    known.update({file: task.result() for file, task in tasks.items()})
+    return [known[file] for file in files]
+
+
+def _head(shard: Shard, store: Store) -> int:
+    with closing(File(shard, store)) as file:
+        return xxhash.xxh32_intdigest(file.read(0, HEAD))
