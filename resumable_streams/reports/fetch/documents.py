@@ -14,8 +14,9 @@ from ...core.config import Config
 from ...core.lane import Lane
 from ...core.node import Node, Transparent
 from ...core.position import Position
-from ...errors import StateMismatchError
+from ...errors import ResumableError, StateMismatchError
 from ...ledger.origins import Address, ShownOrigin, SourceRow, source_rows
+from ...randomness import noting_draws
 from ...run.run import Run
 from ...sources.base import Source
 from ...state.snapshot import Snapshot
@@ -72,7 +73,8 @@ class _Use(NamedTuple):
 
 def documents_of(run: Run, checkpoint: object, step: int, arguments: DocumentsArguments) -> list[Document]:
     try:
-        return _documents_between(*stepping_from(run, checkpoint, arguments).around(step))
+        with noting_draws() as draws:
+            documents = _documents_between(*stepping_from(run, checkpoint, arguments).around(step))
     except StateMismatchError as error:
         if "allow=" not in str(error):
             raise
@@ -80,6 +82,16 @@ def documents_of(run: Run, checkpoint: object, step: int, arguments: DocumentsAr
             f"{error} But stream.documents needs the stream and the files that the run had. Pass it allow= only if the "
             "run itself resumed from this checkpoint with that change, or you get other documents."
         ) from error
+    if draws.seen and checkpoint is None and arguments.seed is None and _depends_on_draws(run.plan.root):
+        raise ResumableError(
+            "A function of this stream draws random numbers, which decide a step's documents. Pass the run's seed=: "
+            "under Trainer its data_seed, or else its seed, and in a loop of your own 0."
+        )
+    return documents
+
+
+def _depends_on_draws(root: Node) -> bool:
+    return not (root.has_fixed_rows and all(source.fetcher.is_addressable for source in named_sources(root)))
 
 
 def _documents_between(before: Snapshot, after: Snapshot) -> list[Document]:
