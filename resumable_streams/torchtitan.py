@@ -84,6 +84,7 @@ class ResumableDataLoader(BaseDataLoader):  # type: ignore[misc]
             partial(_collate, TextCollator.Config().build(context=context), context),
             group=data_parallel_ranks(dp_rank, dp_world_size),
             timeout=config.timeout,
+            drop_last=dp_world_size > 1,  # each rank's batch must have the same shape
         )
         """The loader underneath, for `progress()` and the like."""
 

@@ -24,7 +24,7 @@ class ResumableLoader(plain.ResumableLoader):
     under_lightning: LightningFeed | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        """Goes on where the last iteration stopped. After the end, it starts a new pass."""
+        """Goes on where the last iteration stopped. After the end, it starts the next epoch."""
         # What the loader is read for shows only at the first batch: Lightning calls `iter` to check it, and so does a
         # generator expression as it is made. So `_batches` is called then, and again if an interrupt cut it short.
         # No Python code runs between counting a batch and handing it out, where an interrupt could lose it.

@@ -34,7 +34,7 @@ from .peers import NoPeers, Peers, Tag, members_of
 from .profile import Profile, Timings
 from .running import NO_BATCH, Reached, Running, batch_seed
 from .saving import try_to_save
-from .steps import LaneFailed
+from .steps import LaneFailed, LastRows
 from .supply import Workers
 
 _MOST_GATHERED = 64 << 20  # bytes of windows
@@ -55,9 +55,9 @@ class ResumableLoader:
         group: With tensor or pipeline parallelism, the data-parallel process group or a list of its ranks. Under
             Accelerate and Lightning it is by default the framework's.
         timeout: Seconds to wait for another rank or a worker.
-        drop_last: For one process. Several ranks end on the same full step, unless `even_batches` is False.
-        even_batches: False is for evaluation. The last step then has all the rows that are left, so some ranks get a
-            short batch or none.
+        drop_last: Whether to leave out the rows that are too few for a last full step.
+        even_batches: Whether all ranks get equally many batches. If the last step has fewer rows than there are ranks,
+            the other ranks then repeat those rows. With False they get no batch, which suits an evaluation.
         collate_in: "workers" runs a slow `collate_fn` ahead of the training step, in `num_workers` more processes.
         origins_in_batch: For a stream with `origin_column`. By default a mapping gets that key, and any other batch
             becomes `(batch, origins)`. With False the batch is left as it is; read `loader.origins`.
@@ -160,7 +160,7 @@ class ResumableLoader:
     @property
     def has_ramp(self) -> bool:
         """For integrations: whether the batch size changes by itself in this epoch."""
-        return not self._ramp.in_epoch(self.dataset.epoch).is_fixed
+        return not self._ramp.in_epoch(self._run.present_epoch).is_fixed
 
     @property
     def origins(self) -> list[RowOrigin]:
@@ -170,9 +170,13 @@ class ResumableLoader:
         return (self._running and self._running.reached.origins) or self._last_origins
 
     @property
-    def _keeps_last_rows(self) -> bool:
-        """Whether rows too few for a full step make a last, short one."""
-        return not self.drop_last and (self._place[2].size == 1 or not self.even_batches)
+    def last_rows(self) -> LastRows:
+        """For integrations: what becomes of rows that are too few for a full step."""
+        if self.drop_last:
+            return "drop"
+        if self._place[2].size == 1 or not self.even_batches:
+            return "uneven"
+        return "even" if self._run.present_plan.began >= 3 else "drop"  # an earlier run keeps its steps
 
     def _own_lanes(self, lanes: int) -> range:
         rank, world_size, peers = self._place
@@ -208,14 +212,12 @@ class ResumableLoader:
         return self.trained_up_to() if self.trained_up_to else self.snapshot()
 
     def _next_pass(self) -> Snapshot:
-        """Like `snapshot`, but after the end of a pass it is the start of a new one."""
+        """Like `snapshot`, but after the end of a pass it is the start of the next epoch."""
         snapshot = self.snapshot()
-        if snapshot.finished and not self._ramp.in_epoch(snapshot.epoch).is_fixed:
-            raise ResumableError(
-                "Epoch 0 has ended, and another pass over it would ramp the batch size again. Call "
-                "loader.set_epoch(1) to go on at the last size, or set loader.batch_size to a number."
-            )
-        return replace(self._run.fresh(self._layout), batches=0) if snapshot.finished else snapshot
+        if not snapshot.finished:
+            return snapshot
+        self._run.leave_epoch(snapshot.epoch)
+        return replace(self._run.fresh(self._layout), batches=0)
 
     def _tag(self, operation: str, snapshot: Snapshot) -> Tag:
         return Tag.of(operation, snapshot, self._ramp)
@@ -235,7 +237,7 @@ class ResumableLoader:
             raise
 
     def __iter__(self) -> Iterator[Any]:
-        """Goes on where the last iteration stopped. After the end, it starts a new pass."""
+        """Goes on where the last iteration stopped. After the end, it starts the next epoch."""
         return _Batches(self._next)
 
     def _next(self, first: bool) -> tuple[object, Running, Reached]:
@@ -256,7 +258,7 @@ class ResumableLoader:
                 return batch, self._running, reached
         except StopIteration:
             had_finished = self._running is not None and self._running.snapshot().finished
-            self.finish_epoch()
+            self._end_pass(is_new_end=not had_finished)
             if first and had_finished:
                 return self._next(False)
             raise
@@ -279,7 +281,7 @@ class ResumableLoader:
         collator = Collator(inputs, self._origin_column, self._workers, self._pin_memory, self._timings)
         skips_bad = self.dataset.row_type.skips_bad is True
         running = Running(
-            snapshot, rank, self._ramp, self._keeps_last_rows, peers, self._workers, collator, self._timings, skips_bad
+            snapshot, rank, self._ramp, self.last_rows, peers, self._workers, collator, self._timings, skips_bad
         )
         self._release = weakref.finalize(self, running.close)
         self._run.begin()
@@ -308,9 +310,16 @@ class ResumableLoader:
 
     def finish_epoch(self) -> None:
         """For integrations: leave the rest of this pass, so that the next iteration starts a new one."""
+        self._end_pass(is_new_end=True)
+
+    def _end_pass(self, *, is_new_end: bool) -> None:
+        """The end of a loaded state was noted at the load, and a `set_epoch` since then must win."""
         self._stop()
         reading = self._run.reading
-        self._run.read_by(Stopped(replace(reading.snapshot() if reading else self.snapshot(), finished=True)))
+        snapshot = reading.snapshot() if reading else self.snapshot()
+        self._run.read_by(Stopped(replace(snapshot, finished=True)))
+        if is_new_end:
+            self._run.epoch.note_end(snapshot.epoch)
         self._run.report(ended=True)
 
     def set_epoch(self, epoch: int) -> None:
@@ -442,7 +451,7 @@ class ResumableLoader:
             snapshot, rows = skip_rows(start, wanted, gather)
             snapshot = replace(snapshot, rows=start.rows + rows * start.world_size // peers.size)
         passed = ramp.steps_in(rows // peers.size, *place)
-        passed += self._keeps_last_rows and rows > ramp.rows_in(passed, *place) * peers.size
+        passed += self.last_rows != "drop" and rows > ramp.rows_in(passed, *place) * peers.size
         self._run.read_by(Stopped(replace(snapshot, batches=(snapshot.batches or 0) + passed)))
         return passed
 

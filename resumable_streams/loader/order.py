@@ -39,15 +39,17 @@ def has_failed(reports: Indices, lane: int) -> bool:
     return bool(reports[lane] % _STATUSES == FAILED)
 
 
-def destinations(owners: npt.NDArray[np.int64], world_size: int, batch_size: int) -> npt.NDArray[np.int64]:
-    """The rank that gets each row, for `owners` of shape (steps, rows). Only an owner's surplus moves."""
-    result = owners.copy()
+def destinations(owners: npt.NDArray[np.int64], world_size: int) -> npt.NDArray[np.int64]:
+    """The rank that gets each row, for `owners` of shape (steps, rows). Only an owner's surplus moves.
+
+    A short step is divided evenly too, and its odd rows go to the first ranks.
+    """
+    result, sizes = owners.copy(), np.bincount(np.arange(owners.shape[1]) % world_size, minlength=world_size)
     for step, of_step in enumerate(owners if world_size > 1 else ()):
         counts = np.bincount(of_step, minlength=world_size)
-        if counts.max() > batch_size:
+        if (counts > sizes).any():
             by_owner = np.argsort(of_step, kind="stable")
             place = np.arange(len(of_step)) - np.repeat(np.cumsum(counts) - counts, counts)
-            surplus = by_owner[place >= batch_size]
-            room = np.repeat(np.arange(world_size), np.maximum(0, batch_size - counts))
-            result[step, surplus] = room[: len(surplus)]  # a short last step leaves some room empty
+            surplus = by_owner[place >= np.repeat(sizes, counts)]
+            result[step, surplus] = np.repeat(np.arange(world_size), np.maximum(0, sizes - counts))
     return result

@@ -20,7 +20,7 @@ from .collate import Collator, Seed
 from .peers import NoPeers, Tag
 from .profile import Timings
 from .resizing import MissedResize
-from .steps import LaneFailed, Step, Steps
+from .steps import LaneFailed, LastRows, Step, Steps
 from .supply import Workers
 
 NO_BATCH = object()
@@ -57,7 +57,7 @@ class Running:
         snapshot: Snapshot,
         rank: int,
         ramp: Ramp,
-        keeps_last_rows: bool,
+        last_rows: LastRows,
         peers: NoPeers,
         workers: Workers,
         collator: Collator,
@@ -75,7 +75,7 @@ class Running:
         self._shown: Step | None = None
         """The last step whose rows the user's code has had in this process, and may have changed."""
         self._steps = Steps(
-            snapshot, ramp, keeps_last_rows, peers, workers, timings, lambda: (self._depth, self.own_counts())
+            snapshot, ramp, last_rows, peers, workers, timings, lambda: (self._depth, self.own_counts())
         )
         self._upcoming = iter(self._steps)
 

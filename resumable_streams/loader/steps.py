@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from . import order
 from .peers import NoPeers, Tag
 from .profile import EXCHANGE, OTHER_RANKS, Timings
 from .supply import AHEAD_BYTES, ChunkRows, HeldRow, Need, Supply, Workers, WorkerSupply
+
+LastRows = Literal["drop", "even", "uneven"]
+"""What becomes of rows that are too few for a full step. "even" gives every rank a batch, and "uneven" may not."""
 
 
 class Step(NamedTuple):
@@ -44,14 +47,14 @@ class Steps:
         self,
         snapshot: Snapshot,
         ramp: Ramp,
-        keeps_last_rows: bool,
+        last_rows: LastRows,
         peers: NoPeers,
         workers: Workers,
         timings: Timings,
         gossip: Callable[[], Any],
     ) -> None:
         self._snapshot, self._ramp, self._peers = snapshot, ramp.in_epoch(snapshot.epoch), peers
-        self._keeps_last_rows, self._timings, self._gossip = keeps_last_rows, timings, gossip
+        self._last_rows, self._timings, self._gossip = last_rows, timings, gossip
         self.heard: list[Any] = []
         """What `gossip` gave on each rank at the last agreement."""
         self._turn, self._rows = snapshot.turn, snapshot.rows
@@ -121,19 +124,32 @@ class Steps:
                     self._supply.fill(self._needs(horizon, number / count))  # spreads the wait over the steps
                     yield self._dealt.popleft()
             elif waiting is None:
-                if len(lanes) and self._keeps_last_rows:
-                    (self.short_step,) = self._deal(lanes[None])
+                if len(lanes) and self._last_rows != "drop":
+                    self.short_step = self._last_step(lanes)
                     yield self.short_step
                 elif len(lanes):
                     logger.warning(
-                        "%d rows are too few for a last step of %d; they stay in the state. To evaluate on every row, "
-                        "pass even_batches=False and drop_last=False.",
+                        "%d rows are too few for a last step of %d; they stay in the state.",
                         len(lanes),
                         self._step_rows,
                     )
                 return
             elif order.has_failed(reports, waiting):
                 raise LaneFailed(self._error_of(waiting))
+
+    def _last_step(self, lanes: Indices) -> Step:
+        """A rank without a batch would leave the others waiting in the model's own collective calls."""
+        (step,), peers = self._deal(lanes[None]), self._peers
+        if self._last_rows == "uneven" or len(lanes) >= peers.size:
+            return step
+        logger.warning(
+            "The last step has %d rows for %d ranks, so the other ranks repeat them. To evaluate on each row exactly "
+            "once, pass even_batches=False.",
+            len(lanes),
+            peers.size,
+        )
+        of_ranks = peers.gather(self._tag(), step.rows)
+        return step if step.rows else step._replace(rows=of_ranks[peers.rank % len(lanes)])
 
     def take_back(self, unused: Sequence[Step], ramp: Ramp) -> None:
         """Return the rows of the last steps to their lanes, for a new iteration to deal them by `ramp`."""
@@ -174,7 +190,7 @@ class Steps:
         """The steps whose rows come from `lanes`, of shape (steps, rows)."""
         rank, buffers = self._peers.rank, self._supply.buffers
         owners = lanes % self._peers.size
-        targets = order.destinations(owners, self._peers.size, self._batch_size)
+        targets = order.destinations(owners, self._peers.size)
         outgoing: dict[int, list[Row]] = {}
         used: list[dict[int, list[HeldRow]]] = [{} for _ in lanes]
         own = owners == rank

@@ -4,6 +4,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ..core.block import Row
 from ..errors import ResumableError
@@ -11,11 +12,24 @@ from .lane_reader import LaneReader
 from .run import Layout, Run
 
 
+class StockLoader(NamedTuple):
+    """What is known of torchdata's loader, whose workers read ahead of the loop."""
+
+    may_have_left_a_pass: bool = False
+    rows_ahead: int | None = None
+    """For persistent workers, which cannot see whether a pass was left: the rows that each reads for one look."""
+    ends_at_once: bool = False
+    """Whether it is loading a state from a short last batch, after which it asks the first iterator for no row."""
+
+
+_NO_LOADER = StockLoader()
+
+
 class StreamIterator(Iterator[Row]):
     """It follows the run: after a load it goes on from that state, and until its first row it follows the epoch."""
 
-    def __init__(self, run: Run, layout: Layout) -> None:
-        self._run, self._layout = run, layout
+    def __init__(self, run: Run, layout: Layout, loader: StockLoader = _NO_LOADER) -> None:
+        self._run, self._layout, self._loader = run, layout, loader
         self._ended = self._interrupted = False
         self._pid = os.getpid()  # a forked copy must leave the shared state alone
         run.new_iterator()
@@ -25,6 +39,7 @@ class StreamIterator(Iterator[Row]):
     def _start_over(self) -> None:
         start = self._run.start(self._layout)
         self._reader, self._loads, self._epoch, self._began = LaneReader(start), self._run.loads, start.epoch, False
+        self._first = sum(lane.rows for lane in start.lanes.values())
         # A finished state leads to a new pass. But one worker can finish before the others, and must then stay so.
         self._may_start_afresh = start.finished and not self._run.is_loaded_in_worker
         self._run.report(ended=False)
@@ -53,7 +68,7 @@ class StreamIterator(Iterator[Row]):
             self._start_over()
         self._take_over()
         if is_first := not self._began:
-            run.begin()
+            run.begin(follows_unfinished_pass=self._loader.may_have_left_a_pass)
             self._began = True
         may_start_afresh, self._may_start_afresh = self._may_start_afresh, False
         if self._reader.more():
@@ -66,7 +81,8 @@ class StreamIterator(Iterator[Row]):
             return self._refill()
         self._ended = True
         if self._epoch == run.epoch.get():
-            run.report(ended=True)
+            ahead = self._loader.rows_ahead
+            run.report(ended=True, was_no_peek=ahead is not None and self._reader.snapshot().rows > self._first + ahead)
         return False
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 
 from ..changes.restore import Wanted, restore
 from ..core.plan import Plan
-from ..errors import ResumableError, logger, warn
+from ..errors import ResumableError, logger
 from ..sources.base import corpora_in
 from ..state.defaults import Beginning
 from ..state.snapshot import Snapshot
@@ -65,8 +65,8 @@ class Run:
         self._loaded: Snapshot | None = None
         self._is_workers_own, self._passes = False, 0
         self._reading: Reading | None = None
-        self._unread_epoch: int | None = None
-        """An epoch that follows a finished state, and for which an iterator was made but not yet used."""
+        self._moved_on: tuple[int, int] | None = None
+        """A loader's own epoch, with `Epoch.choices` when it took that. Other loaders of the stream stay in theirs."""
         self._stream_run: Run | None = None
         self._stream_loads = 0
         self.has_loader = False
@@ -123,6 +123,8 @@ class Run:
     def load(self, snapshot: Snapshot) -> None:
         self._hold(snapshot)
         self.epoch.go_to_saved(snapshot.epoch)
+        if snapshot.finished and not self._is_workers_own:
+            self.epoch.note_end(snapshot.epoch)
         if self._stream_run:
             self._stream_run._restored = snapshot.plan
             self._stream_run._drop_loaded()
@@ -131,6 +133,7 @@ class Run:
     def _hold(self, snapshot: Snapshot) -> None:
         self._restored, self._loaded, self.loads = snapshot.plan, snapshot, self.loads + 1
         self._is_workers_own, self._passes = get_worker_info() is not None, 0
+        self._status.loaded_epoch = snapshot.epoch
         self._status.beginning = Beginning.of(snapshot.plan).encoded()
         if self._is_workers_own:
             self._status.loaded_in = LoadedIn.NOWHERE
@@ -156,7 +159,7 @@ class Run:
         if self.is_outdated and stream and stream.loaded:
             self._stream_loads = stream.loads
             self._hold(stream.loaded)
-        loaded, epoch = self.loaded, self.epoch.get()
+        loaded, epoch = self.loaded, self.present_epoch
         if loaded and epoch < loaded.epoch:  # a loop over epochs that starts from 0 again
             self.epoch.request(loaded.epoch)
         elif loaded and epoch > loaded.epoch:
@@ -165,10 +168,21 @@ class Run:
             self._drop_loaded()
         return self.loaded
 
+    @property
+    def present_epoch(self) -> int:
+        if self._moved_on and self._moved_on[0] == self.epoch.choices:
+            return self._moved_on[1]
+        return self.epoch.get()
+
+    def leave_epoch(self, ended: int) -> None:
+        """A loader goes on to the next one, unless `set_epoch` has chosen one since the end."""
+        if self.epoch.upcoming() > ended:
+            self._moved_on = (self.epoch.choices, ended + 1)
+
     def fresh(self, layout: Layout) -> Snapshot:
         """The start of the present epoch."""
         plan = self.plan_for(layout)
-        return Snapshot.start(plan, layout.world_size, self.epoch.get(), layout.own_lanes(plan.lanes))
+        return Snapshot.start(plan, layout.world_size, self.present_epoch, layout.own_lanes(plan.lanes))
 
     def start(self, layout: Layout) -> Snapshot:
         """Where a new pass begins."""
@@ -181,39 +195,33 @@ class Run:
         self._passes += 1
         if self._is_workers_own and self._passes > 1:  # torchdata gives a worker's state to its first iterator only
             self._loaded = None
-        epoch, unread = self.epoch.get(), self._unread_epoch
-        self._unread_epoch = epoch if self.loaded and self.loaded.finished and epoch > self.loaded.epoch else None
-        if unread is not None and epoch > unread:
-            warn(
-                f"Epoch {unread} gave no rows. torchdata's loader ends the first pass at once after it loads a state "
-                "from a short last batch. Save after the loop, pass drop_last=True, or use rs.ResumableLoader."
-            )
 
     def has_given_rows(self) -> None:
         if self.is_loaded_in_worker:
-            self._status.loaded_in, self._status.loaded_epoch = LoadedIn.WORKERS, self.epoch.get()
+            self._status.loaded_in = LoadedIn.WORKERS
 
-    def begin(self) -> None:
+    def begin(self, *, follows_unfinished_pass: bool = False) -> None:
         """A pass is about to give its first row."""
         if get_worker_info():  # not at iter(), where an error would kill a persistent worker
-            self._check_in_worker()
+            self._check_in_worker(follows_unfinished_pass)
         self.epoch.begin()
-        self._unread_epoch = None
 
-    def _check_in_worker(self) -> None:
+    def _check_in_worker(self, follows_unfinished_pass: bool) -> None:
         status = self._status
         if status.loaded_in == LoadedIn.PARENT and status.loads != self.loads:
             raise ResumableError(
                 "A state was loaded into this stream after the loader had started its persistent workers, which cannot "
                 "see it. Make a new loader, or call loader.load_state_dict."
             )
-        if status.loaded_in == LoadedIn.WORKERS and not self.is_loaded_in_worker:
-            status.loaded_in = LoadedIn.NOWHERE
-            if self.epoch.get() <= status.loaded_epoch:
-                warn(
+        if status.loaded_in in (LoadedIn.WORKERS, LoadedIn.READ_BY_WORKERS) and not self.is_loaded_in_worker:
+            is_unfinished = status.loaded_in == LoadedIn.WORKERS or follows_unfinished_pass
+            if is_unfinished and self.epoch.get() <= status.loaded_epoch:
+                raise ResumableError(
                     "torchdata's loader uses a loaded state for one iterator only, and that one was left before its "
-                    "end, so the epoch starts again. Load the state after looking at a batch, not before."
+                    "end, so this one would start the epoch again. Load the state after looking at a batch, not "
+                    "before. For a new epoch, call set_epoch."
                 )
+            status.loaded_in = LoadedIn.NOWHERE
 
     @property
     def is_outdated(self) -> bool:
@@ -224,7 +232,7 @@ class Run:
     def position(self, layout: Layout) -> Snapshot:
         """Where a pass that goes on comes to next: after the rows read so far, unless the epoch has moved on."""
         self._loaded_for_this_epoch()
-        if self._reading and (snapshot := self._reading.snapshot()).epoch == self.epoch.get():
+        if self._reading and (snapshot := self._reading.snapshot()).epoch == self.present_epoch:
             return snapshot
         self.read_by(None)
         return self.start(layout)
@@ -249,10 +257,16 @@ class Run:
         if self._stream_run and reading:
             self._stream_run.read_by(reading)
 
-    def report(self, *, ended: bool) -> None:
+    def report(self, *, ended: bool, was_no_peek: bool = False) -> None:
         """A pass in this process has begun or ended. The loaded state is used up once it has ended in all workers."""
-        if self._status.report(ended):
+        status, is_in_worker = self._status, get_worker_info() is not None
+        if ended and is_in_worker and self.loaded and was_no_peek:
+            status.loaded_epoch = -1
+        if status.report(ended):
+            was_loaded = self.loaded is not None
             self._drop_loaded()
+            if is_in_worker and was_loaded:
+                status.loaded_in = LoadedIn.READ_BY_WORKERS
 
     def __getstate__(self) -> dict[str, object]:
         # A spawned worker has no process group to ask for the job's seed.

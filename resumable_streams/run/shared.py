@@ -31,10 +31,10 @@ class SharedIntegers:
 class Epoch:
     """The epoch of the next pass. It follows `set_epoch` on the stream, and on the dataset that was wrapped."""
 
-    _VALUE, _IS_NEW, _DATASETS_VALUE = range(3)
+    _VALUE, _IS_NEW, _DATASETS_VALUE, _CHOICES, _FOLLOWING = range(5)
 
     def __init__(self, value: int, of_dataset: torch.Tensor | None) -> None:
-        self.of_dataset, self._shared = of_dataset, SharedIntegers(3)
+        self.of_dataset, self._shared = of_dataset, SharedIntegers(5)
         self._shared[self._VALUE] = value
         self._shared[self._DATASETS_VALUE] = 0 if of_dataset is None else int(of_dataset)
 
@@ -45,6 +45,7 @@ class Epoch:
 
     def request(self, value: int) -> None:
         self._shared[self._VALUE], self._shared[self._IS_NEW] = value, True
+        self._note_choice()
         if self.of_dataset is not None:  # the later of two calls wins
             self._shared[self._DATASETS_VALUE] = int(self.of_dataset)
 
@@ -52,6 +53,25 @@ class Epoch:
         """Take a loaded state's epoch, unless a later one has been asked for and not yet begun."""
         value = self.get()
         self._shared[self._VALUE] = max(saved, value) if self._shared[self._IS_NEW] else saved
+        self._note_choice()
+
+    def _note_choice(self) -> None:
+        self._shared[self._CHOICES] += 1
+        self._shared[self._FOLLOWING] = 0
+
+    @property
+    def choices(self) -> int:
+        """How often `set_epoch` or a load has chosen one."""
+        self.get()
+        return self._shared[self._CHOICES]
+
+    def note_end(self, epoch: int) -> None:
+        if epoch >= self.get():
+            self._shared[self._FOLLOWING] = epoch + 1
+
+    def upcoming(self) -> int:
+        """With which a loop over epochs goes on: the one after the last that has ended, unless one was chosen since."""
+        return max(self.get(), self._shared[self._FOLLOWING])
 
     def begin(self) -> None:
         self._shared[self._IS_NEW] = False
@@ -62,6 +82,8 @@ class LoadedIn(IntEnum):
     PARENT = 1
     WORKERS = 2
     """torchdata's loader loaded each worker's state in that worker, and they have begun to give its rows."""
+    READ_BY_WORKERS = 3
+    """They have reached the end of that pass. The loop may not have, since they read ahead."""
 
 
 class SharedStatus:
@@ -93,7 +115,7 @@ class SharedStatus:
 
     @property
     def loaded_epoch(self) -> int:
-        """The epoch of a state that was loaded in workers."""
+        """The epoch of the loaded state that workers have read from."""
         return self._shared[self._LOADED_EPOCH]
 
     @loaded_epoch.setter

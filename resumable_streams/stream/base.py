@@ -55,8 +55,14 @@ class StatefulStream(IterableDataset[Row]):
             return refusing(host.refusal)
         if host.divides:
             return self._all_rows(is_reader=not (worker and worker.id))
+        if host.loader.ends_at_once and (loaded := self.run.loaded) and self.run.epoch.get() > loaded.epoch:
+            raise ResumableError(
+                f"This state was taken on the short last batch of epoch {loaded.epoch}. torchdata's loader then ends "
+                f"its first pass at once, so epoch {self.run.epoch.get()} would have no rows. Start the loop over "
+                f"epochs at {loaded.epoch}, or use rs.ResumableLoader."
+            )
         layout = self._layout()
-        rows = StreamIterator(self.run, layout)
+        rows = StreamIterator(self.run, layout, host.loader)
         if self._rank_and_size()[0] == 0 and not (worker and worker.id) and not host.evaluates:
             warn_of_idle(self.run.plan_for(layout), layout)
             if layout.world_size > 1:
@@ -124,7 +130,14 @@ class StatefulStream(IterableDataset[Row]):
 
     @property
     def epoch(self) -> int:
-        return self.run.epoch.get()
+        """The present epoch. It is the next one once a loader has reached the end, also in a state that was loaded.
+
+        >>> stream = rs.resumable(range(4))
+        >>> batches = list(rs.ResumableLoader(stream))
+        >>> stream.epoch
+        1
+        """
+        return self.run.epoch.upcoming()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. A loaded state goes on unless `epoch` is later than its own.

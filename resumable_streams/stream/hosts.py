@@ -1,8 +1,8 @@
 """Noticing that a training framework reads a stream.
 
-Accelerate and Lightning divide data among ranks, and fetch ahead, without telling the dataset. Only the call stack
-shows that one of them is asking. A forked worker inherits that stack. No position is saved or loaded by way of it, and
-nothing here imports a framework.
+Accelerate and Lightning divide data among ranks, and they and torchdata fetch ahead, without telling the dataset. Only
+the call stack shows that one of them is asking. A forked worker inherits that stack. No position is saved or loaded by
+way of it, and nothing here imports a framework.
 """
 
 import inspect
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from ..core.block import Row
 from ..core.process_group import in_process_group
 from ..errors import ResumableError, warn
+from ..run.iterator import StockLoader
 
 _LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 _LOOPS = ("fit_loop", "evaluation_loop", "prediction_loop")
@@ -35,6 +36,7 @@ class Host(NamedTuple):
     refusal: str | None = None
     """Why it would lose rows, and the line to write."""
     reads_to_the_end: bool = False
+    loader: StockLoader = StockLoader()
 
 
 def refusing(reason: str) -> Iterator[Row]:
@@ -75,12 +77,30 @@ def is_sharding(loader: Any) -> bool:
 
 
 def host_of(stream: object, place: tuple[int, int] | None) -> Host:
+    return _framework(stream, place)._replace(loader=_torchdatas_loader())
+
+
+def _framework(stream: object, place: tuple[int, int] | None) -> Host:
     if (loader := accelerates_loader()) is not None:
         return _under_accelerate(loader, place)
     kind, loop = lightning_loop()
     if kind == "fit_loop":
         return _under_lightnings_fit(loop, stream)
     return Host(evaluates=bool(kind), reads_to_the_end=kind == "evaluation_loop" and has_no_limit(loop.trainer))
+
+
+def _torchdatas_loader() -> StockLoader:
+    for frame in _frames():
+        if module_of(frame).startswith("torchdata.") and frame.f_code.co_name == "_get_iterator":
+            loader = frame.f_locals["self"]
+            if not loader.num_workers:
+                state = loader.next_iter_state or {}
+                has_ended = (state.get("fetcher_state") or {}).get("fetcher_ended", False)
+                return StockLoader(ends_at_once=has_ended and not state["_iterator_finished"])
+            if loader.persistent_workers:
+                return StockLoader(True, rows_ahead=(loader.prefetch_factor + 1) * (loader.batch_size or 1))
+            return StockLoader(loader._iterator is not None and not loader._iterator._finished)
+    return StockLoader()
 
 
 def has_no_limit(trainer: Any) -> bool:

@@ -77,7 +77,7 @@ def mix(
     each = list(streams.values())
     plan = Plan(root, origin_column=_common("origin_column", [stream.run.plan.origin_column for stream in each]))
     lanes = lanes or _common("lanes", [stream.run.lanes for stream in each])
-    run = Run(plan, lanes, Epoch(max(stream.epoch for stream in each), None))
+    run = Run(plan, lanes, Epoch(max(stream.run.epoch.get() for stream in each), None))
     return ResumableStream(run, _common("rank and world_size", [stream.place for stream in each]), _row_type(streams))
 
 

@@ -406,7 +406,7 @@ class ResumableStream(StatefulStream):
         row_type = row_type or self.row_type
         root = formatted(root, row_type.format_type) if row_type.format_type else root
         plan = replace(self.run.plan, root=root, features=features_summary(row_type.features))
-        run = Run(plan, self.run.lanes, Epoch(self.epoch, self.run.epoch.of_dataset))
+        run = Run(plan, self.run.lanes, Epoch(self.run.epoch.get(), self.run.epoch.of_dataset))
         return ResumableStream(run, self.place, row_type)
 
     def __getattr__(self, name: str) -> NoReturn:

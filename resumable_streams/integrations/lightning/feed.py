@@ -105,7 +105,7 @@ class LightningFeed:
     def _take_over(self, earlier: "LightningFeed") -> None:
         """`train_dataloader` has made a new loader for this epoch. For the same stream, it goes on where that was."""
         earlier.put_back()
-        if not (self._loader.loads or self._loader.dataset.epoch):  # else the user has chosen its place
+        if not (self._loader.loads or self._loader.dataset.run.epoch.get()):  # else the user has chosen its place
             with suppress(StateMismatchError):
                 ResumableLoader.load_state_dict(self._loader, earlier._loader.state_dict())
 

@@ -19,16 +19,20 @@ class Feed:
         self.exhausted, self.batches_given = False, 0
         self._passes = 0
 
+    @property
+    def epoch(self) -> int:
+        return self.dataset.run.epoch.get()
+
     def leave_a_finished_epoch(self) -> None:
         if self.loader.snapshot().finished:
             self.next_epoch()
 
     def next_epoch(self) -> None:
         self.loader.finish_epoch()
-        self.loader.set_epoch(self.dataset.epoch + 1)
+        self.loader.set_epoch(self.epoch + 1)
 
     def epochs_done(self) -> float:
-        return self.dataset.epoch + self.loader.progress().share
+        return self.epoch + self.loader.progress().share
 
     def __iter__(self) -> Iterator[Any]:
         if self._passes:
@@ -63,12 +67,12 @@ class SizedFeed(Feed):
 
     def __len__(self) -> int:
         whole, rest = divmod(self.dataset_rows, self.rows_per_step)
-        return whole + bool(rest and self.rows_per_step == self.batch_size and not self.loader.drop_last)
+        return whole + bool(rest and self.loader.last_rows != "drop")
 
     def epochs_done(self) -> float:
         last_row = min(self.dataset_rows, len(self) * self.rows_per_step)
-        return self.dataset.epoch + min(1.0, self.loader.snapshot().rows / max(1, last_row))
+        return self.epoch + min(1.0, self.loader.snapshot().rows / max(1, last_row))
 
     def leave_a_finished_epoch(self) -> None:
-        if self.epochs_done() == self.dataset.epoch + 1:
+        if self.epochs_done() == self.epoch + 1:
             self.next_epoch()

@@ -247,7 +247,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
         if self.state.global_step >= max_steps:  # Trainer would take one more step before it looks at the count
             return self.state.num_train_epochs, steps
         if self._feed is not None and self._resume_from and checkpoint.files_in(self._resume_from):
-            return self._feed.dataset.epoch, steps
+            return self._feed.epoch, steps
         return epochs, steps
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:

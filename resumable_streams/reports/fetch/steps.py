@@ -95,7 +95,7 @@ class Stepping:
             cause = "the checkpoint does not tell the batch size" if trainer.micro_step is None else "steps are skipped"
             raise ResumableError(f"{problem} As {cause}, the steps after that cannot be counted. {_LATER}")
         rest = left % trainer.micro_step
-        if rest and self.start.world_size == 1:
+        if rest and (self.start.world_size == 1 or self.start.plan.began >= 3):
             if self.drop_last is None:
                 raise ResumableError(
                     f"{problem} A checkpoint does not tell whether the last {rest} were trained on. Pass the run's "
