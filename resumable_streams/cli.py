@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     verify = commands.add_parser("verify", help="check that the data still fits; exit 0 if so, 1 if not, 2 if unknown")
     verify.add_argument("--storage-options", type=json.loads, default={}, metavar="JSON", help="fsspec's, by protocol")
     for command in (inspect, verify):
-        command.add_argument("checkpoint", type=Path, help="a folder of save() or Trainer, or a state as JSON or .pt")
+        command.add_argument("checkpoint", help="a folder or URL of save() or Trainer, or a state as JSON or .pt")
     options = parser.parse_args(arguments)
     try:
         state, manifest, extra = _read(options.checkpoint)
@@ -54,8 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _read(path: Path) -> tuple[State, dict[str, str], dict[str, Any]]:
-    if path.suffix not in (".pt", ".pth"):
+def _read(path: str) -> tuple[State, dict[str, str], dict[str, Any]]:
+    if Path(path).suffix not in (".pt", ".pth"):
         return checkpoint.read(path)
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)

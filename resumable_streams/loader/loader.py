@@ -21,6 +21,7 @@ from ..run.run import Layout, Stopped
 from ..stages.pack.base import with_labels
 from ..state import checkpoint
 from ..state.counts import counts_in
+from ..state.location import Location, StorageOptions
 from ..state.merging import merge_states
 from ..state.schema import without_windows
 from ..state.skipping import skip_rows
@@ -388,9 +389,14 @@ class ResumableLoader:
             return dict(merge_states(peers.gather(self._tag("gather_state", snapshot), own)))
 
     def save(
-        self, folder: checkpoint.Folder, *, extra: dict[str, Any] | None = None, write: bool | None = None
+        self,
+        folder: checkpoint.Folder,
+        *,
+        extra: dict[str, Any] | None = None,
+        write: bool | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> None:
-        """Write the whole job's state to `folder`, atomically. All ranks return once it is on disk.
+        """Write the whole job's state to `folder`, a path or a URL, atomically. All ranks return once it is there.
 
         Each rank writes the windows of its own open gzip and zstd files beside it.
 
@@ -400,7 +406,9 @@ class ResumableLoader:
         Args:
             extra: JSON to keep with the state; `load` returns it.
             write: Whether this rank writes the state. By default rank 0; for local disks, set it on one a node.
+            storage_options: For fsspec, if `folder` is a URL.
         """
+        folder = Location.of(folder, storage_options)
         with self._together() as peers:
             snapshot, (rank, world_size, _) = self._to_save(), self._place
             error = try_to_save(
@@ -417,7 +425,9 @@ class ResumableLoader:
         if error is not None:  # outside the block above, which would disconnect the ranks
             raise error
 
-    def load(self, folder: checkpoint.Folder, allow: Collection[str] = ()) -> dict[str, Any]:
+    def load(
+        self, folder: checkpoint.Folder, allow: Collection[str] = (), *, storage_options: StorageOptions | None = None
+    ) -> dict[str, Any]:
         """Go on from what `save` wrote, on any layout. Returns its `extra`.
 
         >>> loader = rs.ResumableLoader(range(6), batch_size=2, collate_fn=list)
@@ -428,6 +438,7 @@ class ResumableLoader:
         >>> resumed.load("checkpoint"), list(resumed)
         ({'step': 1}, [[2, 3, 4, 5]])
         """
+        folder = Location.of(folder, storage_options)
         state, manifest, extra = checkpoint.read(folder)
         self.load_state_dict(state, allow, manifest, windows=folder)
         return extra

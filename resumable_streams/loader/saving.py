@@ -1,6 +1,5 @@
 """Writing the state of all ranks to a folder."""
 
-import os
 from collections.abc import Callable, Mapping
 
 from ..errors import ResumableError
@@ -44,7 +43,7 @@ def try_to_save(
     report = None if error is None else _for_other_ranks(error, rank, folder)
     reports, names = zip(*peers.gather(tag, (report, window_names(own))))
     # Windows without a state are on a node's own disk, which no writer cleans.
-    if not any(reports) and os.path.isdir(windows.folder) and not checkpoint.files_in(folder):
+    if not any(reports) and windows.folder.names() and not checkpoint.files_in(folder):
         windows.remove_others(set().union(*names))
     return error or next((report for report in reports if report is not None), None)
 

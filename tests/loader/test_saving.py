@@ -64,8 +64,8 @@ def test_a_finished_save_removes_the_one_before(dataset, tmp_path, before, after
 
 
 @pytest.mark.parametrize("sizes", [(1, 2), (2, 1), (4, 2)])
-@pytest.mark.parametrize(("steps", "times"), [((5, 50), (1, 2)), ((50, 5), (1, 2)), ((5, 50), (1, 1))])
-def test_the_newest_of_several_saves_is_loaded(dataset, tmp_path, sizes, steps, times):
+@pytest.mark.parametrize(("steps", "times"), [((5, 50), (1, 2)), ((5, 50), (2, 1)), ((5, 50), (1, 1))])
+def test_the_furthest_of_several_saves_is_loaded(dataset, tmp_path, sizes, steps, times):
     pile_up(dataset, tmp_path / "saved", zip(steps, sizes, times))
     assert loaded_step(dataset, tmp_path / "saved") == steps[1]
 

@@ -1,32 +1,33 @@
 """Telling a complete checkpoint from one that a kill left behind."""
 
-import json
 import re
 import zipfile
 from pathlib import Path
 
 from ...errors import StateMismatchError, warn
 from ...state import checkpoint
+from ...state.location import Location
+from ...state.saves import TRAINER_STATE, trainers_step
 
-TRAINER_STATE = "trainer_state.json"  # Trainer writes it last
 SENTINEL = "checkpoint-is-incomplete.txt"  # Trainer's own, around a SIGTERM save
 
 
 def what_is_missing(folder: Path, all_ranks_here: bool) -> str | None:
     if (folder / SENTINEL).exists():
         return f"it still holds {SENTINEL}"
-    try:
-        json.loads((folder / TRAINER_STATE).read_bytes())
-    except (OSError, ValueError):
+    if (step := trainers_step(Location.of(folder))) is None:  # Trainer writes it last
         return f"{TRAINER_STATE} is missing or cut off"
     if not checkpoint.files_in(folder):
         return None  # stock Trainer's: ours get their data state first
-    if absent := [path.name for path in checkpoint.files_in(folder) if not path.exists()]:
+    if absent := [path.name for path in checkpoint.files_in(folder) if not path.is_file()]:
         return f"{absent[0]} is missing"
     if not all_ranks_here:
         return None
     # Each rank writes its generators last. A state that is there but damaged was not left by a kill, so this raises.
-    for name in checkpoint.read(folder)[2].get("last_files", []):
+    extra = checkpoint.read(folder)[2]
+    if extra.get("step", step) != step:
+        return f"its weights are of step {step}, and its data state is of step {extra['step']}"
+    for name in extra.get("last_files", []):
         if not zipfile.is_zipfile(folder / name):
             return f"{name} is missing or cut off"
     return None

@@ -16,6 +16,7 @@ from ...core.plan import Plan
 from ...errors import ResumableError, StateMismatchError, logger, warn
 from ...loader.loader import ResumableLoader
 from ...state import checkpoint
+from ...state.saves import TRAINER_STATE
 from ...state.schema import State
 from ...stream import ResumableStream, resumable
 from ..resuming import ULYSSES, refuse_separate_models
@@ -222,7 +223,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
         if self._on_missing_state == "restart":
             warn(f"{folder} has no data state, so the data starts again at its first row.")
             return self._use(self._new_feed(self._lanes))
-        feed, step = self._new_feed(1), json.loads((folder / checkpoints.TRAINER_STATE).read_bytes())["global_step"]
+        feed, step = self._new_feed(1), json.loads((folder / TRAINER_STATE).read_bytes())["global_step"]
         stream = feed.dataset
         if is_random(stream.run.plan.root) or stream.place or self.args.dataloader_num_workers > 1:
             warn(
@@ -278,7 +279,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
         if self._feed is not None:
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
             # An earlier try at this step must not make this one look complete, nor incomplete once it is.
-            stale = [checkpoints.TRAINER_STATE, *[checkpoints.SENTINEL] * self.control.should_save]
+            stale = [TRAINER_STATE, *[checkpoints.SENTINEL] * self.control.should_save]
             if self.args.should_save:
                 for name in stale:
                     (folder / name).unlink(missing_ok=True)

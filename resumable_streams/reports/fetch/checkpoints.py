@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple, cast
 
 from ...changes.restore import Wanted, restore
@@ -12,6 +11,8 @@ from ...errors import ResumableError, warn
 from ...hf.map_style import as_trainer_had_it
 from ...run.run import Run
 from ...state import checkpoint
+from ...state.location import Location
+from ...state.saves import TRAINER_STATE
 from ...state.schema import State
 from ...state.snapshot import Snapshot
 from ...state.upgrade import saved_plan
@@ -107,8 +108,8 @@ def _ramp_of(global_batch: object) -> Ramp:
         ) from None
 
 
-def _micro_step(folder: Path, state: State) -> int | None:
+def _micro_step(folder: Location, state: State) -> int | None:
     try:
-        return int(json.loads((folder / "trainer_state.json").read_bytes())["train_batch_size"]) * state["world_size"]
+        return int(json.loads((folder / TRAINER_STATE).read())["train_batch_size"]) * state["world_size"]
     except (OSError, ValueError):  # only the data state was copied, or a kill cut the save short
         return None

@@ -12,6 +12,7 @@ from resumable_streams_lightning import states_in
 
 from ...errors import ResumableError
 from ...state import checkpoint
+from ...state.location import Location
 from ...state.merging import merge_states
 from ...state.schema import State
 
@@ -22,12 +23,12 @@ class Save(NamedTuple):
     state: State
     manifest: Mapping[str, str]
     extra: checkpoint.Extra
-    folder: Path | None = None
+    folder: Location | None = None
 
 
 def read_save(saved: object) -> Save:
     if isinstance(saved, (str, os.PathLike)):
-        save = _of_lightning(_loaded(Path(saved))) if Path(saved).suffix == ".ckpt" else _in_folder(Path(saved))
+        save = _of_lightning(_loaded(Path(saved))) if Path(saved).suffix == ".ckpt" else _in_folder(Location.of(saved))
     elif isinstance(saved, Mapping) and "loops" in saved:
         save = _of_lightning(saved)
     else:
@@ -37,7 +38,7 @@ def read_save(saved: object) -> Save:
     return save
 
 
-def _in_folder(folder: Path) -> Save:
+def _in_folder(folder: Location) -> Save:
     if checkpoint.files_in(folder / _ACCELERATE_FOLDER):
         folder /= _ACCELERATE_FOLDER
     return Save(*checkpoint.read(folder), folder)
