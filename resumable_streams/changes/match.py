@@ -8,7 +8,7 @@ from typing import cast
 from ..core.config import Description
 from ..core.node import Node, describe, nodes_in, saved_node
 from ..core.plan import digest
-from ..errors import warn
+from ..errors import DataChangedError
 from ..sources.base import Pinned, Source, sources_in
 from ..sources.files.corpus import Corpus
 from ..sources.files.file_list import SAME_FOLDER, FileList, FileSummary, listed_in
@@ -156,9 +156,8 @@ def _places_by_path(
     if saved.shards is None and summary["root"] == root:
         saved.shards = files.earlier(summary, manifest)
     if saved.shards is None:
-        warn(
-            f"This state has no list of {summary['count']:,} files in {summary['root']}, so any of them that are in "
-            f"{root} now are read from their first row. Pass manifest= what stream.manifest() gave with the state."
+        raise DataChangedError(
+            f"This state has no list of {summary['count']:,} files in {summary['root']}, so it is not known whether "
+            f"files in {root} were read before. Pass manifest= what stream.manifest() gives for the old pipeline."
         )
-        return []
     return files.places([each._replace(name=(summary["root"] + each.name).removeprefix(root)) for each in saved.shards])

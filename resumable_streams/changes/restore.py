@@ -228,25 +228,25 @@ class _Restoring:
         if self._is_whole:
             lanes = change.lanes(list(self._saved.lanes), range(count))
         else:
-            lanes = self._lane_by_lane(change, plan)
+            lanes = self._lane_by_lane(change, plan, differences)
         if count > saved.lanes:
             for node in filter(_is_read_by_all, nodes_in(plan.root)):
                 warn(f"{node.explain(count)}.")
         _report(differences, change)
         return self._snapshot(plan, lanes, change.absent_files)
 
-    def _lane_by_lane(self, change: Change, plan: Plan) -> dict[int, LaneSnapshot]:
+    def _lane_by_lane(self, change: Change, plan: Plan, differences: list[Difference]) -> dict[int, LaneSnapshot]:
         """For one rank's state, which tells nothing of the other ranks' lanes."""
         count = self._saved.plan.lanes
         remedy = "Load the whole job's state: that of save() or gather_state(), or a list of every rank's."
         if plan.lanes != count or any(leaf.is_read_by_all for leaf in change.leaves):
             missing = missing_lanes(self._state, range(count))
             raise StateMismatchError(f"This change needs every lane, and this state lacks {missing}. {remedy}")
-        if any(times_of(leaf.levels) for leaf in change.leaves):
-            warn(
-                "This is one rank's state. If another rank is on a later lap of a source that repeats, and the "
-                "source's files or order have changed, some of its rows come twice on that lap and others not at all. "
-                + remedy
+        changes_only_weights = all(each.is_ahead or "weights" in each.allowed_by[:1] for each in differences)
+        if any(times_of(leaf.levels) for leaf in change.leaves) and not changes_only_weights:
+            raise StateMismatchError(
+                "This change needs every lane, and this is one rank's state. Another rank may be on a later pass over "
+                f"a source that repeats, and some rows would then come twice and others not at all. {remedy}"
             )
         return {number: change.lanes([number], [number])[number] for number in self._saved.lanes}
 

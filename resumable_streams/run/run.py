@@ -83,7 +83,9 @@ class Run:
         run = Run(plan, lanes or self.lanes, Epoch(self.epoch.get(), self.epoch.of_dataset))
         if self.loaded:
             wanted = Wanted(run.lanes, own_lanes=lambda lanes: ())  # the first load has looked for their windows
-            run.load(restore(run.plan, wanted, self.loaded.state(), (), self.loaded.plan.absent_files))
+            run.load(
+                restore(run.plan, wanted, self.loaded.state(keeps_readable=True), (), self.loaded.plan.absent_files)
+            )
             run.epoch.request(self.epoch.get())
         return run
 

@@ -73,10 +73,14 @@ class Snapshot:
             )
         return replace(self, lanes={lane: self.lanes[lane] for lane in lanes})
 
-    def state(self) -> State:
+    def state(self, *, keeps_readable: bool = False) -> State:
+        """`keeps_readable` is for a state that never leaves the process: see `Detacher`."""
         plan = self.plan
         windows: Windows = {}
-        lanes = {str(number): lane.state(plan.root, windows) for number, lane in self.lanes.items()}
+        lanes = {
+            str(number): lane.state(plan.root, windows, keeps_readable=keeps_readable)
+            for number, lane in self.lanes.items()
+        }
         return sealed(
             {
                 "epoch": self.epoch,

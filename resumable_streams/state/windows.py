@@ -69,14 +69,17 @@ def _with_window(restart: Restart, window: str) -> HintedRestart:
 class Detacher:
     """Turns restarts into their saved form, and collects their windows."""
 
-    def __init__(self, windows: Windows) -> None:
-        self._windows = windows
+    def __init__(self, windows: Windows, *, keeps_readable: bool) -> None:
+        """A window of format 1 or 2 is readable until its lane opens the file. It is left out unless asked for."""
+        self._windows, self._keeps_readable = windows, keeps_readable
         self.names: set[str] = set()
         """Also of the hints that were never put to use."""
 
     def __call__(self, restart: HintedRestart) -> HintedRestart:
         if window := _window_in(restart):
-            self._windows[name := name_of(window)] = window
+            name = name_of(window)
+            if self._keeps_readable or "sealed" in restart.get("inner", restart):
+                self._windows[name] = window
             restart = {"raw": 0, "out": 0, "hint": _with_window(restart, name)}
         if hinted := hinted_window(restart):
             self.names.add(hinted)

@@ -32,6 +32,8 @@ class Restart(TypedDict, total=False):
 
     For gzip that is 32 KiB of output, and for zstd a preamble (see `compression/zstd/preamble.py`).
     """
+    sealed: bool
+    """Whether the window is encrypted (see `compression/sealing.py`). Formats 1 and 2 have plain ones."""
 
     # A deflate block inside a gzip member also has these four.
     bit: int
@@ -43,11 +45,13 @@ class Restart(TypedDict, total=False):
     proved: int
     """The offset in the file up to which the block was decoded to prove that it starts here."""
 
-    # A place inside a zstd frame also has these two.
+    # A place inside a zstd frame also has these.
     first: Mark
     """The first decoded bytes after the place."""
     checksum: bool
     """Whether the frame ends with a checksum."""
+    hashed: bool
+    """Whether the window begins with the state of that checksum."""
 
     # Text that is not UTF-8 has these two in place of `raw`.
     inner: "Restart"

@@ -32,7 +32,7 @@ class Damage(Exception):
 
 
 class LateDamage(Damage):
-    """Damage that a resume cannot see. All bytes before it must be handed on, since a resume hands them on."""
+    """A wrong checksum at the end of a frame. All bytes before it must be handed on, since a resume hands them on."""
 
 
 class UnusableRestart(Exception):

@@ -86,10 +86,20 @@ class ByteStream:
             return raw_chunks(self.file, restart["raw"], stop)
         self._feed = Feed(self.file, restart["raw"])
         if self.codec == "gzip":
-            return read_gzip(self._feed, restart)
+            return self._inside_member(self._feed, restart)
         if self.codec == "zstd":
             return self._inside_frame(self._feed, restart) if "window" in restart else read_zstd(self._feed, restart)
         return read_frames(self.codec, self._feed, restart["out"])
+
+    def _inside_member(self, feed: Feed, restart: Restart) -> Iterator[Chunk]:
+        try:
+            yield from read_gzip(feed, restart)
+        except UnusableRestart:  # the bytes that are the window's key
+            raise self._other_content(restart) from None
+
+    def _other_content(self, restart: Restart) -> Exception:
+        problem = f"has the size it had when this state was saved, but other content near byte {restart['raw']:,}"
+        return self.file.backend.changed(problem)
 
     def _inside_frame(self, feed: Feed, restart: Restart) -> Iterator[Chunk]:
         try:
@@ -110,8 +120,7 @@ class ByteStream:
         try:
             yield from _starting_with(restart["first"], later)
         except UnusableRestart:
-            problem = f"has the size it had when this state was saved, but other content near byte {restart['raw']:,}"
-            raise self.file.backend.changed(problem) from None
+            raise self._other_content(restart) from None
 
     def _catching_up(self, chunks: Iterator[Chunk], reached: int) -> Iterator[Chunk]:
         """Ask for all bytes up to `reached` at once, since none of them gives a new row."""

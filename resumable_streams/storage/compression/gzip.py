@@ -1,6 +1,5 @@
 """gzip, with restarts at member starts and at deflate blocks inside a member."""
 
-import base64
 import struct
 import zlib
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from ..anchors import Restart, mark_of
 from ..chunks import CHUNK, Chunk, Damage, Feed, with_sources
 from . import deflate
+from .sealing import sealed, window_of
 
 CHECKPOINT_EVERY = 1 << 20  # compressed bytes
 # Stored and fixed blocks cannot be found, so a search gives up after this many bytes.
@@ -66,7 +66,7 @@ class _Member:
         """The offset up to which the run that found this restart decoded, to prove that a block starts there."""
         self.due = ((self.proved or feed.offset) // CHECKPOINT_EVERY + 1) * CHECKPOINT_EVERY
         if "window" in restart:
-            self.window = zlib.decompress(base64.b64decode(restart["window"]))
+            self.window = zlib.decompress(window_of(restart, feed))
             feed.give_back(deflate.realign(feed.take(1), restart["bit"]))
         self.inflater = deflate.inflater(self.window)
 
@@ -143,6 +143,6 @@ class _Member:
             self.due = (self.feed.offset // CHECKPOINT_EVERY + 1) * CHECKPOINT_EVERY
 
     def _checkpoint(self, offset: int, bit: int, data: bytes) -> Restart:
-        window = base64.b64encode(deflate.engine.compress(self.window, 1)).decode()
+        window = sealed(deflate.engine.compress(self.window, 1), data)
         place: Restart = {"raw": offset, "bit": bit, "out": self.out, "mark": mark_of(offset, data)}
-        return {**place, "window": window, "crc": self.crc, "size": self.size, "proved": self.feed.offset}
+        return place | window | Restart(crc=self.crc, size=self.size, proved=self.feed.offset)

@@ -4,14 +4,15 @@ A checkpoint lies between two chunks of input. So the decoder is called in the s
 unbroken run, and both lose the same bytes at damage.
 """
 
-import base64
 from collections.abc import Iterator
 
 from ....errors import warn
 from ...anchors import Restart, mark_of
 from ...chunks import Chunk, Feed, LateDamage, UnusableRestart, with_sources
 from ..frames import DECODERS, decode_chunk, output_of, zstd_library
+from ..sealing import KEY_BYTES, sealed, window_of
 from .blocks import LONGEST_HEADER, read_header
+from .checksum import STATE_BYTES, RunningHash, damage_before
 from .preamble import FrameHistory
 
 CHECKPOINT_EVERY = 7 << 20
@@ -48,6 +49,7 @@ class _Frame:
         self.feed, self.out = feed, out
         self._decoder = DECODERS["zstd"]()
         self._history: FrameHistory | None = None
+        self._hash: RunningHash | None = None
         self._checksum = self._restarted = self._has_checkpoint = self._warned = False
         self._last_raw, self._last_out = feed.offset, out
         self._next_try = self._refusals = 0
@@ -56,10 +58,14 @@ class _Frame:
         """Prepare for checkpoints in the frame that starts with `head`, if it can have any."""
         if (header := read_header(head)) and header.window <= LARGEST_WINDOW:
             self._history, self._checksum = FrameHistory(header), header.checksum
+            self._hash = RunningHash.of() if header.checksum else None
 
     def enter(self, restart: Restart) -> None:
         try:
-            preamble = zstd_library().decompress(base64.b64decode(restart["window"]))
+            window = window_of(restart, self.feed)
+            if "hashed" in restart:
+                self._hash, window = RunningHash.of(window[:STATE_BYTES]), window[STATE_BYTES:]
+            preamble = zstd_library().decompress(window)
             if not (header := read_header(preamble)):
                 raise UnusableRestart
             self._history = FrameHistory(header)
@@ -82,6 +88,8 @@ class _Frame:
             for data, _, source in with_sources(parts, start, stop):
                 if self._history:
                     self._history.add_output(data)
+                if self._hash:
+                    self._hash.update(data)
                 if restart and "window" in restart:
                     restart["first"] = mark_of(self.out, data)
                 yield Chunk(data, restart, source)
@@ -90,7 +98,13 @@ class _Frame:
                 raise LateDamage(*damage.args) if late else damage
             start = stop if parts else start
         if self._restarted and self._checksum:
-            feed.take(4)  # the state of the hash cannot be saved, so there is nothing to compare it with
+            self._check(feed.take(4))
+
+    def _check(self, checksum: bytes) -> None:
+        if not (self._hash and self._hash.checksum() == checksum) and (
+            found := damage_before(self.feed.file, self.feed.offset)
+        ):
+            raise LateDamage(*found.args)
 
     def _take(self) -> bytes:
         data = self.feed.take_chunk()
@@ -111,14 +125,21 @@ class _Frame:
         due = gap >= CHECKPOINT_EVERY or self.out - self._last_out >= CHECKPOINT_EVERY_OUTPUT
         if not (due and history and history.has_window) or history.ended or feed.offset < self._next_try:
             return None
+        if not feed.have(KEY_BYTES):
+            return None
         if (preamble := history.preamble()) is None:
             # A failed proof costs more than a chunk, so each failure doubles the distance to the next try.
             self._next_try = feed.offset + min(CHECKPOINT_EVERY, CHECKPOINT_EVERY // 64 << self._refusals)
             self._refusals += 1
             return None
         self._last_raw, self._last_out, self._refusals, self._has_checkpoint = feed.offset, self.out, 0, True
-        window = base64.b64encode(zstd_library().compress(preamble, 1)).decode()
-        return {**feed.restart(self.out), "window": window, "checksum": self._checksum}
+        restart, window = (
+            feed.restart(self.out) | Restart(checksum=self._checksum),
+            zstd_library().compress(preamble, 1),
+        )
+        if self._hash:
+            restart["hashed"], window = True, self._hash.saved() + window
+        return restart | sealed(window, feed.data)
 
     def _warn(self) -> None:
         self._warned = True
