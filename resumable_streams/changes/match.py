@@ -78,12 +78,23 @@ def _pair(matching: Matching, manifest: Mapping[str, str]) -> None:
 
 
 def _twin(match: Match, saved: SavedSource, equals: list[tuple[Match, SavedSource]]) -> PlacedSource | None:
+    """It does not matter which of several sources is the match, where each gets its files' past by their paths."""
     for other, its_saved in equals:
-        if other is match and its_saved is not saved and not _are_one(saved, its_saved):
-            return its_saved
-        if other is not match and its_saved is saved and not _are_one(match.source, other.source):
-            return other.source
+        if other is match and its_saved is not saved:
+            has_other_files = saved.corpus and its_saved.corpus and _digest_of(saved) != _digest_of(its_saved)
+            if not (has_other_files or _are_one(saved, its_saved)):
+                return its_saved
+        elif other is not match and its_saved is saved:
+            root = saved.corpus and saved.corpus.config.summary["root"]
+            roots = [each.source.corpus and each.source.corpus.config.summary["root"] for each in (match, other)]
+            has_its_files = root and all(each and (each.startswith(root) or root.startswith(each)) for each in roots)
+            if not (has_its_files or _are_one(match.source, other.source)):
+                return other.source
     return None
+
+
+def _digest_of(source: PlacedSource) -> str | None:
+    return source.corpus.config.summary["digest"] if source.corpus else None
 
 
 def _are_one(one: PlacedSource, other: PlacedSource) -> bool:

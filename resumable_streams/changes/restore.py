@@ -18,7 +18,7 @@ from ..state.lane_snapshot import LaneSnapshot
 from ..state.merging import as_one, missing_lanes
 from ..state.schema import State, window_names
 from ..state.snapshot import Snapshot
-from ..state.upgrade import saved_snapshot
+from ..state.upgrade import has_windows_in_its_body, saved_snapshot
 from ..state.window_files import WindowFiles
 from ..state.windows import Attacher, hinted_window
 from .change import Change
@@ -28,6 +28,7 @@ from .hold_outs import refuse_edited_filters, refuse_renumbering
 from .laps import times_of
 from .leaves import leaves_of
 from .match import absent_sources, match_sources
+from .plain_windows import with_sealed_windows
 from .saved_plan import RunnablePlan, with_saved_facts, with_sources_facts
 from .sources import outermost_mix
 from .twins import refuse_doubtful_twins
@@ -114,9 +115,12 @@ class _Restoring:
     def snapshot(self) -> Snapshot:
         snapshot = self._fitted()
         report_kept_defaults(self._built, snapshot.plan)
+        own = list(self._wanted.own_lanes(snapshot.plan.lanes))
+        snapshot = self._with_windows(snapshot, own)
+        if self._has_hints or has_windows_in_its_body(self._state):
+            snapshot = with_sealed_windows(snapshot, own)
         if not self._has_hints:
             return snapshot
-        snapshot = self._with_windows(snapshot, self._wanted.own_lanes(snapshot.plan.lanes))
         if "windows" in self._state:  # a loader that takes over a stream's state may have other lanes than the stream
             lanes = {number: lane.with_restarts(self._attacher.if_held) for number, lane in snapshot.lanes.items()}
             snapshot = replace(snapshot, lanes=lanes)

@@ -78,12 +78,15 @@ class Blockwise(Stage):
             # A function that changes the row count can keep it by chance, so it is never trusted again.
             if origins is None or "regroups" in anchor:
                 origins, anchor["regroups"] = lane.ledger_writer.divide(inputs.origins, len(rows)), True
-            size, before = self.block_size, Position(at=start, of=[count, len(rows)])
+            is_full, size = count == size, self.block_size
+            before = Position(at=start, of=[count, len(rows)])
             if not self.has_fixed_rows:
                 before["of"].append(shape ^ end_of(inputs.origins[-1]))
             if values is not None:
                 before["values"] = values
-            after: Position = {**before, "skip": len(rows)} if rows and self.rebuilds_last_block else at(anchor)
+            after: Position = (
+                {**before, "skip": len(rows)} if rows and is_full and self.rebuilds_last_block else at(anchor)
+            )
             yield Block(rows, origins, before, after)
         position = at({**anchor, "parent": parent.position()})
         yield Block([], [], position, position)

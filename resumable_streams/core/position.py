@@ -46,8 +46,8 @@ class CountingAnchor(StageAnchor):
 class BlockwiseAnchor(CountingAnchor, total=False):
     regroups: bool
     """Whether a batched map has been seen to give other rows than one for each of its inputs, in their order."""
-    traced: bool
-    """Whether a batched map has been shown to make each output of the input at its place."""
+    traced: int
+    """For how many rows a batched map has been shown to make each output of the input at its place."""
     draws: bool
     """Whether a filter has been seen to draw random numbers."""
 

@@ -148,6 +148,8 @@ class ResumableLoader:
         if self._ramp.is_fixed or not (self._run.reading or self._run.loaded or self._run.is_outdated):
             return self._ramp.in_epoch(self.dataset.epoch).size_at(0)  # a snapshot would fix the layout too early
         snapshot = self.snapshot()
+        if snapshot.finished:
+            return self._ramp.in_epoch(self.dataset.epoch).size_at(0)
         return self._ramp.in_epoch(snapshot.epoch).size_at(snapshot.rows)
 
     @batch_size.setter

@@ -83,9 +83,7 @@ class Run:
         run = Run(plan, lanes or self.lanes, Epoch(self.epoch.get(), self.epoch.of_dataset))
         if self.loaded:
             wanted = Wanted(run.lanes, own_lanes=lambda lanes: ())  # the first load has looked for their windows
-            run.load(
-                restore(run.plan, wanted, self.loaded.state(keeps_readable=True), (), self.loaded.plan.absent_files)
-            )
+            run.load(restore(run.plan, wanted, self.loaded.state(), (), self.loaded.plan.absent_files))
             run.epoch.request(self.epoch.get())
         return run
 
@@ -265,7 +263,7 @@ class Run:
         if ended and is_in_worker and self.loaded and was_no_peek:
             status.loaded_epoch = -1
         if status.report(ended):
-            was_loaded = self.loaded is not None
+            was_loaded = status.loaded_in in (LoadedIn.PARENT, LoadedIn.WORKERS)
             self._drop_loaded()
             if is_in_worker and was_loaded:
                 status.loaded_in = LoadedIn.READ_BY_WORKERS

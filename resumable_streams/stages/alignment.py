@@ -4,6 +4,7 @@ The ledger would take output 3 of a batch to be made from input 3. If that is wr
 loses rows. So it must be shown, and otherwise a batch counts as a whole.
 """
 
+import copy
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,11 +13,13 @@ from ..core.block import Row
 from ..core.digest import exact_part
 
 Column = list[object]
+ROWS_TO_TRY = 64
+"""In each lane. One small batch may be in order by chance."""
 _LARGEST_TRIAL = 10_000  # rows
 
 
 class Trial:
-    """Gives the function a lane's first batch once more, in another order. The outputs must follow their inputs."""
+    """Gives the function a batch once more, in another order. The outputs must follow their inputs."""
 
     def __init__(self, inputs: list[Row]) -> None:
         """This comes before the real call, which may change the rows."""
@@ -28,15 +31,16 @@ class Trial:
 
     def traces(self, outputs: list[Row], call: Callable[[list[Row]], list[Row]] | None) -> bool:
         """`call` is None for a function that must not get the rows in another order."""
-        # No other rearrangement of the places commutes with this one.
-        order = [*range(1, len(outputs) - 1), 0, len(outputs) - 1] if len(outputs) > 2 else [1, 1]
-        if call and (again := self._outputs_for(order, call)):
-            before, after = list(map(exact_part, outputs)), list(map(exact_part, again))
-            expected = [before[index] for index in order]
-            if after == expected != before:
-                return True
-            if len(after) != len(before) or _has_sorted_column(outputs, again, order):
+        # No other rearrangement of the places commutes with these.
+        orders = [[*range(1, len(outputs) - 1), 0, len(outputs) - 1]] if len(outputs) > 2 else [[1, 0], [1, 1]]
+        before, follows = list(map(exact_part, outputs)), []
+        for order in orders:
+            again = self._outputs_for(order, call) if call else None
+            follows.append(again is not None and list(map(exact_part, again)) == [before[i] for i in order] != before)
+            if again is not None and not follows[-1] and _has_moved_a_column(outputs, again, order):
                 return False
+        if all(follows):
+            return True
         # A function that draws random numbers, or makes only floats, may still keep each row's id or text in place.
         if not isinstance(outputs[0], dict):
             return False
@@ -45,7 +49,7 @@ class Trial:
     def _outputs_for(self, order: list[int], call: Callable[[list[Row]], list[Row]]) -> list[Row] | None:
         with suppress(Exception):  # the real call has succeeded, and this one must not end the run
             rows = pickle.loads(self._copy)
-            return call([rows[index] for index in order] if len(order) > 2 else [rows[1], pickle.loads(self._copy)[1]])
+            return call([rows[index] if len(order) > 2 else copy.deepcopy(rows[index]) for index in order])
         return None
 
 
@@ -59,11 +63,14 @@ def _telling_columns(rows: list[Row]) -> list[Column]:
     return [values for values in columns if 2 * len(set(map(str, values))) > len(values)]
 
 
-def _has_sorted_column(outputs: list[Row], again: list[Row], order: list[int]) -> bool:
-    """Whether some column has the same values again, and not at the places of their inputs."""
-    for name in outputs[0] if isinstance(outputs[0], dict) else ():
-        before, after = (list(map(exact_part, _values(rows, name))) for rows in (outputs, again))
-        if after != [before[index] for index in order] and sorted(map(str, after)) == sorted(map(str, before)):
+def _has_moved_a_column(outputs: list[Row], again: list[Row], order: list[int]) -> bool:
+    """Whether some column has the expected values, but not at the places of their inputs."""
+    if len(again) != len(outputs) or not all(isinstance(row, dict) for row in (*outputs, *again)):
+        return True
+    for name in outputs[0]:
+        before, after = ([str(exact_part(value)) for value in _values(rows, name)] for rows in (outputs, again))
+        expected = [before[index] for index in order]
+        if after != expected and set(after) <= set(before) and (len(order) == 2 or sorted(after) == sorted(before)):
             return True
     return False
 

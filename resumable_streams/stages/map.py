@@ -26,7 +26,7 @@ from ..errors import BadDataError, ResumableError
 from ..formats.values import MisfitError
 from ..ledger.origins import error_at
 from ..randomness import seeded
-from .alignment import Trial, has_moved_values
+from .alignment import ROWS_TO_TRY, Trial, has_moved_values
 from .shard_by_row import FixedRows, ShardByRow
 
 # Seeding the global generators costs as much as mapping a dozen small rows, so plain maps share a seeding too.
@@ -110,12 +110,15 @@ class Map(Blockwise):
     def _block(self, lane: Lane, inputs: Taken, anchor: BlockwiseAnchor) -> Built:
         if self.drops_batch(inputs):
             return Built([], None)
-        is_undecided = self.config.batched and not ("traced" in anchor or "regroups" in anchor)
+        is_undecided = self.config.batched and "regroups" not in anchor and anchor.get("traced", 0) < ROWS_TO_TRY
         trial = Trial(inputs.rows) if is_undecided and len(inputs.rows) > 1 else None
         rows = self.run(self._mapped, inputs, lane, anchor["row"])
         if trial and len(rows) == len(inputs.rows):
             again = None if self.config.with_indices else partial(self._again, lane, anchor["row"])
-            anchor["traced" if trial.traces(rows, again) else "regroups"] = True
+            if trial.traces(rows, again):
+                anchor["traced"] = anchor.get("traced", 0) + len(rows)
+            else:
+                anchor["regroups"] = True
         is_aligned = len(rows) == len(inputs.rows) and "regroups" not in anchor
         if is_aligned and not (self.config.batched and has_moved_values(inputs.rows, rows)):
             return Built(rows, inputs.origins, values=self._digest(rows, inputs.rows))

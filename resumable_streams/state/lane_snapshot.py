@@ -32,9 +32,9 @@ class LaneSnapshot(NamedTuple):
         counters = block.origins.counters_after(used) if rows else self.counters
         return LaneSnapshot(self.rows + rows, block.position(used), lazy_ledger, self.carryover, counters)
 
-    def state(self, root: Node, windows: Windows, *, keeps_readable: bool) -> LaneState:
+    def state(self, root: Node, windows: Windows) -> LaneState:
         """The saved form refers to the lane's windows by name. They are added to `windows`."""
-        detach = Detacher(windows, keeps_readable=keeps_readable)
+        detach = Detacher(windows)
         state = LaneState(rows=self.rows, position=with_restarts(self.position, detach))
         if self.lazy_ledger:
             state["ledger"] = to_saved(self.lazy_ledger.beyond(root, self.position))

@@ -57,7 +57,7 @@ class Location:
     def is_file(self) -> bool:
         if not self.remote:
             return os.path.isfile(self.path)
-        self.remote.invalidate_cache()
+        self.remote.invalidate_cache(self.path)
         return bool(self.remote.isfile(self.path))
 
     def names(self) -> list[str]:
@@ -65,7 +65,7 @@ class Location:
         try:
             if not self.remote:
                 return sorted(os.listdir(self.path or "."))
-            self.remote.invalidate_cache()  # other ranks write here too
+            self.remote.invalidate_cache(self.path)  # other ranks write here too
             paths = (path.rstrip("/") for path in self.remote.ls(self.path, detail=False))
             return sorted(os.path.basename(path) for path in paths if path != self.path.rstrip("/"))
         except (FileNotFoundError, NotADirectoryError):

@@ -73,14 +73,10 @@ class Snapshot:
             )
         return replace(self, lanes={lane: self.lanes[lane] for lane in lanes})
 
-    def state(self, *, keeps_readable: bool = False) -> State:
-        """`keeps_readable` is for a state that never leaves the process: see `Detacher`."""
+    def state(self) -> State:
         plan = self.plan
         windows: Windows = {}
-        lanes = {
-            str(number): lane.state(plan.root, windows, keeps_readable=keeps_readable)
-            for number, lane in self.lanes.items()
-        }
+        lanes = {str(number): lane.state(plan.root, windows) for number, lane in self.lanes.items()}
         return sealed(
             {
                 "epoch": self.epoch,

@@ -44,6 +44,10 @@ def _with_encodings_marked(root: Node, positions: list[Position]) -> Node:
     return marked(root) if transcoded else root
 
 
+def has_windows_in_its_body(state: State) -> bool:
+    return state["version"] == 1
+
+
 def saved_snapshot(state: State) -> Snapshot:
     plan = Plan(
         saved_plan(state),

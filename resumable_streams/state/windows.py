@@ -48,13 +48,13 @@ def with_restarts(value: _T, change: Callable[[HintedRestart], HintedRestart]) -
     return cast(_T, copy(value))
 
 
-def _window_in(restart: Restart) -> str | None:
+def window_in(restart: Restart) -> str | None:
     return restart.get("inner", restart).get("window")
 
 
 def hinted_window(restart: Restart) -> str | None:
     """The name of the window that a saved restart waits for."""
-    return _window_in(cast(HintedRestart, restart).get("hint", {}))
+    return window_in(cast(HintedRestart, restart).get("hint", {}))
 
 
 def _with_window(restart: Restart, window: str) -> HintedRestart:
@@ -69,16 +69,15 @@ def _with_window(restart: Restart, window: str) -> HintedRestart:
 class Detacher:
     """Turns restarts into their saved form, and collects their windows."""
 
-    def __init__(self, windows: Windows, *, keeps_readable: bool) -> None:
-        """A window of format 1 or 2 is readable until its lane opens the file. It is left out unless asked for."""
-        self._windows, self._keeps_readable = windows, keeps_readable
+    def __init__(self, windows: Windows) -> None:
+        self._windows = windows
         self.names: set[str] = set()
         """Also of the hints that were never put to use."""
 
     def __call__(self, restart: HintedRestart) -> HintedRestart:
-        if window := _window_in(restart):
+        if window := window_in(restart):
             name = name_of(window)
-            if self._keeps_readable or "sealed" in restart.get("inner", restart):
+            if "sealed" in restart.get("inner", restart):  # a load seals those of earlier formats, if it can
                 self._windows[name] = window
             restart = {"raw": 0, "out": 0, "hint": _with_window(restart, name)}
         if hinted := hinted_window(restart):

@@ -191,3 +191,29 @@ def test_a_source_in_another_encoding_leaves_and_returns(tmp_path, lanes, stop, 
     second, state = stopped(loaded(of("a"), state, {"pipeline"}), 9)
     texts = Counter(row["text"] for row in [*first, *second, *loaded(of("ab"), state, {"pipeline"})])
     assert len(texts) == 300 and set(texts.values()) == {1}
+
+
+GROUPINGS = {
+    "flat": lambda a, b, c: {"a": a, "b": b, "c": c},
+    "a and b": lambda a, b, c: {"web": rs.mix({"a": a, "b": b}, {"a": 1, "b": 1}), "c": c},
+    "b and c": lambda a, b, c: {"a": a, "other": rs.mix({"b": b, "c": c}, {"b": 1, "c": 1})},
+    "twice": lambda a, b, c: {
+        "all": rs.mix({"web": rs.mix({"a": a, "b": b}, {"a": 1, "b": 1}), "c": c}, {"web": 1, "c": 1})
+    },
+}
+
+
+@pytest.mark.parametrize("after", GROUPINGS)
+@pytest.mark.parametrize("before", GROUPINGS)
+def test_a_schedule_keeps_its_place_and_each_source_its_count_when_sources_are_regrouped(before, after):
+    *data, late = ([{"source": name}] * (900 + size) for size, name in enumerate(["a", "b", "c", "late"]))
+    sources = GROUPINGS[before](*data)
+    old = rs.mix(sources, dict.fromkeys(sources, 1))
+    counts = Counter(row["source"] for row in islice(old, 200))
+    sources = GROUPINGS[after](*data)
+    weights = dict.fromkeys(sources, 1)
+    new = rs.mix({**sources, "late": late}, rs.Schedule({0: weights, 300: {**weights, "late": 50}}))
+    new.load_state_dict(old.state_dict(), allow={"pipeline", "files", "weights"})
+    given = new.progress().sources
+    assert {name: given[name].rows for name in "abc"} == counts and sum(given[name].rows for name in sources) == 200
+    assert next(number for number, row in enumerate(new) if row["source"] == "late") in (100, 101)

@@ -94,7 +94,10 @@ def test_a_folder_with_window_files(version, tmp_path, monkeypatch):
             data = path.read_bytes()
             path.write_bytes(data[:1000] + bytes(4000) + data[5000:])
         loader.load(folder)
-        assert outline(list(loader)) == batches
+        found = []
+        with pytest.raises(rs.BadDataError, match="zstd data is corrupt"):  # the frame's checksum needs all of it
+            found.extend(loader)
+        assert len(found) > 0.9 * len(batches) and outline(found) == batches[: len(found)]
 
 
 @each_version

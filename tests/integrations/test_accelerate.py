@@ -79,12 +79,11 @@ def test_killed_on_two_ranks_and_resumed_on_one_or_three(files, tmp_path, kind):
         return job(tmp_path, ranks, loop, kill_at)
 
     expected = whole(run("unbroken", 2, workers=1))
-    assert len(set(flat(expected[step] for step in range(1, 14)))) == ROWS - 1 and expected[14] != expected[1]
+    assert len(set(flat(expected[step] for step in range(1, 15)))) == ROWS and expected[14] != expected[1]
     assert run("first", 2, kill_at=12, workers=1)[1] is None
     for ranks, saved in ((1, 9), (3, 9), (3, 11)):  # the last is in the middle of step 4
         steps = whole(run(f"on-{ranks}", ranks, resume=tmp_path / "first" / str(saved)))
-        # One process makes a short batch of the epoch's last row, so the later steps differ.
-        last = 13 if ranks == 1 else 16
+        last = 13  # the next step has the epoch's last row, once for each rank
         assert [steps[step] for step in range(4, last + 1)] == [expected[step] for step in range(4, last + 1)]
         assert min(steps) == 4
 
@@ -192,7 +191,7 @@ def test_the_group_comes_from_the_accelerator_and_a_given_one_is_checked(files, 
             record(rank, batch["id"].tolist())
 
     rows = whole(job(tmp_path, 4, run))
-    assert rows[0] == rows[1] and rows[2] == rows[3] and len({*rows[0], *rows[2]}) == ROWS - 1
+    assert rows[0] == rows[1] and rows[2] == rows[3] and len({*rows[0], *rows[2]}) == ROWS
 
 
 def test_split_batches_is_refused(files, tmp_path):

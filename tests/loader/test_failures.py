@@ -41,7 +41,7 @@ def test_a_lanes_error_is_raised_by_all_at_its_step_and_save_still_works(files, 
     (first, kind), (second, owners_kind) = results_on_ranks(2, run, 60)
     assert (kind, owners_kind) == (rs.ResumableError, ZeroDivisionError)
     assert len(first) == len(second) and 2496 <= max(flat(second)) < 2500
-    loader = rs.ResumableLoader(load(files).map(lambda rows: {}, batched=True, batch_size=1), 4)
+    loader = rs.ResumableLoader(load(files).map(lambda rows: {"x": [0.0]}, batched=True, batch_size=1), 4)
     loader.load(tmp_path / "saved")
     assert sorted(flat(first + second + batch_ids(loader))) == list(range(4000))
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import resumable_streams as rs
-from resumable_streams.state import checkpoint
 from tests.support.data import batch_ids, flat, ids, load, write_shards
 from tests.support.ranks import results_on_ranks
 
@@ -41,11 +40,14 @@ def test_passes_epochs_and_peek(dataset):
     first = head + batch_ids(loader)
     assert len(first) == 10 and peeked == [first[0], first[3]]
     ended = loader.state_dict()
+    assert loader.dataset.epoch == 1
+    unasked = batch_ids(loader)
+    loader.set_epoch(0)
     assert batch_ids(loader) == first
     loader.set_epoch(1)
     head, middle = batch_ids(islice(loader, 2)), loader.state_dict()
     second = head + batch_ids(loader)
-    assert second != first
+    assert unasked == second != first
     for state, epoch, expected in ((ended, 0, first), (ended, 1, second), (middle, 0, second[2:])):
         resumed = rs.ResumableLoader(dataset, 5, drop_last=True)
         resumed.load_state_dict(state)
@@ -110,7 +112,7 @@ def test_save_is_atomic_and_a_damaged_file_is_named(dataset, tmp_path):
     next(iter(loader))
 
     def killed_while_saving():
-        checkpoint.os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+        os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
         loader.save(folder)
 
     process = multiprocessing.get_context("fork").Process(target=killed_while_saving)
@@ -149,3 +151,30 @@ def test_torchs_default_device_and_collate_table_are_left_alone(tmp_path):
 
     assert sorted(row for found in results_on_ranks(2, run) for row in found) == list(range(20))
     assert "resumable" not in str(torch.utils.data._utils.collate.default_collate_fn_map)
+
+
+@pytest.mark.parametrize("sets_epochs", [True, False])
+def test_the_loop_over_epochs_goes_on_after_a_save_at_an_epochs_end(dataset, tmp_path, sets_epochs):
+    def job(folder, killed_after=None):
+        stream, passes = rs.resumable(dataset), []
+        loader = rs.ResumableLoader(stream, 5)
+        if folder.exists():
+            loader.load(folder)
+        for epoch in range(stream.epoch, 3):
+            if sets_epochs:
+                loader.set_epoch(epoch)
+            passes.append(str(batch_ids(loader)))
+            loader.save(folder)
+            if epoch == killed_after:
+                break
+        return passes
+
+    unbroken, folder = job(tmp_path / "unbroken"), tmp_path / "killed"
+    assert len(set(unbroken)) == 3 and [job(folder, 0), job(folder), job(folder)] == [unbroken[:1], unbroken[1:], []]
+
+
+def test_another_loader_of_the_stream_does_not_move_this_one_to_its_next_epoch(dataset):
+    stream = rs.resumable(dataset)
+    training, evaluation = rs.ResumableLoader(stream, 5), rs.ResumableLoader(stream, 5)
+    head, expected = batch_ids(islice(training, 3)), batch_ids(evaluation)
+    assert batch_ids(evaluation) != expected and head + batch_ids(training) == expected

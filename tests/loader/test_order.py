@@ -16,6 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import resumable_streams as rs
 from resumable_streams.core.round_robin import shares_of
 from resumable_streams.loader import order
+from resumable_streams.sources.files.samples import HEAD
 from tests.support.data import batch_ids, flat, load, text_rows, through_json, write_shards
 from tests.support.marks import quick_first, ranks_end_apart
 from tests.support.ranks import results_on_ranks
@@ -60,9 +61,7 @@ def test_chains_of_layouts(tmp_path, seed, lanes):
     used = json.loads((folder / "data_state.json").read_text())["state"]["lane_count"]
     expected = [sorted(step) for step in optimizer_steps(rs.ResumableLoader(pretraining(a, b, used), GLOBAL_BATCH), 1)]
     assert len(expected) > 25
-    assert [step for step in found if len(step) == GLOBAL_BATCH] == [
-        step for step in expected if len(step) == GLOBAL_BATCH
-    ]
+    assert found[:-1] == expected[:-1] and all(row in found[-1] for row in expected[-1])  # its rows may be repeated
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv"])
@@ -73,11 +72,11 @@ def test_unequal_shards_end_together_and_are_read_once(server, kind):
     server.reset()
 
     def run(rank):
-        loader = rs.ResumableLoader(dataset, 4, 1, timeout=60)
+        loader = rs.ResumableLoader(dataset, 4, 1, timeout=60, drop_last=True)
         return batch_ids(loader), loader.state_dict()
 
     batches, states = zip(*results_on_ranks(3, run))
-    assert server.settle() < 1.05 * sum(map(os.path.getsize, paths))
+    assert server.settle() < 1.05 * sum(map(os.path.getsize, paths)) + 3 * 3 * HEAD
     assert [len(each) for each in batches] == [521 // 12] * 3
     rest = rs.ResumableLoader(dataset, 4)
     rest.load_state_dict(rs.merge_states(states))
@@ -93,7 +92,7 @@ def test_tensor_parallel_replicas_get_the_same_rows(tmp_path):
             return flat(batch_ids(loader))
 
     found = results_on_ranks(4, run)
-    assert found[0] == found[1] and found[2] == found[3] and len({*found[0], *found[2]}) == 36
+    assert found[0] == found[1] and found[2] == found[3] and len({*found[0], *found[2]}) == 37
 
 
 def test_distributed_checkpoint_across_a_change_of_world_size(tmp_path):
@@ -190,6 +189,7 @@ def test_skip_loads_no_item_of_map_style_data():
             return {"id": index}
 
     loader = rs.ResumableLoader(rs.resumable(Items(), lanes=3).map(dict), 4)
+    loaded.clear()  # a sample, by which a resume knows the data
     loader.skip(10**8)
     assert not loaded and batch_ids(islice(loader, 1)) == [list(range(4 * 10**8, 4 * 10**8 + 4))]
 
@@ -209,8 +209,8 @@ def test_the_order_arithmetic_against_a_plain_loop():
         assert shares.tolist() == [expected[:count].count(lane) for lane in range(len(sizes))]
         assert after == (expected[count - 1] + 1 if count else turn)
     even = np.arange(24).reshape(2, 12) % 6 % 3
-    assert (order.destinations(even, 3, 4) == even).all()
-    assert order.destinations(np.array([[0, 0, 0, 2, 0, 0]]), 3, 2).tolist() == [[0, 0, 1, 2, 1, 2]]
+    assert (order.destinations(even, 3) == even).all()
+    assert order.destinations(np.array([[0, 0, 0, 2, 0, 0]]), 3).tolist() == [[0, 0, 1, 2, 1, 2]]
 
 
 @pytest.mark.parametrize(("lanes", "rows"), [(1, 25), (3, 25), (4, 34), (3, 24), (2, 2)])
@@ -225,3 +225,15 @@ def test_uneven_batches_give_every_row(tmp_path, lanes, rows):
     batches = flat(first for first, _, _ in results)
     assert sorted(flat(batches)) == list(range(rows)) and all(1 <= len(batch) <= 4 for batch in batches)
     assert all(first == second and count == rows for first, second, count in results)
+
+
+def test_the_last_rows_come_on_several_ranks_and_all_ranks_have_a_batch():
+    def run(rank):
+        options = [(14, {}), (22, {}), (13, {}), (13, {"even_batches": False}), (22, {"drop_last": True})]
+        return [list(rs.ResumableLoader(range(rows), 4, 0, list, timeout=60, **each)) for rows, each in options]
+
+    found = list(zip(*results_on_ranks(3, run)))
+    sizes = [[list(map(len, of_rank)) for of_rank in case] for case in found]
+    assert sizes == [[[4, 1]] * 3, [[4, 4], [4, 3], [4, 3]], [[4, 1]] * 3, [[4, 1], [4], [4]], [[4]] * 3]
+    rows = [sorted(flat(flat(case))) for case in found]
+    assert rows[:4] == [[*range(13), 12, 13], list(range(22)), [*range(13), 12, 12], list(range(13))]

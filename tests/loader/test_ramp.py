@@ -121,7 +121,7 @@ def test_killed_in_a_ramp_and_resumed_on_other_ranks(dataset, tmp_path):
         return train
 
     steps = steps_of(ids(rs.resumable(dataset, lanes=4)), {0: 6, 30: 12, 100: 18})
-    expected = dict(enumerate(map(sorted, steps[:-1])))
+    expected = dict(enumerate(map(sorted, steps)))
     assert job(tmp_path, 2, training(2, 1), kill_at=10) == ({step: expected[step] for step in range(9)}, None)
     assert whole(job(tmp_path, 3, training(3, 0, resumes=True))) == from_step(expected, 7)
 
@@ -142,9 +142,6 @@ def test_a_ramp_that_went_through_json(dataset):
 def test_only_epoch_0_ramps(dataset):
     loader = rs.ResumableLoader(dataset, {0: 50, 1e2: 60, 1000: 67}, 0, len)
     assert list(loader) == [50, 50, 60, 41]
-    with pytest.raises(rs.ResumableError, match=r"set_epoch\(1\)"):
-        list(loader)
-    loader.set_epoch(1)
     assert loader.batch_size == 67 == next(iter(loader))
     resumed = rs.ResumableLoader(dataset, {0: 50, 1000: 67}, 0, len)
     resumed.load_state_dict(loader.state_dict())

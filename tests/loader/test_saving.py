@@ -2,16 +2,20 @@
 
 import errno
 import itertools
+import json
 import multiprocessing
 import os
+import random
 import shutil
 import signal
 import warnings
 from itertools import islice
 
+import fsspec
 import pytest
 
 import resumable_streams as rs
+from resumable_streams.cli import main
 from tests.support.data import batch_ids, flat, load, write_shards
 from tests.support.ranks import results_on_ranks
 
@@ -136,3 +140,45 @@ def test_a_failed_write_is_raised_on_all_ranks_and_they_go_on(files, tmp_path):
 
     assert sorted(flat(results_on_ranks(2, run, 60))) == list(range(240))
     assert loaded_step(load(files), tmp_path / "saved") == 6
+
+
+def test_ranks_that_save_at_their_own_pace_always_leave_a_save_and_no_pile(dataset, tmp_path):
+    rng, folder = random.Random(0), tmp_path / "saved"
+    loaders, steps = loaders_at(dataset, 1, 2), [1, 1]
+    save(loaders, folder, 1)
+    while min(steps) < 20:
+        rank = rng.choice([rank for rank in range(2) if steps[rank] < 20])
+        next(iter(loaders[rank]))
+        steps[rank] += 1
+        save([loaders[rank]], folder, steps[rank])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*the newest save lacks", rs.ResumableWarning)
+            assert loaded_step(dataset, folder) == min(steps)
+        assert len(os.listdir(folder)) <= 3 + max(steps) - min(steps)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_save_after_going_back_replaces_the_one_that_was_further(dataset, tmp_path, world_size):
+    for step in (50, 5):
+        save(loaders_at(dataset, step, world_size), folder := tmp_path / "saved", step)
+    assert loaded_step(dataset, folder) == 5 and len(os.listdir(folder)) == world_size
+
+
+@pytest.mark.parametrize("step", [5, 50])
+def test_in_a_checkpoint_of_trainer_the_save_of_its_step_is_loaded(dataset, tmp_path, step):
+    pile_up(dataset, folder := tmp_path / "saved", [(5, 1, 1), (50, 2, 2)])
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    assert loaded_step(dataset, folder) == step
+
+
+@pytest.mark.parametrize("protocol", ["memory", "file"])
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_save_goes_to_its_url(dataset, tmp_path, monkeypatch, protocol, world_size):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    url = f"{protocol}://{tmp_path}/saved"
+    for step in (5, 50):
+        save(loaders_at(dataset, step, world_size), url, step)
+    filesystem, path = fsspec.url_to_fs(url)
+    assert loaded_step(dataset, url) == 50 and len(filesystem.ls(path)) == world_size and not os.listdir(here)
+    assert main(["inspect", url]) == 0

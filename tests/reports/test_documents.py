@@ -95,7 +95,20 @@ def test_a_generators_rows_are_those_of_the_pass(tmp_path):
     source = datasets.IterableDataset.from_generator(drawing, gen_kwargs={"starts": [0, 100]})
     stream = rs.resumable(source.map(spoil).repeat(3), lanes=2)
     expected = [{"id": row["id"], "draws": [row["drawn"]]} for row in islice(stream, 28, 32)]
-    assert [each.row for each in stream.documents(None, step=8, global_batch=4)] == expected
+    assert [each.row for each in stream.documents(None, step=8, global_batch=4, seed=0)] == expected
+
+
+def test_a_random_map_that_decides_the_documents_needs_the_seed():
+    def noisy(row):
+        return {"input_ids": [row["id"]] * random.randint(1, 9)}
+
+    stream = rs.resumable([{"id": row} for row in range(1, 200)], lanes=1).map(noisy)
+    assert [each.row["id"] for each in stream.documents(None, step=9, global_batch=2)] == [17, 18]
+    packed = stream.pack(8)
+    with pytest.raises(rs.ResumableError, match="Pass the run's seed="):
+        packed.documents(None, step=9, global_batch=2)
+    trained = {int(token) for row in islice(packed, 16, 18) for token in row["input_ids"]}
+    assert {each.row["id"] for each in packed.documents(None, step=9, global_batch=2, seed=0)} == trained
 
 
 @pytest.mark.parametrize(

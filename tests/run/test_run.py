@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from contextlib import suppress
 from itertools import islice
 
@@ -62,17 +63,25 @@ def test_a_peek_inside_a_plain_loop_leaves_the_state_alone(dataset):
         assert stream.state_dict()["rows"] == count
 
 
-def test_a_peek_at_torchdatas_workers_that_loses_the_load_is_announced(dataset):
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("stop", [10, 38])  # from 38, the workers' read-ahead reaches the end
+def test_a_pass_after_a_peek_at_torchdatas_workers_is_refused(dataset, stop, persistent):
     def make():
-        return StatefulDataLoader(rs.resumable(dataset), num_workers=1)
+        return StatefulDataLoader(rs.resumable(dataset), num_workers=1, persistent_workers=persistent)
 
     first, second = make(), make()
-    list(islice(first, 10))
-    second.load_state_dict(first.state_dict())
-    assert next(iter(second))["id"] == 10
+    list(islice(first, stop))
+    state = first.state_dict()
+    second.load_state_dict(state)
+    assert next(iter(second))["id"] == stop
+    time.sleep(0.3)  # for the read-ahead; without it the pass is refused as unfinished
     second.dataset.set_epoch(0)
-    with pytest.raises(rs.ResumableWarning, match="the epoch starts again"):  # warnings are errors in the worker too
+    with pytest.raises(rs.ResumableError, match="would start the epoch again"):
         list(second)
+    second.load_state_dict(state)
+    assert flat(batch_ids(second)) == list(range(stop, 40))
+    second.dataset.set_epoch(1)
+    assert flat(batch_ids(second)) == list(range(40))
     first._iterator._shutdown_workers()
 
 
@@ -268,12 +277,16 @@ def test_torchdatas_state_from_after_the_loop_gives_a_whole_new_pass(dataset, op
     assert batch_ids(second) == expected == batch_ids(second)
 
 
-def test_an_epoch_that_torchdata_drops_after_a_short_last_batch_is_announced(dataset):
+def test_an_epoch_that_torchdata_would_drop_after_a_short_last_batch_is_refused(dataset):
     first, second = (StatefulDataLoader(rs.resumable(dataset), 7) for _ in range(2))
-    second.load_state_dict([first.state_dict() for _ in first][-1])
+    state = [first.state_dict() for _ in first][-1]
+    second.load_state_dict(state)
     second.dataset.set_epoch(1)
-    if list(second):
-        pytest.skip("this torchdata does not drop the epoch")
-    second.dataset.set_epoch(2)
-    with pytest.warns(rs.ResumableWarning, match="Epoch 1 gave no rows"):
-        assert len(list(second)) == 6
+    with pytest.raises(rs.ResumableError, match="Start the loop over epochs at 0"):
+        list(second)
+    lengths, third = [], StatefulDataLoader(rs.resumable(dataset), 7)
+    third.load_state_dict(state)
+    for epoch in range(2):
+        third.dataset.set_epoch(epoch)
+        lengths.append(len(flat(batch_ids(third))))
+    assert lengths == [0, 40]

@@ -40,13 +40,13 @@ class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.epoch, self.epoch_is_new, self.loaded, self.place = 0, False, None, None
-        self.subject = self.make_subject()
+        self.subject, self.chosen, self.has_ended = self.make_subject(), 0, False
 
     def start(self):
         if self.loaded and self.epoch > self.loaded.epoch:
             self.loaded = None
         if self.loaded:
-            self.epoch = self.loaded.epoch
+            self.chosen = self.epoch = self.loaded.epoch
         return self.loaded or Place(self.epoch)
 
     def check_rows(self, rows, count):
@@ -60,7 +60,8 @@ class Machine(RuleBasedStateMachine):
     @rule(epoch=st.integers(0, 3))
     def set_epoch(self, epoch):
         self.subject.set_epoch(epoch)
-        self.epoch, self.epoch_is_new = epoch, True
+        self.chosen = epoch
+        self.epoch, self.epoch_is_new, self.has_ended = epoch, True, False
 
     @rule(target=saves)
     def save(self):
@@ -74,7 +75,8 @@ class Machine(RuleBasedStateMachine):
             self.subject, self.epoch, self.epoch_is_new, self.rows = self.make_subject(), 0, False, None
         self.subject.load_state_dict(save[0])
         self.loaded, self.place, self.began = save[1], None, False
-        self.epoch = max(self.loaded.epoch, self.epoch if self.epoch_is_new else 0)
+        self.chosen = self.epoch = max(self.loaded.epoch, self.chosen if self.epoch_is_new else 0)
+        self.has_ended = self.loaded.finished and self.loaded.epoch == self.epoch
 
 
 class StreamMachine(Machine):
@@ -128,16 +130,24 @@ class LoaderMachine(Machine):
             self.place, self.running = None, False
         return self.place or start
 
+    def next_place(self):
+        """After the end of a pass comes the next epoch, unless one has been chosen since."""
+        if self.saved_place().finished and self.has_ended:
+            self.epoch, self.has_ended = self.epoch + 1, False
+        return self.saved_place()
+
     @rule(count=st.integers(1, ROWS + 1))
     def loop_and_break(self, count):
-        self.place = self.saved_place()
+        self.place = self.next_place()
         if not self.running or self.place.finished:
             self.running, self.epoch_is_new = True, False
         self.check_rows(self.subject, count)
+        self.has_ended = self.place.finished
+        assert self.subject.dataset.epoch == self.epoch + self.has_ended
 
     @rule()
     def peek(self):
-        place = self.saved_place()
+        place = self.next_place()
         row = self.subject.peek()
         assert ids([row] if row else []) == order(place.epoch)[0 if place.finished else place.row :][:1]
 

@@ -3,11 +3,16 @@
 import base64
 import gzip
 import json
+import random
+import re
 import shutil
-from itertools import islice
+import zlib
+from contextlib import suppress
+from itertools import islice, product
 
 import pytest
 import torch.distributed.checkpoint as dcp
+import zstandard
 from torchdata.stateful_dataloader.incremental_state import _IncrementalState
 
 import resumable_streams as rs
@@ -16,6 +21,7 @@ from resumable_streams.loader import wire
 from resumable_streams.state import windows
 from resumable_streams.state.schema import sealed, window_names
 from resumable_streams.state.window_files import WindowFiles
+from tests.compat import cases
 from tests.support.data import encode, flat, ids, load, text_rows, through_json, write_shards
 from tests.support.ranks import results_on_ranks
 
@@ -215,3 +221,50 @@ def test_a_worker_sends_each_window_once(files, monkeypatch):
     messages = b"".join(received)
     assert len(seen) > 2 * FILES and {messages.count(window.encode()) for window in seen.values()} == {1}
     assert states[200] == loader_at(files, 201).state_dict()
+
+
+def decodings(data):
+    """The bytes as they are, and as anyone could unpack them or a part of them."""
+    parts = [data, *(base64.b64decode(text) for text in re.findall(rb'"([A-Za-z0-9+/]{64,}={0,2})"', data))]
+    yield from parts
+    for part, start in product(parts, (0, 16, 88, 104)):
+        for unpack in (zlib.decompressobj(), zlib.decompressobj(-15), zstandard.ZstdDecompressor().decompressobj()):
+            with suppress(zlib.error, zstandard.ZstdError):
+                yield unpack.decompress(part[start:])
+
+
+def leaks(saved, corpus):
+    runs = {corpus[at : at + 16] for at in range(0, len(corpus) - 16, 16)}  # any run of 32 bytes holds one of these
+    found = (data for each in saved for data in decodings(each))
+    return sum(data[at : at + 16] in runs for data in found for at in range(len(data) - 16))
+
+
+@pytest.mark.parametrize("kind", ["jsonl.gz", "jsonl.zst", "csv.gz", "tar.gz"])
+def test_a_checkpoint_holds_no_run_of_the_corpus(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("resumable_streams.storage.compression.zstd.decoder.CHECKPOINT_EVERY", 40_000)
+    monkeypatch.setattr("resumable_streams.storage.compression.zstd.decoder.SMALL_FILE", 0)
+    rng = random.Random(0)
+    words = [rng.randbytes(6).hex() for _ in range(3000)]
+    rows = [{"id": row, "text": " ".join(rng.choices(words, k=100))} for row in range(400)]
+    data = encode(rows, kind)
+    if kind.endswith("zst"):
+        small_window = zstandard.ZstdCompressionParameters.from_level(3, window_log=15, write_checksum=True)
+        data = zstandard.ZstdCompressor(compression_params=small_window).compress(encode(rows, "jsonl"))
+    (path := tmp_path / f"a.{kind}").write_bytes(data)
+    loader, corpus = loader_at([path], 90, lanes=1), "".join(row["text"] for row in rows).encode()
+    loader.save(tmp_path / "saved")
+    saved = [file.read_bytes() for file in (tmp_path / "saved").rglob("*.*")]
+    assert len(saved) == 2 and leaks([*saved, json.dumps(loader.state_dict()).encode()], corpus) == 0
+    assert leaks([zlib.compress(corpus[:99])], corpus) > 0
+    (resumed := loader_of([path], lanes=1)).load(tmp_path / "saved")
+    assert flat(resumed) == list(range(360, 400))
+
+
+@pytest.mark.parametrize("name", cases.WITH_WINDOWS)
+def test_a_load_seals_the_plain_windows_of_format_2(name):
+    stream, saved = cases.STREAMS[name].make(), json.loads((cases.CORPUS.parent / "v2/streams.json").read_text())
+    packed = [path.read_bytes() for path in sorted((cases.CORPUS / "windows").iterdir())]
+    corpus = gzip.decompress(packed[0]) + zstandard.ZstdDecompressor().decompressobj().decompress(packed[1])
+    stream.load_state_dict(state := saved[name]["state"])
+    assert leaks([json.dumps(state).encode()], corpus) > 0
+    assert stream.state_dict()["windows"] and leaks([json.dumps(stream.state_dict()).encode()], corpus) == 0

@@ -12,6 +12,7 @@ import pytest
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import resumable_streams as rs
+from resumable_streams.sources.files.samples import HEAD
 from tests.support.data import FORMATS, batch_ids, encode, flat, ids, load, make_rows, text_rows, write_shards
 from tests.support.marks import shares_files
 from tests.support.ranks import FORK_SERVER
@@ -45,6 +46,8 @@ def test_a_resume_fetches_little_and_opens_no_finished_shard(server, kind, optio
     resumed = rs.resumable(remote)
     server.settle(), server.reset()
     resumed.load_state_dict(stream.state_dict())
+    assert server.settle() <= 2 * HEAD  # a sample of each file
+    server.reset()
     rows = iter(resumed)
     assert next(rows)["text"] == next(rest)["text"]
     assert server.settle() < min(4e6, 0.35 * os.path.getsize(paths[1]))
@@ -56,18 +59,18 @@ def test_a_resume_fetches_little_and_opens_no_finished_shard(server, kind, optio
 def test_a_shards_last_row_finishes_it(server, kind):
     dataset = load(server.urls(write_shards(server.root, kind, [6, 6])))
     resumed, state = rs.resumable(dataset), state_at(dataset, 6)
-    server.settle(), server.reset()
     resumed.load_state_dict(state)
+    server.settle(), server.reset()
     assert ids(resumed) == list(range(6, 12))
     assert server.opened() == {f"part-001.{kind}"}
 
 
-def test_no_finished_block_is_mapped_again(tmp_path):
+def test_only_the_last_block_is_mapped_again(tmp_path):
     mapped = []
     dataset = load(write_shards(tmp_path, "jsonl", [25])).map(
         lambda c: mapped.append(c["id"][0]) or {}, batched=True, batch_size=10
     )
-    for stop, expected in ((9, [0, 10, 20]), (10, [10, 20]), (24, [20]), (25, [])):
+    for stop, expected in ((9, [0, 10, 20]), (10, [0, 10, 20]), (11, [10, 20]), (24, [20]), (25, [])):
         resumed = rs.resumable(dataset)
         resumed.load_state_dict(state_at(dataset, stop))
         mapped.clear()
@@ -161,8 +164,8 @@ def test_a_file_rewritten_at_the_same_size_is_refused(server, kind, remote):
     data[len(data) // 2] ^= 1
     Path(paths[0]).write_bytes(data)
     resumed = rs.resumable(dataset)
-    resumed.load_state_dict(state)
     with pytest.raises(rs.DataChangedError, match=f"part-000.{kind} has the size it had"):
+        resumed.load_state_dict(state)
         list(resumed)
 
 

@@ -3,9 +3,13 @@
 import gzip
 import hashlib
 import json
+import math
 import os
+import random
 import sys
-from itertools import islice
+import warnings
+from contextlib import suppress
+from itertools import count, islice
 from pathlib import Path
 
 import datasets
@@ -15,7 +19,7 @@ import resumable_streams as rs
 from resumable_streams.storage.file import File
 from resumable_streams.storage.listing import list_shards, measure
 from resumable_streams.storage.settings import Store
-from tests.support.data import batch_ids, encode, ids, load, make_rows, text_rows, write_shards
+from tests.support.data import batch_ids, encode, flat, ids, load, make_rows, text_rows, write_shards
 from tests.support.ranks import FORK_SERVER
 from tests.support.server import Proxy
 
@@ -173,3 +177,71 @@ def test_a_directory_bucket_lists_only_whole_folders(monkeypatch, bucket, reques
     monkeypatch.setattr("resumable_streams.storage.backends.s3._call", call)
     found = measure([f"s3://{bucket}/{key}" for key in keys], Store({"s3": {"anon": True}}))
     assert [entry.size for entry in found.values()] == [5] * 12 and len(calls) == requests
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (1, 2), (2, 1)])
+def test_a_save_to_s3_that_is_killed_at_any_write_leaves_one_that_loads(s3, moto, tmp_path, monkeypatch, before, after):
+    import s3fs
+
+    monkeypatch.setattr("resumable_streams.storage.chunks.CHUNK", 4096)
+    monkeypatch.setattr("resumable_streams.storage.compression.gzip.CHECKPOINT_EVERY", 12_000)
+    dataset = load(write_shards(tmp_path, "jsonl.gz", [300] * 2, rows=text_rows))
+    options = {**s3.options, "endpoint_url": f"http://127.0.0.1:{moto}"}  # the proxy passes on reads only
+    expected, real, left = ids(rs.resumable(dataset, lanes=2)), s3fs.S3FileSystem._call_s3, [math.inf]
+
+    async def call(self, method, *args, **kwargs):
+        if method in ("put_object", "delete_object", "delete_objects"):
+            left[0] -= 1
+            if left[0] < 0:  # and at every later write, as for a process that is gone
+                raise Killed
+        return await real(self, method, *args, **kwargs)
+
+    def ranks_at(step, world_size):
+        streams = [rs.resumable(dataset, lanes=2, rank=rank, world_size=world_size) for rank in range(world_size)]
+        loaders = [rs.ResumableLoader(stream, 2 // world_size) for stream in streams]
+        assert [loader.skip(step) for loader in loaders] == [step] * world_size
+        return loaders
+
+    def save(loaders, url, step):
+        for loader in loaders:
+            loader.save(url, extra={"step": step}, storage_options=options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", call)
+    old, new, steps = ranks_at(150, before), ranks_at(280, after), []
+    for writes in count():
+        save(old, url := f"{s3.folder}/saved-{writes}", 150)
+        left[0] = writes
+        with suppress(Killed):
+            save(new, url, 280)
+        was_killed, left[0], loader = left[0] < 0, math.inf, rs.ResumableLoader(dataset, 2)
+        with warnings.catch_warnings():  # a missing window would still be an error
+            warnings.filterwarnings("ignore", ".*the newest save lacks", rs.ResumableWarning)
+            steps.append(loader.load(url, storage_options=options)["step"])
+        assert flat(batch_ids(loader)) == expected[2 * steps[-1] :]
+        if not was_killed:
+            break
+    assert steps == sorted(steps) and set(steps) == {150, 280} and len(steps) > 4
+
+
+def test_any_rewritten_file_is_refused_by_its_hash_in_the_listing(s3):
+    def content(number, order):
+        return encode(make_rows(3, 1000 + 3 * number)[::order], "jsonl")
+
+    def listed_anew():
+        pytest.importorskip("s3fs").S3FileSystem.clear_instance_cache()
+        return rs.resumable(s3.load("jsonl"))
+
+    for number in range(12):
+        s3.put(f"{number:02d}.jsonl", content(number, 1))
+    stream = listed_anew()
+    list(islice(stream, 17))
+    for number in random.Random(0).sample(range(12), 3):
+        s3.put(f"{number:02d}.jsonl", content(number, -1))
+        with pytest.raises(rs.DataChangedError):
+            listed_anew().load_state_dict(stream.state_dict())
+        s3.put(f"{number:02d}.jsonl", content(number, 1))
+    listed_anew().load_state_dict(stream.state_dict())

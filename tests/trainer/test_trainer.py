@@ -4,6 +4,7 @@ import datasets
 import pytest
 
 import resumable_streams as rs
+from resumable_streams.sources.files.samples import HEAD
 from tests.support.data import flat, load, make_rows, text_rows, write_shards
 from tests.support.marks import quick_first
 
@@ -168,7 +169,7 @@ def test_rows_tokenized_before_the_first_resumed_step_do_not_grow(tmp_path):
         resume = str(tmp_path / "first" / f"checkpoint-{saved}")
         finished(train(tmp_path / "next", dataset, resume=resume, max_steps=saved + 1, **arguments))
         counts.append(counter.stat().st_size)
-    assert counts == [32, 32]
+    assert counts == [16 + 32] * 2  # the last block is checked
 
 
 def test_two_ranks_with_default_arguments_each_read_their_share(server):
@@ -179,7 +180,7 @@ def test_two_ranks_with_default_arguments_each_read_their_share(server):
         train(server.root / "run", lambda: dataset, ranks=2, per_device_train_batch_size=8, max_steps=12)
     )
     assert len(set(flat(rows_by_step(steps).values()))) == 12 * 16
-    assert server.settle() < 1.05 * sum(path.stat().st_size for path in (server.root / "data").iterdir())
+    assert server.settle() < 1.05 * sum(path.stat().st_size for path in (server.root / "data").iterdir()) + 4 * HEAD
 
 
 def test_a_changed_pipeline_on_more_ranks_and_lanes_trains_on_each_row_once(tmp_path):

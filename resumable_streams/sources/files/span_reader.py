@@ -18,7 +18,6 @@ from ...storage.activity import this_thread
 from ...storage.anchors import marked_range
 from ...storage.background import Task
 from ...storage.chunks import CHUNK
-from ...storage.compression.sealing import with_sealed_window
 from ...storage.file import ReadAhead
 from ...storage.settings import protocol_of, redact
 from .corpus import Corpus
@@ -83,8 +82,6 @@ class SpanReader:
     def open(self, position: Position, rows_needed: int = 0) -> Iterator[Block]:
         """`rows_needed` is how many rows a resume is expected to read before it gives its first."""
         anchor = cast(SpanAnchor | None, position["at"]) or SpanAnchor(piece=0, read=0, bad_rows=0, bad_files=0)
-        if "place" in anchor and anchor["piece"] < len(self._slices):
-            anchor = {**anchor, "place": self._sealed(self._slices[anchor["piece"]], anchor["place"])}
         if rows_needed and position["at"] and anchor["piece"] < len(self._slices):
             self._rows_needed = rows_needed + position.get("skip", 0)
             self._expect(anchor)
@@ -120,13 +117,7 @@ class SpanReader:
 
     def _read(self, slice_: Slice, place: Anchor | None) -> Iterator[Records]:
         extent = self._corpus.extent(slice_, self._epoch)
-        place = place or (slice_.place and self._sealed(slice_, slice_.place))
-        return self._corpus.reader_of(slice_).read(extent, place, self._read_ahead)
-
-    def _sealed(self, slice_: Slice, place: Anchor) -> Anchor:
-        if "restart" not in place or (shard := self._corpus.shard(slice_)).recipe == GONE:
-            return place
-        return with_sealed_window(place, shard, self._corpus.reader.store)
+        return self._corpus.reader_of(slice_).read(extent, place or slice_.place, self._read_ahead)
 
     def _blocks(self, anchor: SpanAnchor) -> Iterator[Block]:
         for number in range(anchor["piece"], len(self._slices)):

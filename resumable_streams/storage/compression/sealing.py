@@ -12,7 +12,7 @@ from contextlib import closing
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
-from ..anchors import Anchor, Restart
+from ..anchors import Restart
 from ..chunks import Feed, UnusableRestart
 from ..file import File
 from ..settings import Shard, Store
@@ -38,15 +38,14 @@ def window_of(restart: Restart, feed: Feed) -> bytes:
         raise UnusableRestart from None
 
 
-def with_sealed_window(anchor: Anchor, shard: Shard, store: Store) -> Anchor:
-    """For an anchor from a state of format 1 or 2, so that later states can hold its window."""
-    restart = anchor.get("restart", {})
+def sealed_restart(restart: Restart, shard: Shard, store: Store) -> Restart:
+    """For one with a plain window, from a state of format 1 or 2."""
     inner = restart.get("inner", restart)
-    if "window" not in inner or "sealed" in inner or inner["raw"] + KEY_BYTES > shard.size:
-        return anchor
+    if inner["raw"] + KEY_BYTES > shard.size:
+        return restart
     with closing(File(shard, store)) as file:
         inner = inner | sealed(base64.b64decode(inner["window"]), file.read(inner["raw"], inner["raw"] + KEY_BYTES))
-    return anchor | Anchor(restart=restart | Restart(inner=inner) if "inner" in restart else inner)
+    return restart | Restart(inner=inner) if "inner" in restart else inner
 
 
 def _cipher(file_bytes: bytes) -> AESSIV:

@@ -13,8 +13,8 @@ from datasets import Features, Value
 import resumable_streams as rs
 from resumable_streams.errors import BadDataError, DataChangedError, ResumableWarning
 from resumable_streams.storage.compression import gzip
+from resumable_streams.storage.compression.zstd import checksum, restart
 from resumable_streams.storage.compression.zstd import decoder as zstd
-from resumable_streams.storage.compression.zstd import restart
 from resumable_streams.storage.file import File
 from resumable_streams.storage.settings import Shard, Store
 from resumable_streams.storage.stream import ByteStream
@@ -212,7 +212,31 @@ def test_a_wrong_checksum_comes_after_all_rows(often, tmp_path):
     assert ids(rows) == list(range(1000))
     stream = rs.resumable(dataset)
     stream.load_state_dict(state)
-    assert list(stream) == rows[900:]
+    found = []
+    with pytest.raises(BadDataError, match="checksum"):
+        found.extend(stream)
+    assert found == rows[900:]
+
+
+@pytest.mark.parametrize("has_saved_hash", [True, False])
+def test_a_right_checksum_passes_after_resumes_and_needs_the_frames_head_only_without_a_saved_hash(
+    often, server, monkeypatch, has_saved_hash
+):
+    if not has_saved_hash:
+        monkeypatch.setattr(checksum, "_library", lambda: None)
+    elif not checksum.RunningHash.of():
+        pytest.skip("this build of xxhash hides its C functions")
+    (path := server.root / "a.jsonl.zst").write_bytes(pack(content("text")))
+    dataset = load(server.urls([path]), features=Features(id=Value("int64"), text=Value("string")))
+    found, state = [], None
+    for count in (500, 400, None):
+        stream = rs.resumable(dataset)
+        if state:
+            stream.load_state_dict(state)
+        server.settle(), server.reset()
+        found += ids(islice(stream, count))
+        state = through_json(stream.state_dict())
+    assert found == list(range(1000)) and (server.settle() < path.stat().st_size / 2) == has_saved_hash
 
 
 @pytest.mark.parametrize("encoding", [None, "utf-16"])
