@@ -5,7 +5,7 @@ import logging
 import sys
 import warnings
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import datasets
@@ -99,6 +99,27 @@ def of_changes(server):
     yield "changes: a state at every step", stepping
 
 
+def of_checks(server):
+    """Cheap functions, beside which the checks of a resume cost most."""
+    files = shards("jsonl", 60_000, 20, count=FILES + 1)[:10]
+    recipes = {
+        "a plain map": lambda stream: stream.map(lambda row: {"size": len(row["text"])}),
+        "a plain filter": lambda stream: stream.filter(lambda row: row["id"] % 10),
+        "a batched map": lambda stream: stream.map(lambda rows: {"size": list(map(len, rows["text"]))}, batched=True),
+        "a map and pack": lambda stream: stream.map(lambda row: {"input_ids": [row["id"]] * 100}).pack(512),
+    }
+    for name, recipe in recipes.items():
+
+        def make(dataset, recipe=recipe, size=1000 if "pack" in name else BUFFER):
+            return recipe(rs.resumable(dataset)).shuffle(0, buffer_size=size)
+
+        local, remote = partial(make, load(files)), partial(make, load(server.urls(files)))
+        yield f"checks: reading, {name}", reading(local, 8000 if "pack" in name else 80_000)
+        yield f"checks: local resume, {name}", resuming(local, state_after(local, 15_500))
+        yield f"checks: remote resume, {name}", resuming(remote, state_after(remote, 15_500))
+    yield "checks: reading zstd", reading(partial(rs.resumable, load(shards("jsonl.zst", 100_000, TEXT))))
+
+
 def serve():
     """Answers "next" with the name of the next case, and "time" with the seconds of one run of it."""
     harness.folder = Path(sys.argv[1])
@@ -106,7 +127,7 @@ def serve():
     logging.getLogger("resumable_streams").setLevel(logging.ERROR)
     gc.freeze()
     with serving() as server:
-        cases = (case for group in (of_field(), of_stages(), of_pipeline(server), of_changes(server)) for case in group)
+        cases = chain(of_field(), of_stages(), of_pipeline(server), of_changes(server), of_checks(server))
         for question in sys.stdin:
             if question.strip() == "next":
                 name, call = next(cases, ("", None))

@@ -59,7 +59,7 @@ class Recovery:
         lane = replace(lane, ledger_writer=LedgerWriter(recovering=True), rebuilding=rebuilding, open_files=WeakSet())
         with closing(lane):
             try:
-                read(node.cursor(lane, position))
+                read(node.on_scratch().cursor(lane, position))
             except DataChangedError:
                 raise
             except (StateMismatchError, BadDataError):

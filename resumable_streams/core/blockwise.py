@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, cast
 
-from ..ledger.origins import Origin, end_of
+from ..ledger.origins import Origin, end_of, is_one_row
 from .block import Block, Row, Taken, resume
 from .cursor import Cursor
+from .digest import digest_of
 from .dropping import DropWatch
 from .lane import Lane
 from .node import Stage
 from .position import START, BlockwiseAnchor, Position, at
+
+_ENDS = 16  # of a block's inputs that its digest has
 
 
 class Built(NamedTuple):
@@ -81,7 +84,7 @@ class Blockwise(Stage):
             is_full, size = count == size, self.block_size
             before = Position(at=start, of=[count, len(rows)])
             if not self.has_fixed_rows:
-                before["of"].append(shape ^ end_of(inputs.origins[-1]))
+                before["of"].append(shape ^ _ends_of(inputs.origins))
             if values is not None:
                 before["values"] = values
             after: Position = (
@@ -90,3 +93,10 @@ class Blockwise(Stage):
             yield Block(rows, origins, before, after)
         position = at({**anchor, "parent": parent.position()})
         yield Block([], [], position, position)
+
+
+def _ends_of(origins: list[Origin]) -> int:
+    """The ledger checks whole source rows. It cannot tell how packed rows, or a batch's outputs, divide theirs."""
+    if is_one_row(origins[-1]):
+        return end_of(origins[-1])
+    return digest_of(list(map(end_of, origins[:: -1 - len(origins) // (_ENDS + 1)])))

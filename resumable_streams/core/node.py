@@ -188,6 +188,8 @@ class Node:
 
     def on_scratch(self) -> "Node":
         """With copies of the user's functions, so that a trial run leaves nothing behind in them."""
+        if not self.functions:
+            return self
         return replace(self, parents=tuple(parent.on_scratch() for parent in self.parents))
 
     @classmethod

@@ -479,7 +479,7 @@ class ResumableLoader:
         if self._running and self._running.ramp == self._ramp and (upcoming := self._running.upcoming_batch()):
             return upcoming()
         snapshot, inputs = self._for_collation(snapshot)
-        with closing(LaneReader(snapshot)) as reader:
+        with closing(LaneReader(snapshot.on_scratch())) as reader:
             rows = list(islice(reader, self._ramp.in_epoch(snapshot.epoch).size_at(snapshot.rows)))
         seed = batch_seed(snapshot, snapshot.rows, self._place[0])
         return collate(inputs, self._origin_column, rows, seed) if rows else None

@@ -215,7 +215,7 @@ class Map(Blockwise):
             return size
         inputs = outputs = 0
         with closing(Lane()) as lane, suppress(BadDataError):  # reading will reach the damage and report it
-            for block in self.open(lane, START):
+            for block in self.on_scratch().open(lane, START):
                 inputs, outputs = inputs + block.start.get("of", [0])[0], outputs + len(block.rows)
                 if inputs >= _SAMPLED_ROWS:
                     break

@@ -162,7 +162,8 @@ class Select(Stage, Pinned):
         """A hash of which rows the count starts with. It shows whether a filter below has been edited."""
         rows: list[SourceRow] = []
         with closing(Lane()) as lane, suppress(BadDataError):  # reading will reach the damage and report it
-            rows = source_rows(self.parent.cursor(lane).take(min(self.start or self.stop or 0, _ROWS_HASHED)).origins)
+            cursor = self.parent.on_scratch().cursor(lane)
+            rows = source_rows(cursor.take(min(self.start or self.stop or 0, _ROWS_HASHED)).origins)
         return f"{key_of(*(place.offsets()[row] for place, row in dict.fromkeys(rows))):016x}"
 
     def size(self, of_parents: Sequence[Size]) -> Size:
@@ -189,9 +190,8 @@ class Select(Stage, Pinned):
             return rows
 
         *_, source = nodes_in(self.parent)
-        _on_source(self.parent, Convert(parents=(source,), transform=count, batch_size=1)).cursor(Lane()).discard(
-            self.start
-        )
+        counting = _on_source(self.parent, Convert(parents=(source,), transform=count, batch_size=1))
+        counting.on_scratch().cursor(Lane()).discard(self.start)
         head, rest = self._narrow_source(0, used).resolve(1), self._narrow_source(used, None).resolve(lanes)
         return {"rows": used, "head": head.facts, "rest": rest.facts}
 

@@ -127,7 +127,7 @@ class TakeInOrder(Stage):
 @lru_cache(maxsize=8)
 def _shares(node: TakeInOrder, first: Lane) -> list[int]:
     """Each lane's number of rows. Lanes are taken for endless until reading shows that one ends before its share."""
-    lanes = first.count
+    lanes, parent = first.count, node.parent.on_scratch()
     sizes, passed, positions = np.full(lanes, ENDLESS), [0] * lanes, [START] * lanes
     while True:
         shares: list[int] = shares_of(node.count, sizes, 0)[0].tolist()
@@ -135,7 +135,7 @@ def _shares(node: TakeInOrder, first: Lane) -> list[int]:
             return shares
         for index in (index for index in range(lanes) if shares[index] > passed[index]):
             lane = replace(first, index=index, rebuilding=Rebuilding(), ledger_writer=LedgerWriter(), carryover=NOTHING)
-            positions[index], count = node.parent.advance(lane, positions[index], shares[index] - passed[index])
+            positions[index], count = parent.advance(lane, positions[index], shares[index] - passed[index])
             passed[index] += count
             if passed[index] < shares[index]:
                 sizes[index] = passed[index]

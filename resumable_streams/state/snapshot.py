@@ -51,6 +51,10 @@ class Snapshot:
         blocks = self.plan.open(lane, position, meter)
         return Cursor(map(top, blocks) if top else blocks, position, lane.close)
 
+    def on_scratch(self) -> "Snapshot":
+        """For reading rows that the run itself has still to read: see `Node.on_scratch`."""
+        return replace(self, plan=replace(self.plan, root=self.plan.root.on_scratch()))
+
     def ledger_check(self, number: int) -> LedgerCheck | None:
         _, position, lazy_ledger, *_ = self.lanes[number]
         if lazy_ledger is None or not position["at"] or self.plan.root.has_fixed_rows:

@@ -199,7 +199,7 @@ class StatefulStream(IterableDataset[Row]):
         6
         """
         plan = self.run.plan_for(self._layout())
-        return estimate(plan.root, plan.lanes)
+        return estimate(plan.root.on_scratch(), plan.lanes)
 
     def __getstate__(self) -> dict[str, object]:
         # A spawned worker has no process group to ask, and does not see who started it.

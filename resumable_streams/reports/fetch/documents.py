@@ -74,7 +74,8 @@ class _Use(NamedTuple):
 def documents_of(run: Run, checkpoint: object, step: int, arguments: DocumentsArguments) -> list[Document]:
     try:
         with noting_draws() as draws:
-            documents = _documents_between(*stepping_from(run, checkpoint, arguments).around(step))
+            stepping = stepping_from(run, checkpoint, arguments)
+            documents = _documents_between(*replace(stepping, start=stepping.start.on_scratch()).around(step))
     except StateMismatchError as error:
         if "allow=" not in str(error):
             raise

@@ -83,7 +83,7 @@ class SourceAnchor(SourcePlace):
 def check_source(name: str, node: Node, unit: Unit) -> None:
     """Raise unless the whole source has something to give. One lane cannot tell that from its share."""
     with closing(Lane()) as lane:
-        cursor = node.cursor(lane)
+        cursor = node.on_scratch().cursor(lane)
         for _ in range(_MOST_EMPTY_ROWS):
             if not cursor.ready():
                 break
