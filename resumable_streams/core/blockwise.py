@@ -97,6 +97,6 @@ class Blockwise(Stage):
 
 def _ends_of(origins: list[Origin]) -> int:
     """The ledger checks whole source rows. It cannot tell how packed rows, or a batch's outputs, divide theirs."""
-    if is_one_row(origins[-1]):
+    if type(origins[-1]) is tuple or is_one_row(origins[-1]):
         return end_of(origins[-1])
     return digest_of(list(map(end_of, origins[:: -1 - len(origins) // (_ENDS + 1)])))

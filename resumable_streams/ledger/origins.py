@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import repeat
-from typing import NamedTuple, TypedDict, TypeVar, overload
+from typing import NamedTuple, TypedDict, TypeVar, cast, overload
 
 import numpy as np
 
@@ -187,11 +187,13 @@ def is_one_row(origin: Origin) -> bool:
 
 def end_of(origin: Origin) -> int:
     """A number that changes if a row ends in another source row, or at another token of it."""
+    if isinstance(place := origin[0], Place):
+        return place.first + cast(int, origin[1])
     if isinstance(origin, list):
         return end_of(origin[-1])
     if isinstance(origin, Part):
         return end_of(origin.whole.origin) + (origin.size << 20)
-    return end_of(origin.inner) if isinstance(origin, (Counted, Numbered)) else origin[0].first + origin[1]
+    return end_of(cast(Counted | Numbered, origin).inner)
 
 
 class _FileAndOffset(TypedDict):

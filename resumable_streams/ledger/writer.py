@@ -92,12 +92,14 @@ def _ledger_of(done: list[SourceRow], begun: list[SourceRow], parts: list[Part])
     if begun:
         enter(ledger, begun)
         ledger = {slice_id: LedgerEntry(begun=entry.done) for slice_id, entry in ledger.items()}
+    enter(ledger, done)
     for whole, size, start in parts:
         if whole.left and is_one_row(whole.origin):
             place, row = recorded_row(whole.origin)
-            tokens = {place.first + row: UsedTokens(whole.size, ((start, start + size),))}
-            merge(ledger, {place.slice_id: LedgerEntry(NO_BITS, NO_BITS, place.reach, place.row_bytes, tokens)})
-    enter(ledger, done)
+            entry = ledger.get(place.slice_id, NO_ENTRY)
+            tokens = together(entry.tokens, {place.first + row: UsedTokens(whole.size, ((start, start + size),))})
+            reach, row_bytes = max(entry[2:4], (place.reach, place.row_bytes))
+            ledger[place.slice_id] = LedgerEntry(entry.done, entry.begun, reach, row_bytes, tokens)
     return ledger
 
 

@@ -15,7 +15,7 @@ from ..ledger.origins import Numbered, Origin, is_one_row, recorded_row
 from ..randomness import noting_draws
 from .map import Map, MapConfig, name_of
 
-_FIRST_WATCHED, _WATCHED_EVERY = 4, 64  # blocks
+_FIRST_WATCHED, _WATCHED_EVERY = 4, 512  # blocks
 _MOST_WAITING = 100_000  # rows
 
 
@@ -57,9 +57,8 @@ class _Filtering:
             self._asks_twice = False
             if mask != node.run(self._mask, inputs, lane, anchor["row"]):
                 raise other_rows(lane.index, node.config.name, "it gives other answers when it is asked again")
-        lane.ledger_writer.dropped(
-            origin for origin, keeps in zip(origins, mask) if type(origin) is not tuple and not keeps
-        )
+        if set(map(type, origins)) != {tuple}:
+            lane.ledger_writer.dropped(origin for origin, keeps in zip(origins, mask) if not keeps)
         kept = self._with_dropped(origins, mask) if "draws" in anchor else list(compress(origins, mask))
         return Built(list(compress(rows, mask)), kept, shape=digest_of(mask))
 

@@ -123,7 +123,7 @@ class BestFit(Pack):
 
         def take(fragments: list[Fragment], lost: int) -> int:
             nonlocal dropped
-            if not (size := sum(map(len, fragments))):
+            if not (size := fragments[0].whole.left):
                 lane.ledger_writer.dropped(parent.look_at_origins(1))
             parent.advance(1)
             documents.extend(fragments)

@@ -42,16 +42,17 @@ class _Packer:
             start = StageAnchor(parent=parent.position())
             (document,), (origin,) = parent.take(1)
             fragments, dropped = fragmenter.fragments(cast(Document, document), origin)
-            if not (size := sum(map(len, fragments))):
+            if not (size := fragments[0].whole.left):
                 self._watch.note([origin], kept=False)
                 self._lane.ledger_writer.dropped([origin])
             self._dropped += 0 if is_first and is_begun else dropped
-            is_first, before = False, Position(at=start, of=[1, size, end_of(origin)])
-            for fragment in fragments[:-1]:
+            before: Position = {"at": start, "of": [1, size, end_of(origin)]}
+            is_first, last = False, fragments.pop()
+            for fragment in fragments:
                 after: Position = {**before, "skip": before.get("skip", 0) + len(fragment)}
                 yield Block(fragment, fragment, before, after)
                 before = after
-            yield Block(fragments[-1], fragments[-1], before, at(StageAnchor(parent=parent.position())))
+            yield Block(last, last, before, at(StageAnchor(parent=parent.position())))
 
     def rows(self, position: Position, anchor: PackAnchor, functions: str) -> Iterator[Block]:
         documents = self._documents(bool(position.get("skip")))

@@ -139,8 +139,7 @@ class Fragmenter:
         That is one fragment, which may be empty. After a change it is the parts that the model has not had.
         """
         packing, end = self._packing, self._packing.end_token(origin)
-        blanks = packing.tokens_below.blanks
-        if end is not None and (packing.rules < 3 or not _ends_with(document.tokens, end, blanks)):
+        if end is not None and (packing.rules < 3 or not _ends_with(document.tokens, end, packing.tokens_below.blanks)):
             document = _ended(packing, document, end)
         size = kept = len(document.tokens)
         if size > packing.length and packing.overflow != "split":
