@@ -115,12 +115,10 @@ class _Restoring:
     def snapshot(self) -> Snapshot:
         snapshot = self._fitted()
         report_kept_defaults(self._built, snapshot.plan)
-        own = list(self._wanted.own_lanes(snapshot.plan.lanes))
-        snapshot = self._with_windows(snapshot, own)
-        if self._has_hints or has_windows_in_its_body(self._state):
-            snapshot = with_sealed_windows(snapshot, own)
-        if not self._has_hints:
+        if not (self._has_hints or has_windows_in_its_body(self._state)):
             return snapshot
+        own = list(self._wanted.own_lanes(snapshot.plan.lanes))
+        snapshot = with_sealed_windows(self._with_windows(snapshot, own), own)
         if "windows" in self._state:  # a loader that takes over a stream's state may have other lanes than the stream
             lanes = {number: lane.with_restarts(self._attacher.if_held) for number, lane in snapshot.lanes.items()}
             snapshot = replace(snapshot, lanes=lanes)
@@ -196,8 +194,9 @@ class _Restoring:
         snapshot = self._snapshot(plan, self._saved.lanes, {})
         if not (misfits := [number for number in own if not still_fits(snapshot, number, strictly=bool(ahead))]):
             return snapshot
+        functions = plan.root.functions or "a function"
         differences = ahead or [
-            Difference("a function gives other rows than it did, or cannot be shown to give the same")
+            Difference(f"{functions} gives other rows than it did, or cannot be shown to give the same")
         ]
         if together:
             return self._changed(differences)

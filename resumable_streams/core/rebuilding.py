@@ -40,7 +40,8 @@ def other_rows(lane: int, functions: str, finding: str) -> StateMismatchError:
     """`functions` names the stages that may be the cause."""
     return StateMismatchError(
         f"{functions or 'The pipeline'} gives other rows than when this state was saved: in lane {lane}, {finding}. A "
-        "function was edited, or has a generator or a memory of its own. Resume with it as it was, or pass "
+        "function was edited, has a generator or a memory of its own, or uses the clock, uuid or the order of a set. "
+        "Resume with it as it was, or pass "
         'allow={"pipeline"} to go on with the rows that are unread. For exact resumes, draw from the global generators '
         "of random, NumPy or torch."
     )

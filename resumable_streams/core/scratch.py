@@ -4,8 +4,10 @@ Such a call must not move a generator, add to a set of seen texts, or open a fil
 A deep copy would duplicate models and corpora. So this copies generators, small containers and the objects around them.
 """
 
+import ast
 import copy
 import itertools
+import pickle
 import random
 from collections import deque
 from functools import partial
@@ -16,7 +18,7 @@ import numpy as np
 import torch
 
 _T = TypeVar("_T")
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, itertools.count)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _DEPTH, _MOST_ITEMS, _MOST_OBJECTS = 5, 1_000_000, 2000
 
 
@@ -28,13 +30,26 @@ def scratch_copy(value: _T) -> _T:
     >>> seen
     set()
     """
-    return cast(_T, _Copier().copy(value, _DEPTH))
+    return with_generators(value)[0]
+
+
+def with_generators(value: _T) -> tuple[_T, list[object]]:
+    """`scratch_copy`, and the random generators that the copy holds."""
+    copier = _Copier()
+    return cast(_T, copier.copy(value, _DEPTH)), copier.generators
+
+
+def state_of(generator: object) -> bytes:
+    if isinstance(generator, torch.Generator):  # the pickle of a tensor has its address
+        return generator.get_state().numpy().tobytes()
+    return pickle.dumps(generator)
 
 
 class _Copier:
     def __init__(self) -> None:
         self._copies: dict[int, tuple[object, object]] = {}
         """By id: the original, which keeps its id so, and the copy."""
+        self.generators: list[object] = []
 
     def copy(self, value: object, depth: int) -> Any:
         if id(value) not in self._copies:
@@ -45,8 +60,11 @@ class _Copier:
         return self._copies[id(value)][1]
 
     def _new(self, value: Any, depth: int) -> object:
-        if isinstance(value, _GENERATORS):
-            return value if isinstance(value, random.SystemRandom) else copy.deepcopy(value)
+        if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+            self.generators.append(copy.deepcopy(value))
+            return self.generators[-1]
+        if type(value) is itertools.count:  # Python 3.14 cannot copy one
+            return itertools.count(*ast.literal_eval(repr(value).removeprefix("count").replace(")", ",)")))
         if isinstance(value, FunctionType):
             return self._function(value, depth)
         if isinstance(value, MethodType):
@@ -54,9 +72,11 @@ class _Copier:
         if type(value) is partial:
             arguments = [self.copy(each, depth) for each in value.args]
             return partial(self.copy(value.func, depth), *arguments, **self.copy(value.keywords, depth + 1))
+        if type(value) is tuple and len(value) <= _MOST_OBJECTS // 10:
+            return tuple(self.copy(each, depth) for each in value)
         if type(value).__module__ in ("builtins", "collections") and isinstance(value, (dict, list, set, deque)):
             return self._container(value, depth)
-        return self._instance(value, depth)
+        return value if isinstance(value, random.Random) else self._instance(value, depth)
 
     def _owner(self, value: object, depth: int) -> object:
         """`random.random` and its like are methods of the global generator, which is seeded for each call."""

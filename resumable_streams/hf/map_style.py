@@ -52,7 +52,8 @@ def _content_sample_of(dataset: Any) -> ContentSample | None:
     values = [_head(value) for row in rows for value in row.values() if not _may_be_a_path(value)]
     if stored == places:
         return ContentSample(content=_hash(values))
-    return ContentSample(content=_hash(values), order=_hash(stored))
+    sample = ContentSample(content=_hash(values), order=_hash(stored))
+    return sample if values else sample | ContentSample(blind=True)
 
 
 def _sample_of_items(dataset: Any, places: list[int]) -> ContentSample | None:

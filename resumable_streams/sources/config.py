@@ -20,6 +20,8 @@ class ContentSample(TypedDict, total=False):
     """Of a few items."""
     order: str
     """Of their places in the stored table, if `Dataset.shuffle`, `random_split` or their like has moved them."""
+    blind: bool
+    """Whether the items have no value that counts, so that only `order` tells anything."""
     varies: bool
     """Whether an item had other values when it was loaded again under the same seed."""
 

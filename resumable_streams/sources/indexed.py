@@ -66,16 +66,18 @@ class IndexedConfig(SourceConfig, frozen=True, kw_only=True, tag="indexed"):
 
     def refuse_other_records(self, saved: "IndexedConfig", title: str) -> None:
         before, now = saved.content_sample, self.content_sample or {}
+        has_other_order = before and "order" in now and before.get("order") != now["order"]
         if saved.items != self.items:
             change = f"had {saved.items:,} items when this state was saved and has {self.items:,} now"
-        elif before and "order" in now and before.get("order") != now["order"] and before["content"] != now["content"]:
+        elif before and has_other_order and ("blind" in now or before["content"] != now["content"]):
             change = "is in another order than when this state was saved"
         else:
             return
         raise StateMismatchError(
             f"The map-style data {change}, so it is not known which items were read, and no allow= permits that. "
-            "Restore it, and give random_split a seeded generator=. To shuffle or filter it, do so after wrapping: "
-            "rs.resumable(data).filter(...). To add items, make them a source of their own in rs.mix."
+            "Restore it, with the old seed of a shuffle, random_split or train_test_split. To shuffle or filter it, "
+            "do so after wrapping: rs.resumable(data).filter(...). To add items, make them a source of their own in "
+            "rs.mix."
         )
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,8 @@ from ..core.digest import digest_of, exact_part
 from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, BlockwiseAnchor, CountingAnchor, Position
-from ..core.scratch import scratch_copy
+from ..core.rebuilding import other_rows
+from ..core.scratch import scratch_copy, state_of, with_generators
 from ..core.size import Size
 from ..errors import BadDataError, ResumableError
 from ..formats.values import MisfitError
@@ -32,6 +34,7 @@ from .shard_by_row import FixedRows, ShardByRow
 # Seeding the global generators costs as much as mapping a dozen small rows, so plain maps share a seeding too.
 PLAIN_BLOCK = 16
 _SAMPLED_ROWS = 1000
+_CALLED_TWICE = 4  # rows, on a resume
 _DIGESTED_OF_PLAIN, _DIGESTED_OF_BATCH = 3, 8  # rows of a block
 Batch = dict[str, Any]
 
@@ -105,7 +108,35 @@ class Map(Blockwise):
         return self.config.batch_size
 
     def builder(self, lane: Lane, position: Position) -> Builder:
-        return partial(self._block, lane)
+        # A load that allows edits takes the values out. Then only a memory that changes the row count matters.
+        is_checked = "of" in position and lane.rebuilding.checks_functions
+        is_checked = is_checked and ("values" in position or self.config.batched)
+
+        def block(inputs: Taken, anchor: BlockwiseAnchor) -> Built:
+            nonlocal is_checked
+            if is_checked:
+                is_checked = False
+                if finding := self._state_of_its_own(lane, inputs.rows[:_CALLED_TWICE], values="values" in position):
+                    raise other_rows(lane.index, self.config.name, finding)
+            return self._block(lane, inputs, anchor)
+
+        return block
+
+    def _state_of_its_own(self, lane: Lane, rows: list[Row], *, values: bool) -> str | None:
+        """Calls a copy twice, since a saved block need not show a set of seen texts, or a generator of floats."""
+        (function, arguments), generators = with_generators((self.function, dict(self.fn_kwargs)))
+        twin, results = replace(self, function=function, fn_kwargs=arguments), []
+        try:
+            for _ in range(2):
+                with seeded(0, lane.rules.numpy_as_usual):
+                    outputs = twin._mapped(pickle.loads(pickle.dumps(rows)), 0)
+                results.append((list(map(exact_part, outputs)), list(map(state_of, generators))))
+        except Exception:  # such as a function that needs a full batch
+            return None
+        (first, generators_before), (second, generators_after) = results
+        if len(first) != len(second) or (values and first != second):
+            return "it gives other outputs when it is called again"
+        return "it draws from a generator of its own" if values and generators_before != generators_after else None
 
     def _block(self, lane: Lane, inputs: Taken, anchor: BlockwiseAnchor) -> Built:
         if self.drops_batch(inputs):
@@ -122,7 +153,8 @@ class Map(Blockwise):
         is_aligned = len(rows) == len(inputs.rows) and "regroups" not in anchor
         if is_aligned and not (self.config.batched and has_moved_values(inputs.rows, rows)):
             return Built(rows, inputs.origins, values=self._digest(rows, inputs.rows))
-        return Built(rows, None, shape=self._digest(rows, None))  # only its values tell which row is which
+        digest = self._digest(rows, None)
+        return Built(rows, None, shape=digest, values=digest)  # only its values tell which row is which
 
     def drops_batch(self, inputs: Taken) -> bool:
         return self.config.batched and self.config.drop_last_batch and len(inputs.rows) < self.block_size < sys.maxsize
@@ -229,8 +261,8 @@ class Map(Blockwise):
         return replace(self.with_scratch_function(), parents=(self.parent.on_scratch(),))
 
     def with_scratch_function(self) -> "Map":
-        function, arguments = scratch_copy([self.function, dict(self.fn_kwargs)])
-        return replace(self, function=function, fn_kwargs=arguments)  # type: ignore[arg-type]
+        function, arguments = scratch_copy((self.function, dict(self.fn_kwargs)))
+        return replace(self, function=function, fn_kwargs=arguments)
 
     @classmethod
     def stand_in(cls, config: MapConfig, parents: tuple[Node, ...]) -> Node:

@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 
 import resumable_streams as rs
 from resumable_streams.state.schema import sealed
@@ -44,7 +45,7 @@ def test_a_map_with_its_own_generator_is_refused_by_name_and_keeps_its_order_whe
 
     _, state = stopped(make(0), stop)
     with pytest.raises(rs.StateMismatchError, match=r'map\(crop\) gives other rows.*allow=\{"pipeline"\}'):
-        rest_of(make(0 if stop > 48 else 1), state)  # in its first block, a seeded generator gives the same
+        rest_of(make(0), state)
     assert ids(rest_of(make(1), state, {"pipeline"})) == list(range(stop, ROWS))
 
 
@@ -78,6 +79,49 @@ def test_a_filter_with_a_memory_is_refused_before_any_duplicate_and_loses_nothin
         rest_of(make(), state)
     found = ids(before + rest_of(make(), state, {"pipeline"}))
     assert len(set(found)) == len(found) and {row % 550 for row in found} == set(range(550))
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("stop", [40, 64, 300])
+def test_a_batched_map_with_a_memory_is_refused_and_loses_nothing_when_allowed(dataset, lanes, stop):
+    def make():
+        is_new = with_closure()
+
+        def unique(rows):
+            return {"id": [row for row in rows["id"] if is_new({"id": row})]}
+
+        return rs.resumable(dataset, lanes=lanes).map(unique, batched=True, batch_size=20, remove_columns="text")
+
+    before, state = stopped(make(), stop)
+    with pytest.raises(rs.StateMismatchError, match=r"map\(unique\) gives other rows"):
+        rest_of(make(), state)
+    assert {row % 550 for row in ids(before + rest_of(make(), state, {"pipeline"}))} == set(range(550))
+
+
+@pytest.mark.parametrize("generator", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_generator_that_makes_only_floats_is_refused_and_one_that_is_seeded_for_each_row_is_not(dataset, generator):
+    def make(seeds_each_row):
+        own = random.Random() if seeds_each_row else generator(0)
+
+        def noise(row):
+            if seeds_each_row:
+                own.seed(row["id"])
+            return {"noise": own.random()}
+
+        return rs.resumable(dataset).map(noise).shuffle(seed=0, buffer_size=50)
+
+    with pytest.raises(rs.StateMismatchError, match="draws from a generator of its own"):
+        rest_of(make(False), stopped(make(False), 70)[1])
+    before, state = stopped(make(True), 70)
+    assert before + rest_of(make(True), state) == list(make(True))
+
+
+def test_a_generator_that_a_map_holds_and_does_not_use_is_no_refusal(dataset):
+    def make():
+        held = [torch.Generator(), np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
+        return rs.resumable(dataset).map(lambda row: {"held": len(held)})
+
+    assert len(rest_of(make(), stopped(make(), 70)[1])) == ROWS - 70
 
 
 def as_format_2(state):

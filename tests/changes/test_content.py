@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from datasets import concatenate_datasets
+from datasets import Dataset, concatenate_datasets
 
 import resumable_streams as rs
 from tests.support.data import ids, load, through_json, write_shards
@@ -67,6 +67,14 @@ def test_another_random_split_is_refused_whatever_is_allowed_also_for_floats():
     make(0).load_state_dict(stream.state_dict())
     with pytest.raises(rs.StateMismatchError, match=r"in another order.*random_split"):
         make(1).load_state_dict(stream.state_dict(), allow=EVERYTHING)
+
+
+def test_another_shuffle_of_a_table_of_floats_is_refused():
+    table = Dataset.from_dict({"y": [row / 3 for row in range(100)]})
+    state = rs.resumable(table.shuffle(0)).state_dict()
+    rs.resumable(table.shuffle(0)).load_state_dict(state)
+    with pytest.raises(rs.StateMismatchError, match="in another order"):
+        rs.resumable(table.shuffle(1)).load_state_dict(state, allow=EVERYTHING)
 
 
 @pytest.mark.parametrize("first", [0, 100])

@@ -186,7 +186,10 @@ def test_a_chain_of_changes_on_other_ranks_and_workers(tmp_path, seed):
         ranks, workers, steps = 1 if is_last else rng.randint(1, 3), rng.randint(0, 2), rng.choice([0, 1, 6])
 
         def run(rank, recipe=recipe, number=number, workers=workers, steps=None if is_last else steps):
-            with rs.ResumableLoader(recipe.stream(corpus), 2, workers, list) as loader, reports() as reported:
+            with (
+                rs.ResumableLoader(recipe.stream(corpus), 2, workers, list, drop_last=steps is not None) as loader,
+                reports() as reported,
+            ):
                 if number:
                     loader.load(tmp_path / f"{number - 1}", allow=EVERYTHING)
                 rows = [[int(token) for token in row["input_ids"]] for row in flat(islice(loader, steps))]

@@ -120,7 +120,7 @@ def test_mistakes_with_columns_are_named(strategy):
 
 def test_an_edit_that_only_changes_lengths_is_noticed():
     def make(lengths):
-        return rs.resumable(lengths).map(lambda size: {"input_ids": [0] * size}).pack(10, strategy="best_fit")
+        return rs.resumable(range(4)).map(lambda row: {"input_ids": [0] * lengths[row]}).pack(10, strategy="best_fit")
 
     stream = make([6, 4, 7, 3])
     next(iter(stream))

@@ -280,8 +280,8 @@ def test_skip_is_resolved_once(server):
     rows = iter(stream)
     list(islice(rows, 70))
     resumed, state, rest = rs.resumable(dataset), stream.state_dict(), ids(rows)
+    resumed.load_state_dict(state)  # this samples the files
     server.reset()
-    resumed.load_state_dict(state)
     assert ids(resumed) == rest and "part-000.jsonl" not in server.opened()
 
 

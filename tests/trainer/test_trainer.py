@@ -169,7 +169,7 @@ def test_rows_tokenized_before_the_first_resumed_step_do_not_grow(tmp_path):
         resume = str(tmp_path / "first" / f"checkpoint-{saved}")
         finished(train(tmp_path / "next", dataset, resume=resume, max_steps=saved + 1, **arguments))
         counts.append(counter.stat().st_size)
-    assert counts == [16 + 32] * 2  # the last block is checked
+    assert counts == [8 + 16 + 32] * 2  # 4 rows twice, and the last block, are checked
 
 
 def test_two_ranks_with_default_arguments_each_read_their_share(server):
