@@ -8,7 +8,7 @@ import xxhash
 
 from ...storage.background import Task
 from ...storage.file import File
-from ...storage.settings import Shard, Store
+from ...storage.settings import Shard, Store, protocol_of
 from .corpus import Corpus, FileSamples
 
 HEAD = 8 << 10  # bytes
@@ -44,8 +44,10 @@ def _spread(files: list[int], count: int) -> list[int]:
 
 def _heads(corpus: Corpus, files: Iterable[int]) -> list[int]:
     files, known, shards = list(files), corpus.files.heads, corpus.files.shards
-    tasks = {file: Task(partial(_head, shards[file], corpus.given_reader.store)) for file in files if file not in known}
-    known.update({file: task.result() for file, task in tasks.items()})
+    missing, store = [file for file in files if file not in known], corpus.given_reader.store
+    remote = (file for file in missing if protocol_of(shards[file].url) != "file")
+    tasks = {file: Task(partial(_head, shards[file], store)) for file in remote}
+    known.update({file: tasks[file].result() if file in tasks else _head(shards[file], store) for file in missing})
     return [known[file] for file in files]
 
 
