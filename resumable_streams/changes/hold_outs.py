@@ -99,16 +99,19 @@ def _check_same_below(match: Match, pinned: Pinned, node: Node, saved: Node, man
     elif isinstance(saved, Source):
         node.config.refuse_other_records(saved.config, saved.config.title)
         match.edits += node.config.content_differences(saved.config, saved.config.title)
-    if isinstance(node, Source) and isinstance(saved, Source) and node.corpus and saved.corpus:
-        match.edits += [
-            Difference(text, ("files",)) for text in _appended_files(pinned, node.corpus, saved.corpus, manifest)
-        ]
-        samples, shards = saved.corpus.facts.get("samples", ()), node.corpus.files.shards
-        for file in rewritten_files(samples, node.corpus, range(len(shards))):
-            change = change_of(shards[file].name, shards[file].size, shards[file].size)
-            raise DataChangedError(f"{change}, below {pinned.why_pinned} Restore the files.")
+        if node.corpus and saved.corpus:
+            appended = _appended_files(pinned, node.corpus, saved.corpus, manifest)
+            match.edits += [Difference(text, ("files",)) for text in appended]
+            _refuse_rewritten_files(pinned, node.corpus, saved.corpus)
     for parent, saved_parent in zip(node.parents, saved.parents):
         _check_same_below(match, pinned, parent, saved_parent, manifest)
+
+
+def _refuse_rewritten_files(pinned: Pinned, present: Corpus, saved: Corpus) -> None:
+    shards = present.files.shards
+    if rewritten := rewritten_files(saved.facts.get("samples", ()), present, range(len(shards))):
+        name, size = shards[rewritten[0]].name, shards[rewritten[0]].size
+        raise DataChangedError(f"{change_of(name, size, size)}, below {pinned.why_pinned} Restore the files.")
 
 
 def _appended_files(pinned: Pinned, present: Corpus, saved: Corpus, manifest: Mapping[str, str]) -> list[str]:

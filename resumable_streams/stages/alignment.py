@@ -42,8 +42,6 @@ class Trial:
         if all(follows):
             return True
         # A function that draws random numbers, or makes only floats, may still keep each row's id or text in place.
-        if not isinstance(outputs[0], dict):
-            return False
         return any(_values(outputs, name) in self._columns for name in _ids_and_texts(outputs[0]))
 
     def _outputs_for(self, order: list[int], call: Callable[[list[Row]], list[Row]]) -> list[Row] | None:
@@ -79,7 +77,7 @@ def has_moved_values(inputs: list[Row], outputs: list[Row]) -> bool:
     """Whether a column of ids or strings has come out with the same values in other rows."""
     if not (isinstance(inputs[0], dict) and isinstance(outputs[0], dict)):
         return False
-    before = {name: _values(inputs, name) for name, value in inputs[0].items() if type(value) in (int, str)}
+    before = {name: _values(inputs, name) for name in _ids_and_texts(inputs[0])}
     for name, value in outputs[0].items():
         candidates = {old: values for old, values in before.items() if type(values[0]) is type(value)}
         after = _values(outputs, name) if candidates else []
