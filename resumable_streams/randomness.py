@@ -101,6 +101,7 @@ class _Noting(threading.local):
 
 
 _noting = _Noting()
+_SMALL_BIT_GENERATOR = np.random.PCG64(0)
 _spare_bit_generators: list[np.random.MT19937] = []  # making one costs as much as all the rest of a seeding
 
 
@@ -110,7 +111,7 @@ def seeded(key: int, mersenne: bool) -> Iterator[None]:
 
     NumPy's own is a Mersenne Twister. Without `mersenne` the function gets PCG64, as in the first release.
     """
-    outer = _capture()
+    outer = _capture(with_numpys_key=False)
     twister = _spare_bit_generators.pop() if _spare_bit_generators else np.random.MT19937(0)
     try:
         random.seed(key)
@@ -150,9 +151,20 @@ class _Captured(NamedTuple):
     torch: torch.Tensor
 
 
-def _capture() -> _Captured:
-    numpy = np.random.get_state(legacy=False)
+def _capture(*, with_numpys_key: bool = True) -> _Captured:
+    """A bit generator that is only put aside needs no copy of its key, which takes most of the time of a seeding."""
+    numpy = np.random.get_state(legacy=False) if with_numpys_key or _has_spare_normal() else {"has_gauss": 0}
     return _Captured(random.getstate(), _numpy.get_bit_generator(), numpy, torch.default_generator.get_state())
+
+
+def _has_spare_normal() -> bool:
+    """NumPy tells that only with the state of its bit generator, so one with a small state stands in."""
+    owner = _numpy.get_state.__self__
+    real, owner._bit_generator = owner._bit_generator, _SMALL_BIT_GENERATOR
+    try:
+        return bool(owner.get_state(legacy=False)["has_gauss"])
+    finally:
+        owner._bit_generator = real
 
 
 def _restore(state: _Captured) -> None:
