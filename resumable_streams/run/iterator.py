@@ -13,11 +13,11 @@ from .run import Layout, Run
 
 
 class StockLoader(NamedTuple):
-    """What is known of torchdata's loader, whose workers read ahead of the loop."""
+    """What is known of torch's or torchdata's loader, whose workers read ahead of the loop."""
 
     may_have_left_a_pass: bool = False
     rows_ahead: int | None = None
-    """For persistent workers, which cannot see whether a pass was left: the rows that each reads for one look."""
+    """For workers that cannot see whether a pass was left: the rows that each reads for one look."""
     ends_at_once: bool = False
     """Whether it is loading a state from a short last batch, after which it asks the first iterator for no row."""
 
@@ -77,7 +77,7 @@ class StreamIterator(Iterator[Row]):
             return True
         self._reader.close()
         if may_start_afresh:
-            self._reader = LaneReader(run.fresh(self._layout))
+            self._reader, self._first = LaneReader(run.fresh(self._layout)), 0
             return self._refill()
         self._ended = True
         if self._epoch == run.epoch.get():

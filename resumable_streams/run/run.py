@@ -217,8 +217,8 @@ class Run:
             is_unfinished = status.loaded_in == LoadedIn.WORKERS or follows_unfinished_pass
             if is_unfinished and self.epoch.get() <= status.loaded_epoch:
                 raise ResumableError(
-                    "torchdata's loader uses a loaded state for one iterator only, and that one was left before its "
-                    "end, so this one would start the epoch again. Load the state after looking at a batch, not "
+                    "The loader's workers have used up the loaded state in an iterator that may have been left before "
+                    "its end, so this one would start the epoch again. Load the state after looking at a batch, not "
                     "before. For a new epoch, call set_epoch."
                 )
             status.loaded_in = LoadedIn.NOWHERE

@@ -77,7 +77,7 @@ def is_sharding(loader: Any) -> bool:
 
 
 def host_of(stream: object, place: tuple[int, int] | None) -> Host:
-    return _framework(stream, place)._replace(loader=_torchdatas_loader())
+    return _framework(stream, place)._replace(loader=_stock_loader())
 
 
 def _framework(stream: object, place: tuple[int, int] | None) -> Host:
@@ -89,15 +89,15 @@ def _framework(stream: object, place: tuple[int, int] | None) -> Host:
     return Host(evaluates=bool(kind), reads_to_the_end=kind == "evaluation_loop" and has_no_limit(loop.trainer))
 
 
-def _torchdatas_loader() -> StockLoader:
+def _stock_loader() -> StockLoader:
     for frame in _frames():
-        if module_of(frame).startswith("torchdata.") and frame.f_code.co_name == "_get_iterator":
-            loader = frame.f_locals["self"]
+        if module_of(frame).startswith(("torchdata.", "torch.utils.")) and frame.f_code.co_name == "_get_iterator":
+            loader, is_torchs = frame.f_locals["self"], module_of(frame).startswith("torch.")
             if not loader.num_workers:
-                state = loader.next_iter_state or {}
+                state = {} if is_torchs else loader.next_iter_state or {}
                 has_ended = (state.get("fetcher_state") or {}).get("fetcher_ended", False)
                 return StockLoader(ends_at_once=has_ended and not state["_iterator_finished"])
-            if loader.persistent_workers:
+            if is_torchs or loader.persistent_workers:
                 return StockLoader(True, rows_ahead=(loader.prefetch_factor + 1) * (loader.batch_size or 1))
             return StockLoader(loader._iterator is not None and not loader._iterator._finished)
     return StockLoader()

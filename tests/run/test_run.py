@@ -85,6 +85,21 @@ def test_a_pass_after_a_peek_at_torchdatas_workers_is_refused(dataset, stop, per
     first._iterator._shutdown_workers()
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_pass_after_a_peek_that_took_torchs_workers_to_the_end_is_refused(dataset, persistent):
+    stream = rs.resumable(dataset)
+    stream.load_state_dict(state_after(dataset, 39))
+    loader = DataLoader(stream, batch_size=None, num_workers=1, persistent_workers=persistent)
+    peek = iter(loader)
+    assert next(peek)["id"] == 39
+    while stream.run.loaded:  # until the read-ahead has reached the end
+        time.sleep(0.01)
+    with pytest.raises(rs.ResumableError, match="would start the epoch again"):
+        list(loader)
+    stream.set_epoch(1)
+    assert ids(loader) == list(range(40))
+
+
 @pytest.mark.parametrize("used", [0, 3])
 def test_an_iterator_made_before_a_load_follows_it(dataset, used):
     stream = rs.resumable(dataset)
