@@ -1,6 +1,6 @@
 """A loader under Accelerate. Users call `resumable_streams.accelerate.register`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ class _Unresumed(NamedTuple):
 
 @dataclass
 class _Pass:
-    """Compares the batches that a pass has given with the calls of `accelerator.accumulate`."""
+    """Compares the batches that a pass has given with the calls of `accumulate`, or with those of `backward`."""
 
     first_step: int
     given: int = 0
@@ -47,6 +47,15 @@ class _Pass:
         """A wrapper that reads ahead keeps its first lead. A loop that fetches a whole step at once uses it up."""
         trained = step - self.first_step
         return trained > 0 and self.given - trained == self.given_before_training - 1 > 0
+
+
+class _CountedCalls:
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function, self.count = function, 0
+
+    def __call__(self, *arguments: object, **options: object) -> object:
+        self.count += 1
+        return self._function(*arguments, **options)
 
 
 class AccelerateFeed:
@@ -68,7 +77,9 @@ class AccelerateFeed:
         self._step_start: tuple[int, Snapshot] | None = None
         """Where the optimizer step under way began, with the loader's count of loads then."""
         self._unresumed: _Unresumed | None = None
-        self._pass: _Pass | None = None
+        self._passes: tuple[_Pass, _Pass] | None = None
+        """By `accumulate` and by `backward`."""
+        self._backward = accelerator.backward = _CountedCalls(accelerator.backward)  # it has no hook
         self._own_loads, self._must_align = 0, False
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
@@ -83,7 +94,7 @@ class AccelerateFeed:
             if any(each.position_ids for each in packings_in(plan.root)):
                 refuse_leak(CONTEXT_PARALLELISM, WITHOUT_POSITION_IDS, plan.began)
         leave_a_finished_epoch(loader)
-        self._pass = None
+        self._passes = None
         while True:
             self._finish_resume()
             if not self._batches_accumulated():
@@ -97,9 +108,19 @@ class AccelerateFeed:
             if accelerator.device_placement and accelerator.device.type != "cpu":
                 batch = send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
             self._fetched_at = accelerator.step
-            self._pass = self._pass or _Pass(accelerator.step)
-            self._pass.note_batch(accelerator.step)
+            self._passes = self._passes or (_Pass(accelerator.step), _Pass(self._backward.count))
+            for each, step in zip(self._passes, (accelerator.step, self._backward.count)):
+                each.note_batch(step)
             yield batch
+
+    def _holds_batches(self) -> bool:
+        if not self._passes:
+            return False
+        by_accumulate, by_backward = self._passes
+        if self.accelerator.step != by_accumulate.first_step:
+            return by_accumulate.holds_batches(self.accelerator.step)
+        # After one call, a loop that joins several batches in each looks the same.
+        return self._backward.count > by_backward.first_step + 1 and by_backward.holds_batches(self._backward.count)
 
     def _batches_accumulated(self) -> int:
         """Those whose gradients wait for the optimizer."""
@@ -110,7 +131,7 @@ class AccelerateFeed:
     def _save(self, models: object, weights: object, folder: str) -> None:
         accelerator, loader = self.accelerator, self._loader
         self._finish_resume()
-        if self._pass and self._pass.holds_batches(accelerator.step):
+        if self._holds_batches():
             raise ResumableError(
                 "The code between the loader and the training holds back batches, which a resume would lose. Hand on "
                 "each batch as it comes: num_workers= and pin_memory= read ahead, and keep the position."
@@ -137,7 +158,7 @@ class AccelerateFeed:
     def _load(self, models: object, name: str) -> None:
         loader, folder = self._loader, Path(name)
         is_loaded_by_hand = loader.loads > self._own_loads
-        self._fetched_at = self._step_start = self._unresumed = self._pass = None
+        self._fetched_at = self._step_start = self._unresumed = self._passes = None
         # A state beside Accelerate's own files is from `loader.save`.
         places = [folder / self._folder, *([folder] if self._folder == _FOLDER else [])]
         if found := next((place for place in places if checkpoint.files_in(place)), None):

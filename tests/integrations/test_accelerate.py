@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import logging
 import os
@@ -160,8 +161,9 @@ def test_a_loader_must_be_registered_and_skips_no_batches(files, tmp_path, caplo
     assert "does not keep this loader's position" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.parametrize("accumulates", [True, False])
 @pytest.mark.parametrize(("reader", "is_refused"), [("ahead", True), ("a step at once", False)])
-def test_a_save_is_refused_while_batches_are_held_back(files, tmp_path, reader, is_refused):
+def test_a_save_is_refused_while_batches_are_held_back(files, tmp_path, reader, is_refused, accumulates):
     def run(record):
         accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
         batches = iter(register(accelerator, rs.ResumableLoader(shuffled(files))))
@@ -169,8 +171,8 @@ def test_a_save_is_refused_while_batches_are_held_back(files, tmp_path, reader, 
             batches = (batch for batch, _ in itertools.pairwise(batches))
         for _ in range(2):
             for _ in list(itertools.islice(batches, 2)) if reader != "ahead" else itertools.islice(batches, 2):
-                with accelerator.accumulate():
-                    pass
+                with accelerator.accumulate() if accumulates else contextlib.nullcontext():
+                    accelerator.backward(torch.ones((), requires_grad=True))
         accelerator.save_state(tmp_path / "out")
 
     assert ("holds back batches" in str(job(tmp_path, 1, run)[1])) == is_refused
