@@ -1,9 +1,10 @@
 """Map-style data as a source."""
 
+import copy
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import datasets
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from ..core.digest import exact_part
 from ..core.node import Node
 from ..core.plan import Plan
-from ..core.scratch import scratch_copy
+from ..core.scratch import state_of, with_generators
 from ..randomness import key_of, seeded
 from ..sources.config import ContentSample
 from ..sources.indexed import Indexed, IndexedConfig
@@ -50,24 +51,48 @@ def _content_sample_of(dataset: Any) -> ContentSample | None:
     rows = [row for place in stored for row in table.slice(place, 1).to_pylist()]
     # A string with a slash may be a path, which changes when the data moves.
     values = [_head(value) for row in rows for value in row.values() if not _may_be_a_path(value)]
-    if stored == places:
-        return ContentSample(content=_hash(values))
-    sample = ContentSample(content=_hash(values), order=_hash(stored))
-    return sample if values else sample | ContentSample(blind=True)
+    sample = ContentSample(content=_hash(values))
+    if stored != places:
+        sample["order"] = _hash(stored)
+        if not values:
+            sample["blind"] = True
+    if dataset.format["type"] == "custom" and _transform_varies(dataset, places):
+        sample["varies"] = True
+    return sample
 
 
-def _sample_of_items(dataset: Any, places: list[int]) -> ContentSample | None:
-    scratch = dataset if type(dataset) in (list, tuple) else scratch_copy(dataset)
+def _transform_varies(dataset: datasets.Dataset, places: list[int]) -> bool:
+    """For `set_transform`."""
+    scratch = copy.copy(dataset)
+    scratch._format_kwargs, generators = with_generators(dataset._format_kwargs)
+    items = _load_twice(scratch, generators, places[:_LOADED_TWICE])
+    return items is not None and items.varies
 
+
+class _SampledItems(NamedTuple):
+    exact_parts: list[object]
+    varies: bool
+
+
+def _load_twice(scratch: Any, generators: list[object], places: list[int]) -> _SampledItems | None:
     def part_of(place: int) -> object:
         with seeded(place, mersenne=True):
             return exact_part(scratch[place])
 
     try:
-        parts, again = list(map(part_of, places)), list(map(part_of, places[:_LOADED_TWICE]))
+        first = list(map(part_of, places[:_LOADED_TWICE])), list(map(state_of, generators))
+        parts = list(map(part_of, places[:_LOADED_TWICE]))
+        varies = first != (parts, list(map(state_of, generators)))
+        return _SampledItems(parts + list(map(part_of, places[_LOADED_TWICE:])), varies)
     except Exception:  # reading reports it, after the rows before it
         return None
-    varies, stored = parts[:_LOADED_TWICE] != again, _stored_places(dataset, places)
+
+
+def _sample_of_items(dataset: Any, places: list[int]) -> ContentSample | None:
+    scratch, generators = (dataset, []) if type(dataset) in (list, tuple) else with_generators(dataset)
+    if (items := _load_twice(scratch, generators, places)) is None:
+        return None
+    (parts, varies), stored = items, _stored_places(dataset, places)
     sample = ContentSample(content=_hash([None if varies else parts, stored]))
     if stored != places:
         sample["order"] = _hash(stored)

@@ -51,6 +51,22 @@ def test_a_class_is_known_by_its_items_and_sampling_them_opens_nothing():
         rs.resumable(Shard(100)).load_state_dict(state)
 
 
+@pytest.mark.parametrize("draw", ["random", "getrandbits"])
+def test_a_transform_with_its_own_generator_is_refused_and_one_with_the_global_one_is_exact(draw):
+    def transformed(generator):
+        def noisy(rows):
+            noise = [generator.random() if draw == "random" else generator.getrandbits(30) for _ in rows["id"]]
+            return {**rows, "noise": noise}
+
+        return rs.resumable(Dataset.from_dict({"id": list(range(20))}).with_transform(noisy))
+
+    _, state = stopped(transformed(random.Random(0)), 5)
+    with pytest.raises(rs.StateMismatchError, match="has a generator or a memory of its own"):
+        transformed(random.Random(0)).load_state_dict(state)
+    (resumed := transformed(random)).load_state_dict(stopped(transformed(random), 5)[1])
+    assert list(resumed) == list(transformed(random))[5:]
+
+
 def test_a_class_with_its_own_generator_is_refused_unless_allowed():
     before, state = stopped(rs.resumable(Shard(0, random.Random(0))), 30)
     with pytest.raises(rs.StateMismatchError, match="has a generator or a memory of its own"):
