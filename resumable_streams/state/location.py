@@ -72,7 +72,10 @@ class Location:
             return []
 
     def read(self) -> bytes:
-        return bytes(self.remote.cat_file(self.path)) if self.remote else Path(self.path).read_bytes()
+        if not self.remote:
+            return Path(self.path).read_bytes()
+        self.remote.invalidate_cache(self.path)  # a listing from before another rank's write would hide the file
+        return bytes(self.remote.cat_file(self.path))
 
     def write(self, data: bytes) -> None:
         """A kill at any moment leaves either the previous file or the new one."""

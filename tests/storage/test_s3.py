@@ -4,11 +4,12 @@ import gzip
 import hashlib
 import json
 import math
+import multiprocessing
 import os
 import random
+import signal
 import sys
 import warnings
-from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
 
@@ -179,10 +180,6 @@ def test_a_directory_bucket_lists_only_whole_folders(monkeypatch, bucket, reques
     assert [entry.size for entry in found.values()] == [5] * 12 and len(calls) == requests
 
 
-class Killed(Exception):
-    pass
-
-
 @pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (1, 2), (2, 1)])
 def test_a_save_to_s3_that_is_killed_at_any_write_leaves_one_that_loads(s3, moto, tmp_path, monkeypatch, before, after):
     import s3fs
@@ -196,8 +193,8 @@ def test_a_save_to_s3_that_is_killed_at_any_write_leaves_one_that_loads(s3, moto
     async def call(self, method, *args, **kwargs):
         if method in ("put_object", "delete_object", "delete_objects"):
             left[0] -= 1
-            if left[0] < 0:  # and at every later write, as for a process that is gone
-                raise Killed
+            if left[0] < 0:
+                os.kill(os.getpid(), signal.SIGKILL)
         return await real(self, method, *args, **kwargs)
 
     def ranks_at(step, world_size):
@@ -210,14 +207,18 @@ def test_a_save_to_s3_that_is_killed_at_any_write_leaves_one_that_loads(s3, moto
         for loader in loaders:
             loader.save(url, extra={"step": step}, storage_options=options)
 
+    def save_until_killed(url, writes):
+        left[0] = writes
+        save(new, url, 280)
+
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", call)
     old, new, steps = ranks_at(150, before), ranks_at(280, after), []
     for writes in count():
         save(old, url := f"{s3.folder}/saved-{writes}", 150)
-        left[0] = writes
-        with suppress(Killed):
-            save(new, url, 280)
-        was_killed, left[0], loader = left[0] < 0, math.inf, rs.ResumableLoader(dataset, 2)
+        process = multiprocessing.get_context("fork").Process(target=save_until_killed, args=(url, writes))
+        process.start(), process.join()
+        assert process.exitcode in (0, -signal.SIGKILL)
+        was_killed, loader = process.exitcode != 0, rs.ResumableLoader(dataset, 2)
         with warnings.catch_warnings():  # a missing window would still be an error
             warnings.filterwarnings("ignore", ".*the newest save lacks", rs.ResumableWarning)
             steps.append(loader.load(url, storage_options=options)["step"])
