@@ -25,6 +25,7 @@ os.environ.update(
 import datasets  # noqa: E402
 import pytest  # noqa: E402
 
+from tests.support.hub import Cdn, Hub, point_at  # noqa: E402
 from tests.support.server import FileServer  # noqa: E402
 
 # `datasets` sleeps for 5 s after each pass over a mix of Parquet, in case the process is about to exit.
@@ -47,6 +48,13 @@ def frozen_heap():
 @pytest.fixture
 def server(tmp_path):
     with FileServer(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Cdn(tmp_path / "hub") as cdn, Hub(tmp_path / "hub", cdn) as running:
+        point_at(running.address, tmp_path / "home", monkeypatch)
         yield running
 
 

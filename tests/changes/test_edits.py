@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import HfFileSystem
 
 import resumable_streams as rs
 from resumable_streams.sources.base import open_files
 from resumable_streams.state.upgrade import saved_snapshot
 from tests.support.data import load, through_json, write_shards
+from tests.support.hub import COMMIT, REPO
 from tests.support.marks import quick_first, shares_files
 
 pytestmark = shares_files
@@ -95,7 +97,7 @@ class Recipe:
         return {token for row in rows if score(row) >= (self.least or 0) for token in self.tokens(row)}
 
 
-def edited(recipe, rng, files, state):
+def edited(recipe, rng, paths, state, has_hashes):
     """Another recipe, or the same one after a file has been rewritten."""
     edits = [{"longest": recipe.longest + rng.choice([-1, 1, 3])}, {"has_generator": True}, None, None]
     if recipe.least is not None:
@@ -108,9 +110,10 @@ def edited(recipe, rng, files, state):
         return replace(recipe, **edit)
     saved = saved_snapshot(state)
     known = [each["file"] for lane in saved.lanes.values() for each in open_files(saved.plan.root, lane.position)]
-    path = Path(rng.choice([*known, files[0], files[-1]]))  # open or sampled
+    path = Path(rng.choice(paths if has_hashes else [*known, paths[0], paths[-1]]))  # any, or open or sampled
     lines = path.read_bytes().splitlines(keepends=True)
     path.write_bytes(b"".join(lines[1:] + lines[:1]))
+    HfFileSystem.clear_instance_cache()
     return recipe
 
 
@@ -118,21 +121,25 @@ def tokens_of(rows):
     return [int(token) for row in rows for token in row["input_ids"] if token != PADDING]
 
 
-def begun(tmp_path, rng, small_reads):
-    small_reads(rng.choice([100, 1 << 16]))
+def begun(request, tmp_path, rng):
+    """The files' paths, and what the stream calls them. Every fourth case is on the Hub, whose listing has hashes."""
+    request.getfixturevalue("small_reads")(rng.choice([100, 1 << 16]))
+    is_on_the_hub = rng.random() < 0.25
+    folder = request.getfixturevalue("hub").root / COMMIT if is_on_the_hub else tmp_path
     sizes = [rng.choice([9, 30]) for _ in range(rng.choice([2, 12]))]
-    files, recipe = write_shards(tmp_path, "jsonl", sizes, FIRST, rows=numbered), Recipe.drawn(rng)
-    return files, range(FIRST, FIRST + sum(sizes)), recipe
+    paths, recipe = write_shards(folder, "jsonl", sizes, FIRST, rows=numbered), Recipe.drawn(rng)
+    files = [f"hf://datasets/{REPO}/{Path(path).name}" for path in paths] if is_on_the_hub else paths
+    return paths, files, range(FIRST, FIRST + sum(sizes)), recipe
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_an_edit_is_refused_or_gives_the_unread_rows_and_loses_none_when_allowed(tmp_path, small_reads, seed):
+def test_an_edit_is_refused_or_gives_the_unread_rows_and_loses_none_when_allowed(request, tmp_path, seed):
     rng = random.Random(seed)
-    files, rows, old = begun(tmp_path, rng, small_reads)
+    paths, files, rows, old = begun(request, tmp_path, rng)
     stream = old.stream(files)
     stop = rng.randrange(1, len(list(stream)))
     before, state, manifest = tokens_of(islice(stream, stop)), through_json(stream.state_dict()), stream.manifest()
-    new = edited(old, rng, files, state)
+    new = edited(old, rng, paths, state, has_hashes=files != paths)
     due = old.all_tokens(rows) & new.all_tokens(rows)
 
     try:
@@ -154,9 +161,9 @@ def test_an_edit_is_refused_or_gives_the_unread_rows_and_loses_none_when_allowed
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_nothing_is_refused_without_an_edit(tmp_path, small_reads, seed):
+def test_nothing_is_refused_without_an_edit(request, tmp_path, seed):
     rng = random.Random(-1 - seed)
-    files, _, recipe = begun(tmp_path, rng, small_reads)
+    _, files, _, recipe = begun(request, tmp_path, rng)
     expected, found, state = [tokens_of([row]) for row in recipe.stream(files)], [], None
     for stop in [*sorted(rng.choices(range(len(expected)), k=3)), len(expected)]:
         stream = recipe.stream(files)
