@@ -74,9 +74,11 @@ def _has_moved_a_column(outputs: list[Row], again: list[Row], order: list[int]) 
 
 
 def has_moved_values(inputs: list[Row], outputs: list[Row]) -> bool:
-    """Whether a column of ids or strings has come out with the same values in other rows."""
+    """Whether a column of ids, strings or lists has come out with the same values in other rows."""
     if not (isinstance(inputs[0], dict) and isinstance(outputs[0], dict)):
         return False
+    if any(_has_moved_lists(inputs, outputs, name) for name, value in inputs[0].items() if type(value) is list):
+        return True
     before = {name: _values(inputs, name) for name in _ids_and_texts(inputs[0])}
     for name, value in outputs[0].items():
         candidates = {old: values for old, values in before.items() if type(values[0]) is type(value)}
@@ -87,6 +89,12 @@ def has_moved_values(inputs: list[Row], outputs: list[Row]) -> bool:
                 if _is_drawn_from(after, values, exactly=old != name and type(value) is int):
                     return True
     return False
+
+
+def _has_moved_lists(inputs: list[Row], outputs: list[Row], name: str) -> bool:
+    """By identity, since comparing their items would cost as much as a cheap function."""
+    before, after = (list(map(id, _values(rows, name))) for rows in (inputs, outputs))
+    return after != before and len(set(before)) == len(before) and set(after) == set(before)
 
 
 def _values(rows: list[Row], name: str) -> Column:

@@ -1,6 +1,7 @@
 """A resume checks what it rebuilds: functions that were edited, or that keep state of their own."""
 
 import itertools
+import json
 import random
 from collections import Counter
 from itertools import islice
@@ -114,6 +115,23 @@ def test_a_generator_that_makes_only_floats_is_refused_and_one_that_is_seeded_fo
         rest_of(make(False), stopped(make(False), 70)[1])
     before, state = stopped(make(True), 70)
     assert before + rest_of(make(True), state) == list(make(True))
+
+
+def test_a_sort_of_lists_that_first_shows_in_a_later_batch_of_the_window_is_refused(tmp_path):
+    path = tmp_path / "lists.jsonl"
+    path.write_text("".join(json.dumps({"ids": [row] * (1 if row == 107 else 2)}) + "\n" for row in range(200)))
+
+    def make(sorts):
+        def rebatch(rows):
+            return {"ids": sorted(rows["ids"], key=len) if sorts else rows["ids"]}
+
+        return rs.resumable(load(path)).map(rebatch, batched=True, batch_size=10).shuffle(seed=0, buffer_size=30)
+
+    stream, edited = make(sorts=False), make(sorts=True)
+    list(islice(stream, 105))
+    edited.load_state_dict(stream.state_dict())
+    with pytest.raises(rs.StateMismatchError):
+        list(edited)
 
 
 def test_a_generator_that_a_map_holds_and_does_not_use_is_no_refusal(dataset):
