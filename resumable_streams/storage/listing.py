@@ -21,7 +21,8 @@ def list_shards(urls: Sequence[str], store: Store) -> tuple[str, list[Shard]]:
     paths = [redact(url) for url in urls]
     root = os.path.commonprefix(paths)  # noqa: RUF071
     root = root[: root.rfind("/") + 1]
-    return root, [Shard(path[len(root) :], entries[url].size, url, entries[url].tag) for path, url in zip(paths, urls)]
+    found = zip(paths, urls, map(entries.__getitem__, urls))
+    return root, [Shard(path[len(root) :], size, url, tag, head=head) for path, url, (size, tag, head) in found]
 
 
 def measure(urls: Sequence[str], store: Store) -> dict[str, Entry]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
+import xxhash
+
 
 def _check_numbers(settings: "Retry | Limits") -> None:
     """A wrong value would otherwise show only at the first outage or long record."""
@@ -63,6 +65,15 @@ class Shard(NamedTuple):
     """The storage's own hash of the content, where a listing gives one."""
     recipe: Any = None
     """What the source's reader needs beside the bytes."""
+    head: int | None = None
+    """The `head_hash` of its first bytes, if they came with its size."""
+
+
+HEAD = 8 << 10  # bytes
+
+
+def head_hash(head: bytes) -> int:
+    return xxhash.xxh32_intdigest(head)
 
 
 def protocol_of(url: str) -> str:

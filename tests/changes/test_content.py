@@ -180,7 +180,7 @@ def test_so_are_those_below_a_filter(tmp_path):
 
 def test_the_samples_cost_as_much_for_many_files_as_for_few(server):
     counts = []
-    for files in (10, 120):
+    for files in (40, 120):
         dataset = load(server.urls(write_shards(server.root / str(files), "jsonl", [2] * files)))
         state, resumed = stopped(rs.resumable(dataset), 3)[1], rs.resumable(dataset)
         server.settle(), server.reset()

@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import resumable_streams as rs
 from resumable_streams.core.round_robin import shares_of
 from resumable_streams.loader import order
-from resumable_streams.sources.files.samples import HEAD
+from resumable_streams.storage.settings import HEAD
 from tests.support.data import batch_ids, flat, load, text_rows, through_json, write_shards
 from tests.support.marks import quick_first, ranks_end_apart
 from tests.support.ranks import results_on_ranks

@@ -12,7 +12,7 @@ import pytest
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import resumable_streams as rs
-from resumable_streams.sources.files.samples import HEAD
+from resumable_streams.storage.settings import HEAD
 from tests.support.data import FORMATS, batch_ids, encode, flat, ids, load, make_rows, text_rows, write_shards
 from tests.support.marks import shares_files
 from tests.support.ranks import FORK_SERVER

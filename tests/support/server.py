@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 FAULTS = ("429", "503", "stall", "cut")
+PROBES = ("bytes=0-0", "bytes=0-8191")  # of a listing, and of a sample
 
 
 class FileServer(ThreadingHTTPServer):
@@ -44,7 +45,7 @@ class FileServer(ThreadingHTTPServer):
         return [f"{self.address}/{quote(str(Path(path).relative_to(self.root)))}" for path in paths]
 
     def opened(self):
-        return {path.rpartition("/")[2] for _, path, wanted in self.requests if wanted != "bytes=0-0"}
+        return {path.rpartition("/")[2] for _, path, wanted in self.requests if wanted not in PROBES}
 
     def settle(self):
         """Wait until nothing more is being sent, and give the bytes sent."""

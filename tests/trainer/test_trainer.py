@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 import resumable_streams as rs
-from resumable_streams.sources.files.samples import HEAD
+from resumable_streams.storage.settings import HEAD
 from tests.support.data import flat, load, make_rows, text_rows, write_shards
 from tests.support.marks import quick_first
 

@@ -4,14 +4,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import partial
 
-import xxhash
-
 from ...storage.background import Task
 from ...storage.file import File
-from ...storage.settings import Shard, Store, protocol_of
+from ...storage.settings import HEAD, Shard, Store, head_hash, protocol_of
 from .corpus import Corpus, FileSamples
 
-HEAD = 8 << 10  # bytes
 _FILES, _FILES_OF_A_HOLD_OUT = 8, 16
 _FILES_OF_A_COUNTED_TAKE = 2  # its end is not known
 
@@ -45,12 +42,14 @@ def _spread(files: list[int], count: int) -> list[int]:
 def _heads(corpus: Corpus, files: Iterable[int]) -> list[int]:
     files, known, shards = list(files), corpus.files.heads, corpus.files.shards
     missing, store = [file for file in files if file not in known], corpus.given_reader.store
-    remote = (file for file in missing if protocol_of(shards[file].url) != "file")
+    remote = (file for file in missing if protocol_of(shards[file].url) != "file" and shards[file].head is None)
     tasks = {file: Task(partial(_head, shards[file], store)) for file in remote}
     known.update({file: tasks[file].result() if file in tasks else _head(shards[file], store) for file in missing})
     return [known[file] for file in files]
 
 
 def _head(shard: Shard, store: Store) -> int:
+    if shard.head is not None:
+        return shard.head
     with closing(File(shard, store)) as file:
-        return xxhash.xxh32_intdigest(file.read(0, HEAD))
+        return head_hash(file.read(0, HEAD))

@@ -16,6 +16,8 @@ class Entry(NamedTuple):
 
     size: int
     tag: str = ""
+    head: int | None = None
+    """As in `Shard`."""
 
 
 @dataclass

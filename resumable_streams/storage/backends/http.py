@@ -9,7 +9,7 @@ from fsspec import AbstractFileSystem
 from ...errors import StorageError, warn
 from ..faults import FaultError, fault_of_status
 from ..retry import MissingError, retrying
-from ..settings import Shard, Store, protocol_of, redact
+from ..settings import HEAD, Shard, Store, head_hash, protocol_of, redact
 from .base import Entry, Reply, measure_in_parallel
 from .filesystems import filesystem, run_on_loop
 from .ranged import range_headers, size_in, start_in
@@ -22,6 +22,7 @@ _SESSION_OPTIONS = {
     # bytes, so those are what we read; the readers recognise the compression by its first bytes.
     "auto_decompress": False,
 }
+_MOST_HEADS = 32
 _hosts_without_range: set[str] = set()
 
 
@@ -38,14 +39,15 @@ class Http(Timestamped):
     @classmethod
     def measure(cls, urls: Sequence[str], store: Store) -> dict[str, Entry]:
         """Plain HTTP has no listing, and fsspec's `info` would turn a 503 into "not found"."""
+        # The heads save a resume one round trip, which counts only beside a short listing.
+        size = HEAD if len(urls) <= _MOST_HEADS else 1
 
         def measure_one(url: str) -> dict[str, Entry]:
             backend = cls(Shard("", 0, url), store)
             try:
-                size = retrying(lambda: run_on_loop(backend._fs, backend._size()), redact(url), store.retry)
+                return {url: retrying(lambda: run_on_loop(backend._fs, backend._entry(size)), redact(url), store.retry)}
             except MissingError:
                 return {}
-            return {url: Entry(size)}
 
         return measure_in_parallel(measure_one, urls)
 
@@ -83,20 +85,19 @@ class Http(Timestamped):
             )
         return response
 
-    async def _size(self) -> int:
-        async with await self._open(0, 1) as response:
+    async def _entry(self, head_size: int) -> Entry:
+        async with await self._open(0, head_size) as response:
             if response.status == 416:
-                return 0
+                return Entry(0)
             size = size_in(response.status, response.headers)
             if size is None and response.status == 200:
-                return sum([len(data) async for data in response.content.iter_any()])
+                return Entry(sum([len(data) async for data in response.content.iter_any()]))
             if size is None:
                 raise StorageError(
                     f"The server of {redact(self.shard.url)} does not tell its size. Use another server."
                 )
-            if response.status == 206:
-                await response.read()
-            return size
+            head = await response.read() if response.status == 206 else b""
+            return Entry(size, head=head_hash(head) if len(head) == min(size, HEAD) else None)
 
     async def _get(self, start: int, stop: int, reply: Reply) -> None:
         response, at = await self._response_from(start, stop)
