@@ -1,8 +1,9 @@
-"""Planning for a large job, simulated in one process: the files have sizes but do not exist."""
+"""Planning for a large job on files of FineWeb's shape, simulated in one process: they do not exist."""
 
 import json
 import logging
 import random
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from resumable_streams.changes.restore import Wanted, restore
 from resumable_streams.core.plan import Plan
 from resumable_streams.core.position import START, at
-from resumable_streams.formats.text import Text
+from resumable_streams.formats.base import Shape
+from resumable_streams.formats.parquet.reader import Parquet
 from resumable_streams.ledger.bits import Bits
 from resumable_streams.ledger.route import Route
 from resumable_streams.ledger.slices import SliceId
@@ -27,56 +29,73 @@ from resumable_streams.storage.settings import Shard, Store
 from .harness import timed
 
 CHANGES = {"pipeline", "lanes"}
+FINEWEB = Shape(row=2740, unit=2_740_000, footer=700_000, footer_memory=7_000_000)
+"""25,000 files of 2 GB have 18 million such row groups."""
 
 
-def reading(plan, index, rng):
-    """A lane in the middle of its epoch, and of a window: ten open files, each with 1,000 rows half handed on."""
+def reading(plan, index, share, rng):
+    """A lane at this share of its epoch, and in mid-window. Lanes drift apart as a random walk does."""
     streams, ledger = [], {}
-    source = plan.root.parent
-    for span, slices in enumerate(source.spans(plan.lane(index, 0))):
-        number = len(slices) // 2
-        slice_, shard = slices[number], source.corpus.shard(slices[number])
-        into = slice_.size // 2
-        place = {"offset": slice_.lo + into, "mark": [slice_.lo + into, 131072, f"{rng.getrandbits(64):016x}"]}
-        counts = {"piece": number, "read": into, "into": into, "row": into // 2700, "bad_rows": 0, "bad_files": 0}
+    spans = plan.root.parent._spans(plan.lane(index, 0), 0)
+    cells = share * spans[0].turns.length
+    cell = int(min(cells + rng.gauss(0, 0.5 * cells**0.5), spans[0].turns.length - 30) / len(spans))
+    for span in spans:
+        number, slice_ = next(span.slices_from(max(0, cell + rng.randrange(2)) << 20))
+        shard, into = span.corpus.shard(slice_), slice_.size // 2
+        place = {
+            "row": (slice_.lo + into) // 2740,
+            "mark": [shard.size - 131072, 131072, f"{rng.getrandbits(64):016x}"],
+        }
+        counts = {"piece": number, "read": cell * 4_000_000, "into": into, "row": 500, "bad_rows": 0, "bad_files": 0}
         streams.append(at(counts | {"file": shard.url, "size": shard.size, "place": place}))
-        done = Bits(into // 2700, rng.getrandbits(1000))
-        ledger[SliceId(Route(), span, number)] = LedgerEntry(done, reach=slice_.lo + into + 2_700_000)
-    files = at({"streams": streams, "turn": 0, "live": list(range(len(streams))), "given": 10**6})
-    position = {"at": {"parent": files, "row": 10**6}, "of": [10_000, 10_000], "skip": 5000}
+        done = Bits(500, rng.getrandbits(1000))
+        ledger[SliceId(Route(), span.number, number)] = LedgerEntry(done, reach=slice_.hi)
+    position = {
+        "at": {"parent": at({"streams": streams, "given": 10**6}), "row": 10**6},
+        "of": [10_000] * 2,
+        "skip": 5000,
+    }
     return LaneSnapshot(10**6 + 5000, position, LazyLedger(ledger))
 
 
 def run():
     logging.getLogger("resumable_streams").setLevel(logging.ERROR)
-    for files, lanes, ranks in ((1000, 40, 10), (10_000, 408, 102), (100_000, 4096, 1024)):
+    for files, lanes, ranks in ((25_000, 8, 1), (25_000, 2048, 512), (100_000, 4096, 1024)):
         rng = random.Random(0)
-        listed = [Shard(f"{i:06d}.txt", rng.randint(10**8, 10**9), f"/data/{i:06d}.txt") for i in range(files)]
+        sizes = [rng.randint(18 * 10**8, 22 * 10**8) for _ in range(files)]
+        listed = [Shard(f"{i:06d}.parquet", size, f"/data/{i:06d}.parquet", str(i)) for i, size in enumerate(sizes)]
 
-        def unresolved(listed=listed, seed=0):
-            files = Files.of(FileList("/data/", listed), Text(store=Store(), cast=None))
-            return Plan(shuffle(files, seed, 10_000, 10))
+        def unresolved(listed=listed):
+            node = shuffle(Files.of(FileList("/data/", listed), Parquet(store=Store(), cast=None)), 0, 10_000, 10)
+            return Plan(node.on(replace(node.parent, facts={"format": {}, "rules": 3, "shape": FINEWEB})))
 
-        def plan_one_rank(lanes=lanes, ranks=ranks, unresolved=unresolved):
+        def start_a_lane(lanes=lanes, ranks=ranks, unresolved=unresolved):
             plan = unresolved().resolve(lanes, ranks)
-            return plan, plan.fingerprint, [plan.open(plan.lane(index, 0), START) for index in range(0, lanes, ranks)]
+            return plan, plan.fingerprint, plan.open(plan.lane(0, 0), START)
 
-        planning, (plan, _, _) = timed(plan_one_rank)
-        whole = Snapshot(plan, ranks, 0, {index: reading(plan, index, rng) for index in range(lanes)})
-        state, own = whole.state(), whole.only(range(0, lanes, ranks), "").state()
+        def own_size(snapshot, lanes=lanes, ranks=ranks):
+            return len(json.dumps(snapshot.only(range(0, snapshot.plan.lanes, ranks), "").state())) / 1e3
+
+        planning, (plan, _, _) = timed(start_a_lane)
+        early, whole = (
+            Snapshot(plan, ranks, 0, {index: reading(plan, index, share, rng) for index in range(lanes)})
+            for share in (0.01, 0.9)
+        )
+        state = whole.state()
         loading, _ = timed(partial(restore, unresolved(), Wanted(None), state, (), None))
-        changing, changed = timed(partial(restore, unresolved(seed=1), Wanted(lanes * 3 // 4), state, CHANGES, None))
+        changing, changed = timed(partial(restore, unresolved(), Wanted(lanes * 3 // 4), state, CHANGES, None))
         reports = np.full(lanes, order.report(16 * 8 * ranks // lanes, order.LIVE))
         ordering, _ = timed(
-            lambda r=reports, n=ranks: order.destinations(order.sequence(r, 0)[0].reshape(16, -1) % n, n, 8)
+            lambda r=reports, n=ranks: order.destinations(order.sequence(r, 0)[0].reshape(16, -1) % n, n)
         )
         yield {
             "files, lanes, ranks": f"{files:,}, {lanes:,}, {ranks:,}",
-            "planning s": planning,
+            "million slices": sum(sizes) / plan.root.parent.slice_bytes / 1e6,
+            "a lane's start s": planning,
             "loading the job's state s": loading,
-            "loading it with a change s": changing,
-            "a rank's state KB": len(json.dumps(own)) / 1e3,
-            "after the change KB": len(json.dumps(changed.only(range(0, changed.plan.lanes, ranks), "").state())) / 1e3,
+            "with other lanes s": changing,
+            "a rank's state KB, at 1% and 90%": f"{own_size(early):.1f}, {own_size(whole):.1f}",
+            "after the change KB": own_size(changed),
             "the job's state KB": len(json.dumps(state)) / 1e3,
             "agreement KB": ranks * (48 + len(wire.dumps((reports[::ranks].tolist(), (4, (10**12, 0, 0)))))) / 1e3,
             "ordering ms a step": ordering * 1e3 / 16,

@@ -18,7 +18,7 @@ import resumable_streams as rs
 from resumable_streams.trainer import ResumableTrainer
 
 TOKENS_A_STEP = 3072
-HELD_OUT = 20  # the first documents of web
+HELD_OUT = 20  # documents of web
 MAIN = {"web": 0.7, "code": 0.2, "math": 0.1}
 ANNEALED = {"web": 0.3, "code": 0.2, "math": 0.2, "chat": 0.3}
 ENDS_AT = {"main": 0.6, "anneal": 0.8, "long": 1.0}  # of the planned steps
@@ -30,14 +30,14 @@ def read(folder):
     return rs.resumable(load_dataset("json", data_files=f"{folder}/*.jsonl", split="train", streaming=True))
 
 
-def mixture(options, tokenizer):
+def mixture(options, web, tokenizer):
     tokens, points = options.steps * TOKENS_A_STEP, {0: MAIN}
     if options.phase != "main":  # the past stays as it was
         points |= {ENDS_AT["main"] * tokens: MAIN, ENDS_AT["anneal"] * tokens: ANNEALED}
     schedule = rs.Schedule(points, ramp=True)
 
     def source(name):
-        stream = read(options.data / name).skip(HELD_OUT if name == "web" else 0).shuffle(seed=0, buffer_size=10_000)
+        stream = (web if name == "web" else read(options.data / name)).shuffle(seed=0, buffer_size=10_000)
         return stream.tokenize_chat(tokenizer) if name == "chat" else stream.tokenize(tokenizer)
 
     return rs.mix({name: source(name) for name in schedule.names}, schedule, by="tokens", max_epochs={"math": 4})
@@ -73,11 +73,12 @@ def main():
         use_cpu=not torch.cuda.is_available(),
         report_to=[],
     )
+    web, held_out = read(options.data / "web").split(HELD_OUT)
     trainer = ResumableTrainer(
         model,
         arguments,
-        train_dataset=mixture(options, tokenizer).pack(**packing),
-        eval_dataset=read(options.data / "web").take(HELD_OUT).tokenize(tokenizer).pack(**packing),
+        train_dataset=mixture(options, web, tokenizer).pack(**packing),
+        eval_dataset=held_out.tokenize(tokenizer).pack(**packing),
         allow=ALLOW[options.phase],
         change_global_batch=options.phase == "long",  # half the rows, of twice the length
     )

@@ -41,6 +41,27 @@ def uniforms(key: int, first: int, count: int) -> npt.NDArray[np.float64]:
     return np.asarray(scrambled >> 11, np.float64) / (1 << 53)
 
 
+def below(key: int, counter: int, stop: int) -> int:
+    return int(_scramble(key, counter) % stop)
+
+
+def spread(key: int, turn: int, count: int) -> int:
+    """A keyed permutation of range(count) that puts 2 turns in a row into different halves, 4 into different quarters.
+
+    It is bit reversal, for any count and with a hashed flip at each level.
+
+    >>> sorted(spread(7, turn, 100) // 25 for turn in range(8, 12))
+    [0, 1, 2, 3]
+    """
+    start = 0
+    while count > 1:
+        own = count + 1 - (turn & 1) >> 1  # the even turns have the larger half
+        if (turn ^ _scramble(key ^ count, start)) & 1:
+            start += count - own
+        count, turn = own, turn >> 1
+    return start
+
+
 def stratified_permutation(key: int, size: int, strata: int) -> Indices:
     """A random order of range(size) in which every run of `strata` holds one index of each residue."""
     indices = np.arange(size, dtype=np.uint64)

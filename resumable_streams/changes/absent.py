@@ -36,7 +36,7 @@ class Departure(NamedTuple):
 
         def part(remainder: Remainder) -> Assignment:
             assignment = Assignment.of([remainder.slices[lane::lanes]], None, lambda each: each.hi == _ALL)
-            return assignment.but(number=remainder.number)
+            return assignment.but(number=remainder.number, hands=tuple(remainder.hands[lane::lanes]))
 
         assignments = [list(map(part, of_leaf)) for of_leaf in self.remainders]
         return Absent(source=self.source, assignments=assignments, copy=copy, name=name)
@@ -46,7 +46,8 @@ def remainders_in(entries: Sequence[Absent]) -> list[list[Remainder]]:
     """The reverse of `Departure.entry`."""
 
     def together(parts: tuple[Assignment, ...]) -> Remainder:
-        return Remainder([slice_ for each in parts for slice_ in each.unread(_whole)], parts[0].number)
+        slices = [slice_ for each in parts for slice_ in each.unread(_whole)]
+        return Remainder(slices, parts[0].number, hands=[hand for each in parts for hand in each.hands])
 
     return [list(map(together, zip(*of_leaf))) for of_leaf in zip(*(entry.assignments for entry in entries))]
 
@@ -92,13 +93,14 @@ def _of_files(
         return None
     numbers = {file: number for number, file in enumerate(sorted(gone))}
     files = FileList(corpus.files.root, [shards[file]._replace(tag="") for file in numbers])
-    renumbered = [
-        replace(each, slices=[part.but(file=numbers[part.file]) for part in slices if part.file in gone])
-        for each, slices in zip(remainders, unread)
-    ]
-    return Departure(
-        {**corpus.config.part(files).saved(), "facts": {"rules": corpus.reader.rules}}, [renumbered], files
-    )
+    left = replace(corpus, config=corpus.config.part(files), files=files, facts={"rules": corpus.reader.rules})
+    renumbered = []
+    for each, slices in zip(remainders, unread):
+        own = [part.but(file=numbers[part.file]) for part in slices if part.file in gone]
+        renumbered.append(
+            replace(each, slices=own, hands=saved.listed_corpus.renumbered(each.hands, numbers.get, left))
+        )
+    return Departure({**left.config.saved(), "facts": left.facts}, [renumbered], files)
 
 
 def _whole_files_marked(slices: list[Slice], shards: Sequence[Shard] | None) -> list[Slice]:

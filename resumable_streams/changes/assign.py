@@ -9,6 +9,7 @@ from ..ledger.assignments import Assignment
 from ..ledger.joining import joined
 from ..ledger.route import Route
 from ..ledger.slices import Slice
+from ..ledger.turns import Hand
 from ..randomness import key_of
 from ..sources.base import Divisible
 from ..sources.files.corpus import Corpus
@@ -18,6 +19,9 @@ from .leaves import Leaf, leaves_of
 from .matching import Claim, Match, Matching
 from .remainder import Remainder
 from .sources import SavedSource
+from .turns import Dealt, deal_turns, new_hands
+
+_MANY_CELLS = 32  # of a lane; beside them its other slices need not be cut to be even
 
 Remainders = Mapping[SavedSource, list[list[Remainder]]]
 """For each leaf of a saved source, the passes that were under way."""
@@ -63,7 +67,7 @@ class Assigner:
         for index, leaf in enumerate(each for each in self._leaves if each.branches[: len(branches)] == branches):
             corpus, added = leaf.node.corpus, []
             if corpus and claims:
-                added = self._added(corpus, claims)
+                added = self._added(leaf.node, corpus, claims)
                 unread = _in_present_files(corpus, [(each, remainders[each.saved][0]) for each in claims], added)
             elif saved and saved in remainders:
                 unread = remainders[saved][index]
@@ -76,17 +80,18 @@ class Assigner:
                 unread = [replace(each, number=unread[0].number + ahead) for ahead, each in enumerate(unread)]
             yield MatchedSource(leaf, unread, added, returns=not saved or bool(saved.absent))
 
-    def _added(self, corpus: Corpus, claims: list[Claim]) -> list[Slice]:
+    def _added(self, source: Divisible, corpus: Corpus, claims: list[Claim]) -> list[Slice]:
         known = {file for claim in claims for file in claim.places}
         files = [file for file in corpus.whole_files if file not in known]
-        if len(self.lanes) == self._plan.lanes:
-            return [corpus.whole_files[file] for file in files]
+        whole = [corpus.whole_files[file] for file in files]
+        if len(self.lanes) == self._plan.lanes or new_hands(source, whole, self._plan.lanes, 0):
+            return whole
         return corpus.part_of(files, self.lanes[0], self._plan.lanes)
 
     def _add_pass(self, leaf: Leaf, laps: tuple[int, ...], remainder: Remainder, added: list[Slice]) -> None:
         source, corpus, count = leaf.node, leaf.node.corpus, 1 if leaf.is_read_by_all else len(self.lanes)
         order = key_of(self._key, self._plan.seed, source.salt, *laps) if source.is_shuffled else None
-        slices = joined(remainder.slices, lambda file: corpus.files.shards[file].size if corpus else 0)
+        slices, turns = self._with_turns(leaf, remainder, added, order)
         slices = source.arranged(slices, order)
         if order is None:  # without a shuffle, new files come after the others
             new = {each.file for each in added}
@@ -94,22 +99,42 @@ class Assigner:
         # In a mix a lane ends, or loses the mixture, when its part of one source runs out early.
         has_other_lanes = self._plan.lanes != self._saved_lanes
         may_share = has_other_lanes or bool(leaf.levels) or len(slices) < count or not corpus
-        dealer = Dealer(source.can_cut, may_share)
-        if corpus and count > self._saved_lanes:
+        dealer, cells = Dealer(source.can_cut, may_share), sum(hand.length for hand in turns[0])
+        if cells >= _MANY_CELLS:
+            hands = Dealer(_never).deal(slices, count)
+        elif corpus and count > self._saved_lanes:
             hands = dealer.deal_to_more(slices, count)
         else:
             hands = dealer.deal(slices, count)
-        size, added_size = sum(each.size for each in slices), sum(each.size for each in added)
-        total = source.total * len(self.lanes) // self._plan.lanes
+        size = sum(each.size for each in slices) + sum(hand.size for own in turns for hand in own)
+        total, added_size = source.total * len(self.lanes) // self._plan.lanes, sum(each.size for each in added)
         for index, own in enumerate(self.assignments):
-            spans = _spans_of(hands[index % count], source, round(source.span_count * added_size / max(1, size)))
-            assignment = Assignment.of(spans, order, corpus.is_whole if corpus else lambda each: False)
+            hand = hands[index % count]
+            if cells:
+                spans = Dealer(_never).deal(hand, min(source.span_count, cells + len(hand)))
+            else:
+                spans = _spans_of(hand, source, round(source.span_count * added_size / max(1, size)))
+            assignment = Assignment.of(spans, order, corpus.is_whole if corpus else _never)
             own[Route(leaf.branches, laps).name] = assignment.but(
+                hands=tuple(turns[index % count]),
                 number=0 if times_of(leaf.levels) else remainder.number,
                 read=len(range(index, total - size, len(self.lanes))),
                 left=round(min(1.0, size / total), 6) if total else 1.0,
             )
         self._go_on_counting(leaf, laps, remainder)
+
+    def _with_turns(self, leaf: Leaf, remainder: Remainder, added: list[Slice], key: int | None) -> Dealt:
+        source, corpus, count = leaf.node, leaf.node.corpus, 1 if leaf.is_read_by_all else len(self.lanes)
+        slices = joined(remainder.slices, lambda file: corpus.files.shards[file].size if corpus else 0)
+        if not (source.slice_bytes or remainder.hands):
+            return Dealt(slices, [[] for _ in range(count)])
+        if len(self.lanes) == self._plan.lanes:
+            return deal_turns(source, slices, remainder.hands, added, count, key or 0)
+        # One lane goes on with its own turns. All lanes must come to the same order of the added files by themselves.
+        if not (fresh := new_hands(source, added, self._plan.lanes, key_of(self._plan.seed, source.salt))):
+            return Dealt(slices, [list(remainder.hands)])
+        new = {each.file for each in added}
+        return Dealt([each for each in slices if each.file not in new], [[*remainder.hands, fresh[self.lanes[0]]]])
 
     def _go_on_counting(self, leaf: Leaf, laps: tuple[int, ...], remainder: Remainder) -> None:
         takes, indices = iter(remainder.numbering.takes), iter(remainder.numbering.indices)
@@ -121,6 +146,10 @@ class Assigner:
                 self.takes.setdefault(route.name, max(0, owed + more))
             else:
                 self.indices.setdefault(route.into(0).name, next(indices, 0))
+
+
+def _never(slice_: Slice) -> bool:
+    return False
 
 
 def _spans_of(hand: list[Slice], source: Divisible, for_added_files: int) -> list[list[Slice]]:
@@ -136,16 +165,23 @@ def _in_present_files(
     """A file that has come from another source goes on here, pass by pass. `added` is read on every pass."""
     first, result = claims[0][1], []
     for ahead in range(max(len(remainders) for _, remainders in claims)):
-        slices = list(added)
+        slices, hands = list(added), list[Hand]()
         for claim, remainders in claims:
             if ahead < len(remainders):
                 slices += _renumbered(corpus, claim, remainders[ahead])
+                hands += _renumbered_hands(corpus, claim, remainders[ahead].hands)
             else:
                 slices += [corpus.whole_files[file] for file in sorted(corpus.whole_files.keys() & claim.places)]
         beyond = max(0, ahead + 1 - len(first))
         remainder = first[ahead - beyond]
-        result.append(replace(remainder, slices=slices, number=remainder.number + beyond))
+        result.append(replace(remainder, slices=slices, hands=hands, number=remainder.number + beyond))
     return result
+
+
+def _renumbered_hands(corpus: Corpus, claim: Claim, hands: Sequence[Hand]) -> Sequence[Hand]:
+    if not hands or claim.places == list(range(len(claim.places))):
+        return hands
+    return claim.saved.listed_corpus.renumbered(hands, claim.places.__getitem__, corpus)
 
 
 def _renumbered(corpus: Corpus, claim: Claim, remainder: Remainder) -> Iterator[Slice]:

@@ -123,7 +123,7 @@ def _in_source(
 def _in_order(saved: Source, present: Source) -> list[str]:
     if saved.is_shuffled != present.is_shuffled:
         return [f"shuffle was {'added' if present.is_shuffled else 'removed'}"]
-    old, new = ({"seed": each.config.seed, "streams": each.span_count} for each in (saved, present))
+    old, new = ({"seed": each.config.seed, "streams": each.config.most_open} for each in (saved, present))
     return changed_arguments("shuffle", old, new)
 
 

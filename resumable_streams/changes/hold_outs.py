@@ -6,10 +6,11 @@ from ..core.config import Difference, changed_arguments, some
 from ..core.node import Node, described, is_random, nodes_in
 from ..errors import DataChangedError, StateMismatchError
 from ..sources.base import LEAK, Pinned, Source
-from ..sources.config import ALL_ROWS
 from ..sources.files.corpus import Corpus
 from ..sources.files.file_list import SAME_FOLDER, change_of
+from ..sources.files.hold_out import counts_of, file_key
 from ..sources.files.samples import rewritten_files
+from ..storage.settings import Shard
 from .match import shared_data
 from .matching import Match, Matching
 from .saved_plan import with_saved_facts
@@ -42,7 +43,7 @@ def refuse_edited_filters(matching: Matching) -> None:
 
 
 def _selects(source: PlacedSource) -> bool:
-    return source.is_pinned or source.node.selected_rows != ALL_ROWS
+    return source.is_pinned or bool(source.node.selection)
 
 
 def _other_selection(saved: PlacedSource, present: PlacedSource) -> StateMismatchError:
@@ -51,8 +52,8 @@ def _other_selection(saved: PlacedSource, present: PlacedSource) -> StateMismatc
     if old != new:
         change = f"{old} were read when this state was saved, and {new} would be now"
     return StateMismatchError(
-        f"take, skip or a stage that numbers rows selects other rows of {saved.title}: {change}. {LEAK} Keep those "
-        "stages as they were, and put new ones after them."
+        f"take, skip, split or a stage that numbers rows selects other rows of {saved.title}: {change}. {LEAK} "
+        "Keep those stages as they were, and put new ones after them."
     )
 
 
@@ -61,6 +62,8 @@ def _selection(source: PlacedSource) -> str:
     rows = f"the rows from {start:,} " + ("on" if stop is None else f"up to {stop:,}")
     if source.is_pinned:
         return f"{rows} of {described(source.node.parents[0]).config.call}"
+    if source.node.selection and not source.node.selection.startswith("rows"):
+        return f"the rows ({source.node.selection})"
     return rows if _selects(source) else "all rows"
 
 
@@ -68,17 +71,33 @@ def _check_pair(match: Match, saved: PlacedSource, manifest: Mapping[str, str]) 
     present = match.source
     if isinstance(present.node, Pinned) and saved.is_pinned:
         _check_same_below(match, present.node, present.node, saved.node, manifest)
-    elif saved.is_pinned or present.is_pinned or saved.node.selected_rows != present.node.selected_rows:
+    elif saved.is_pinned or present.is_pinned or saved.node.selection != present.node.selection:
         raise _other_selection(saved, present)
     else:
         _check_records(saved, present)
         if saved.corpus and present.corpus and match.earlier is not None:
+            _refuse_moved_places(saved.corpus, present.corpus, match.earlier, match.kept_places)
             counted = saved.corpus.counted_files
             if match.kept_places[:counted] != list(range(counted)):
                 changes = present.corpus.files.differences(match.earlier) or ["The files are listed in another order"]
                 raise DataChangedError(
                     f"{changes[0]}. take or skip counts the rows of these files, and would now select others. {LEAK} "
                     "Restore the files, and list new ones after them."
+                )
+
+
+def _refuse_moved_places(saved: Corpus, present: Corpus, earlier: list[Shard], places: list[int | None]) -> None:
+    """Places of `split` may go only to new files. Any other has rows that may have been trained on."""
+    lost = [shard for shard, place in zip(earlier, places) if place is None]
+    by_name = {shard.name: shard for shard in present.files.shards} if lost else {}
+    for number, (split, before) in enumerate(zip(saved.config.splits, saved.facts.get("held", ()) if lost else ())):
+        now = counts_of(present.files, split, number)
+        for shard in lost:
+            successor = by_name.get(shard.name)
+            if file_key(shard) in before or (successor and file_key(successor) in now):
+                raise DataChangedError(
+                    f"{change_of(shard.name, shard.size, successor.size if successor else None)}. split holds out "
+                    f"rows of it, and would now select others. {LEAK} Restore the file; new ones may be added."
                 )
 
 

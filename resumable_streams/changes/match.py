@@ -1,5 +1,6 @@
 """Step 1 of a change: finding each saved source among the present ones, and each of its files among theirs."""
 
+from collections import Counter
 from collections.abc import Mapping
 from itertools import groupby, takewhile
 from operator import eq
@@ -58,10 +59,10 @@ def _pair(matching: Matching, manifest: Mapping[str, str]) -> None:
 
     Among equals, the stages above decide.
     """
-    scored = []
+    scored, paired = [], _pair_by_name(matching, manifest)
     for new, match in enumerate(matching.matches):
-        for old, saved in enumerate(matching.saved):
-            if not saved.is_part and (score := shared_data(match.source, saved, manifest)):
+        for old, saved in enumerate(matching.saved if match.saved is None else ()):
+            if not saved.is_part and saved not in paired and (score := shared_data(match.source, saved, manifest)):
                 has_its_name = bool(saved.name) and saved.name == match.source.name
                 if has_its_name or _may_be_renamed(match.source, saved, score):
                     rank = (not (has_its_name and score > SAME_FOLDER), -score, not has_its_name, bool(saved.absent))
@@ -75,6 +76,17 @@ def _pair(matching: Matching, manifest: Mapping[str, str]) -> None:
     for match in matching.matches:
         if match.saved is None:
             match.saved = _only_namesake(match.source, matching)
+
+
+def _pair_by_name(matching: Matching, manifest: Mapping[str, str]) -> set[SavedSource]:
+    """The usual case of a mix, so that hundreds of sources need not each be compared with all the others."""
+    by_name = {each.name: each for each in matching.saved if each.name and not each.is_part}
+    uses = Counter(each.name for each in (*matching.saved, *(match.source for match in matching.matches)))
+    for match in matching.matches:
+        saved = by_name.get(match.source.name)
+        if saved and uses[saved.name] == 2 and shared_data(match.source, saved, manifest) > SAME_FOLDER:
+            match.saved = saved
+    return {match.saved for match in matching.matches if match.saved}
 
 
 def _twin(match: Match, saved: SavedSource, equals: list[tuple[Match, SavedSource]]) -> PlacedSource | None:
@@ -135,7 +147,7 @@ def shared_data(present: PlacedSource, saved: PlacedSource, manifest: Mapping[st
 
 
 def _likeness(present: PlacedSource, saved: PlacedSource) -> int:
-    own = (present.node.kind == saved.node.kind) + (present.node.selected_rows == saved.node.selected_rows)
+    own = (present.node.kind == saved.node.kind) + (present.node.selection == saved.node.selection)
     stages = sum(one.identity == other.identity for one, other in zip(present.above, saved.above))
     return 100 * own + stages  # `take` and `skip` weigh most
 

@@ -17,6 +17,7 @@ from ..ledger.bits import Bits
 from ..ledger.joining import stop_of
 from ..ledger.slices import Slice, SliceId
 from ..ledger.tokens import together
+from ..ledger.turns import Hand
 from ..ledger.writer import NO_ENTRY, Ledger, LedgerEntry, LedgerWriter, merge
 from ..sources.base import Divisible
 from .leaves import Branches
@@ -61,6 +62,8 @@ class Remainder:
     inner_times: list[int | None] | None = None
     """The most laps of each level but the outermost. `number` means the same only under the same ones."""
     numbering: Numbering = field(default=Numbering())
+    hands: Sequence[Hand] = ()
+    """Under a shuffle by slices, the turns that nobody has begun."""
 
 
 class RemainderFinder:
@@ -147,20 +150,23 @@ class RemainderFinder:
 
     def _visit_leaf(self, node: Divisible, lanes: list[SavedLane], numbering: Numbering) -> None:
         route, assignment = lanes[0].lane.route, lanes[0].lane.assignment
-        slices = [
-            self._with_entry(slice_, each.ledger.get(slice_id))
-            for each in lanes
-            for slice_id, slice_ in node.unread(each.lane, each.position)
-        ]
-        remainders = self.remainders[route.branches]
-        remainders.append(Remainder(slices, assignment.number if assignment else 0, route.laps, numbering=numbering))
+        slices: list[Slice] = []
+        hands: list[Hand] = []
+        for lane, position, ledger in lanes:
+            begun = {each.span: each.number for each in sorted(each for each in ledger if each.route == route)}
+            rest = node.unread(lane, position, begun)
+            slices += (self._with_entry(slice_, ledger.get(slice_id)) for slice_id, slice_ in rest.slices)
+            hands += rest.hands
+        remainders, number = self.remainders[route.branches], assignment.number if assignment else 0
+        remainders.append(Remainder(slices, number, route.laps, numbering=numbering, hands=hands))
         # Without a repeat above it, a source reads only the first of the passes that were under way.
         for ahead in count(1):
             later = [each.lane.carryover.assignments.get(route.on_lap(ahead).name) for each in lanes]
             if later[0] is None:
                 break
             slices = [slice_ for each in later if each for slice_ in each.unread(node.whole_file)]
-            remainders.append(Remainder(slices, later[0].number, route.laps, numbering=numbering))
+            hands = [hand for each in later if each for hand in each.hands]
+            remainders.append(Remainder(slices, later[0].number, route.laps, numbering=numbering, hands=hands))
 
     def _with_entry(self, slice_: Slice, entry: LedgerEntry | None) -> Slice:
         if entry is None and not slice_.has_used_rows:

@@ -13,7 +13,8 @@ from ..core.position import for_edited_functions
 from ..errors import StateMismatchError, logger, warn
 from ..sources.base import corpora_in, open_files
 from ..sources.files.span_reader import SpanAnchor
-from ..state.defaults import report_kept_defaults, with_present_rules, with_saved_defaults
+from ..stages.version2 import can_take_present_order
+from ..state.defaults import report_kept_defaults, with_order, with_present_rules, with_saved_defaults
 from ..state.lane_snapshot import LaneSnapshot
 from ..state.merging import as_one, missing_lanes
 from ..state.schema import State, window_names
@@ -106,7 +107,8 @@ class _Restoring:
         self._lane_count = wanted.lanes or (wanted.default_lanes if "lanes" in allow else saved.plan.lanes)
         self._is_whole = len(saved.lanes) == saved.plan.lanes
         self._built, plan = plan, with_saved_defaults(plan, saved.plan)
-        self._plan = replace(plan, seed=saved.plan.seed, seed_is_shared=True, lanes=saved.plan.lanes)
+        self._with_present_order = replace(plan, seed=saved.plan.seed, seed_is_shared=True, lanes=saved.plan.lanes)
+        self._plan = plan = with_order(self._with_present_order, saved.plan.rules.version)
         _refuse_hidden_sources(plan.root, saved.plan.root)
         self._matching = match_sources(plan.root, saved, manifest, checks_content="files" in allow and self._is_whole)
         self._has_hints, self._window_files = bool(window_names(state)), windows
@@ -217,7 +219,7 @@ class _Restoring:
         plan, saved, count = self._plan, self._saved.plan, self._lane_count
         present_rules = "pipeline" in self._allow
         if present_rules and any("pipeline" in each.allowed_by for each in differences):
-            plan = with_present_rules(plan)
+            plan = with_present_rules(self._with_present_order if can_take_present_order(self._built) else plan)
         has_same_stages = all(each.allowed_by in (("lanes",), ("weights",)) for each in differences)
         has_same_order = all(each.saved and each.saved.path == each.source.path for each in self._matching.matches)
         same_root = saved.root if has_same_stages and has_same_order else None

@@ -1,14 +1,15 @@
 """The sources of a plan, each with its place in the plan."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ..core.config import Config
 from ..core.node import Node, described
 from ..ledger.assignments import Absent
 from ..sources.base import Pinned, Source, sources_in
 from ..sources.files.corpus import Corpus
-from ..sources.files.file_list import FileSummary
+from ..sources.files.file_list import FileList, FileSummary
 from ..stages.mix.config import MixConfig
 from ..storage.settings import Shard
 
@@ -62,6 +63,12 @@ class SavedSource(PlacedSource):
         """The files that its lanes divide among them."""
         source = self.node.divided_source if isinstance(self.node, Pinned) else self.node
         return source.corpus.config.summary if source and source.corpus else None
+
+    @cached_property
+    def listed_corpus(self) -> Corpus:
+        """Its corpus, with the names and sizes of its files."""
+        assert self.corpus
+        return replace(self.corpus, files=FileList(self.corpus.files.root, self.shards or []))
 
     @property
     def is_listed(self) -> bool:

@@ -39,6 +39,10 @@ class Lane:
     """A key that tells apart the sources of a mix or a concatenation."""
     even: bool = False
     """Whether every lane needs an equal share of each source, even at the price of reading some bytes twice."""
+    stripes: bool = False
+    """Whether the shares should have equally many rows too, and so be made of stripes from all over a source."""
+    has_fixed_order: bool = False
+    """Whether a stage above numbers the rows, so that they must come alike in every epoch, lap and branch."""
     route: Route = field(default=Route(), compare=False)
     carryover: Carryover = field(default=NOTHING, compare=False)
     ledger_writer: LedgerWriter = field(default_factory=LedgerWriter, compare=False)

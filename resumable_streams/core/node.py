@@ -12,7 +12,7 @@ from typing import Any, ClassVar, cast
 
 import msgspec
 
-from ..errors import StateMismatchError
+from ..errors import ResumableError, StateMismatchError
 from ..randomness import key_of
 from .block import Block
 from .config import Config, Description, Facts, Fields
@@ -23,6 +23,7 @@ from .meter import metered
 from .position import START, Mark, Position, StageAnchor
 from .progress import Measures, Reached, mean
 from .sample import Sample
+from .shuffling import MemoryPart, Shuffling
 from .size import Size
 
 _KINDS: dict[object, tuple[type[Config], type["Node"]]] = {}
@@ -84,6 +85,10 @@ class Node:
         """A key for this node's randomness. It is the same in all lanes unless `parts` tell them apart."""
         seed = lane.seed if self._seed is None else self._seed
         return key_of(seed, lane.epoch, lane.lap, self.salt, *parts)
+
+    def order_key(self, lane: Lane, *parts: int) -> int:
+        """Like `key`, for the numbers that decide which rows come when."""
+        return self.key(replace(lane, epoch=0, seed=0) if lane.has_fixed_order else lane, *parts)
 
     @cached_property
     def _seed(self) -> int | None:
@@ -157,9 +162,20 @@ class Node:
 
     # Building a plan
 
-    def shuffled(self, seed: int | None, streams: int) -> "Node":
-        """This node with its shards in a random order, `streams` of them open at a time."""
-        return replace(self, parents=tuple(parent.shuffled(seed, streams) for parent in self.parents))
+    def shuffled(self, shuffling: Shuffling) -> "Node":
+        """This node with its sources read in a random order."""
+        return replace(self, parents=tuple(parent.shuffled(shuffling) for parent in self.parents))
+
+    def within_memory(self, part: MemoryPart) -> "Node":
+        """This node as a source of a mix that has many."""
+        if any(link.is_read_by_all for link in self.links):  # its rows must keep their numbers
+            return self
+        each = MemoryPart(*(max(1, amount // max(1, len(self.parents))) for amount in part))
+        return replace(self, parents=tuple(parent.within_memory(each) for parent in self.parents))
+
+    def split(self, rows: int, seed: int) -> tuple["Node", "Node"]:
+        """This node over its source without about so many rows, and over those."""
+        raise cannot_split(self.config.name)
 
     def narrowed(self, start: int, stop: int | None) -> "Node | None":
         """A node for just these rows, if the source can choose them without running the stages above it."""
@@ -244,6 +260,11 @@ class Stage(Node):
     def on(self, parent: Node) -> Node:
         return replace(self, parents=(parent,))
 
+    def on_each_part(self, rows: int, seed: int) -> tuple[Node, Node]:
+        """`split`, for a stage that may as well come after it."""
+        train, held_out = self.parent.split(rows, seed)
+        return self.on(train), self.on(held_out)
+
     def inputs(self, anchor: Any) -> list[Input]:
         return [Input(cast(StageAnchor, anchor)["parent"])]
 
@@ -259,6 +280,16 @@ class Transparent(Stage):
     @cached_property
     def salt(self) -> int:
         return self.parent.salt
+
+    def split(self, rows: int, seed: int) -> tuple[Node, Node]:
+        return self.on_each_part(rows, seed)
+
+
+def cannot_split(stage: str) -> ResumableError:
+    return ResumableError(
+        f"split chooses rows of one source, and cannot come after {stage}. Split each source first, as in "
+        "train, held_out = rs.resumable(dataset).split(1000), and then add the other stages to both."
+    )
 
 
 def nodes_in(node: Node) -> Iterator[Node]:

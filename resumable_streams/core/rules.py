@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rules:
-    """The defaults are those of a new run. `stages/version1.py` has those of format 1."""
+    """The defaults are those of a new run. `stages/version1.py` and `version2.py` have those of earlier formats."""
 
-    version: int = 2
+    version: int = 3
     separates_equal_names: bool = True
     """Files of one name in different folders get different places in a shuffle."""
     shares_few_files: bool = True

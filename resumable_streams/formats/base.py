@@ -1,15 +1,18 @@
 """The interface of a file format: a `Reader` turns an `Extent` of a file into `Records`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import MISSING, dataclass, fields, replace
 from itertools import repeat
 from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import pyarrow as pa
 
-from ..errors import StateMismatchError, bad_data, logger
+from ..errors import BadDataError, StateMismatchError, bad_data, logger
 from ..storage.anchors import Anchor as Anchor
-from ..storage.file import File, ReadAhead
+from ..storage.chunks import CHUNK
+from ..storage.file import FIRST_READ, File, ReadAhead
+from ..storage.known import KnownFile
 from ..storage.settings import Shard, Store
 from ..storage.stream import codec_by_name
 from .columns import ALL_COLUMNS, Columns
@@ -48,6 +51,38 @@ class InferredFormat(TypedDict, total=False):
     """A user's iterable: a hash of its first row."""
 
 
+class Shape(NamedTuple):
+    """What decides how small a slice of a file can be. All are stored bytes."""
+
+    row: float
+    unit: int = 0
+    """What must be read in one piece, such as a row group."""
+    footer: int = 0
+    """What must be fetched before any row."""
+    footer_memory: int = 0
+    expansion: float = 1.0
+    """How many times as large the rows are when decoded."""
+
+
+class Visit(NamedTuple):
+    """For an extent that is one of many small ones in its file. None of this changes a row."""
+
+    known: KnownFile
+    at_once: int
+    """How many of its bytes to fetch before the first `Records`, which then happens in the background."""
+    overhang: int
+    """About how far its last record may reach beyond its end."""
+
+
+class Pace(NamedTuple):
+    """Where rows lie in their extent, for formats whose offsets are not bytes: `(offset - origin) / length` of it."""
+
+    origin: float
+    length: float
+    size: float
+    """The bytes of the extent's rows. A large row group goes whole to an extent, however small that is."""
+
+
 class Extent(NamedTuple):
     """What a reader is asked for: the records whose first byte lies from `lo` up to `hi`.
 
@@ -67,6 +102,7 @@ class Extent(NamedTuple):
     """Seeds the random numbers that a user's generator draws. Without it they depend on the shard's name alone."""
     epoch: int = 0
     """For the `set_epoch` of a user's iterable."""
+    visit: Visit | None = None
 
     def rows_of(self, start: int, end: int, total: int) -> range:
         """Which of the rows from `start` to `end`, one row group of a shard with `total` rows, are in this extent.
@@ -108,6 +144,7 @@ class Records(NamedTuple):
     """Gives each row's offset; offsets rise within a file. It is a function because few streams need them."""
     bad: Sequence[int] = ()
     """The offsets of the bad records that were skipped among these rows."""
+    pace: Pace | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -150,7 +187,7 @@ class Reader:
                 0, "the file has 0 bytes, so it was never written or is cut off"
             )
         if extent.shard.size:
-            file = File(extent.shard, self.store, read_ahead)
+            file = File(extent.shard, self.store, read_ahead, extent.visit and extent.visit.known)
             try:
                 yield from self.read_file(file, extent, anchor)
             finally:
@@ -177,6 +214,33 @@ class Reader:
     def splits(self, shard: Shard) -> bool:
         """Whether reading can begin at any byte without an anchor, so that lanes can each read a part."""
         return False
+
+    def shape(self, file: File) -> Shape | None:
+        """For a format that `splits`, from a look at the head of a file. None if that has no row."""
+        rows = 0
+        for records in self.read_file(file, Extent(file.shard, 0, min(file.size, FIRST_READ)), None):
+            rows += len(records.rows) + len(records.bad)
+            if rows and (records.consumed >= CHUNK or not records.anchor):
+                return Shape(row=records.consumed / rows)
+        return None
+
+    def rows_from(self, whole: Extent, bytes_: Sequence[int], count: int) -> list[range]:
+        """For each of these bytes of a file, the offsets between which the first `count` records from there on lie."""
+        found = []
+        for byte in bytes_:
+            offsets: list[int] = []
+            with closing(ReadAhead()) as read_ahead, suppress(BadDataError):  # reading will report the damage
+                extent = whole._replace(lo=byte)
+                for records in replace(self, skip_bad=True).read(extent, None, read_ahead):
+                    offsets += sorted([*(records.offsets() if records.rows else ()), *records.bad])
+                    if len(offsets) >= count:
+                        break
+            found.append(range(offsets[0], offsets[:count][-1] + 1) if offsets else range(0))
+        return found
+
+    def extent_with(self, whole: Extent, byte: int, offsets: range) -> Extent:
+        """A small extent that has the records which `rows_from` has found from this byte."""
+        return whole._replace(lo=byte, hi=min(whole.hi, offsets.stop) if self.offsets_are_bytes and byte else whole.hi)
 
     @property
     def transcodes(self) -> bool:

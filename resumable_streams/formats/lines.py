@@ -11,17 +11,19 @@ import numpy as np
 import numpy.typing as npt
 
 from ..errors import BadDataError, WrongOptionError, bad_data
-from ..storage.file import File
+from ..storage.anchors import marked_range
+from ..storage.background import Task
+from ..storage.file import FIRST_READ, File
 from ..storage.settings import Shard
 from ..storage.stream import ByteStream, codec_by_name, is_utf8, sniff_codec
-from .base import Anchor, Extent, Reader, Records, Row
+from .base import Anchor, Extent, Reader, Records, Row, Visit
 from .seeking import Entry, Seeker, looking_back
 from .values import MisfitError
 
 CONTEXT = 64
 """How many bytes before a line are looked at to tell whether a record starts there."""
 _LINE_END = re.compile(rb"\r\n|\n|\r")
-_LOOK_BACK = 1024
+_LOOK_BACK, _LONGEST_OVERHANG = 1024, 1 << 20
 _ZEROS = bytes(32)
 ZEROED = "a stretch of the file is zero bytes"
 Offsets = npt.NDArray[np.int64]
@@ -109,6 +111,8 @@ class LineReader(TextualReader):
 
     def read_file(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
         start = None
+        if extent.visit and not (anchor and "codec" in anchor):
+            _fetch_at_once(file, extent, extent.visit, anchor)
         if anchor:
             stream = ByteStream(file, anchor, extent.hi, self.encoding, self.errors)
         else:
@@ -135,7 +139,7 @@ class LineReader(TextualReader):
 
     def _enter(self, file: File, extent: Extent) -> tuple[ByteStream, bytes, int | None]:
         """A stream from just before the extent, the file's first bytes, and where to look for the first record."""
-        head = file.kept(0, 256).removeprefix(codecs.BOM_UTF8)
+        head = file.head().removeprefix(codecs.BOM_UTF8)
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             self.open_start(file, 0)
         if self.starts_record and extent.lo == extent.first:
@@ -159,6 +163,22 @@ class LineReader(TextualReader):
             self.refuse_row(stream.file, offset, outcome.problem + note, outcome.column)
             bad.append(offset)
         yield Records(rows, _after(stream, lines), stream.consumed, offsets.copy, bad)
+
+
+def _fetch_at_once(file: File, extent: Extent, visit: Visit, anchor: Anchor | None) -> None:
+    """With the rest of the last record, or the reading would wait for a request at the end of each slice."""
+    start = marked_range(mark).start if anchor and (mark := anchor.get("mark")) else max(0, extent.lo - CONTEXT)
+    stop = (anchor["offset"] if anchor else extent.lo) + (visit.at_once if file.backend.remote else FIRST_READ)
+    head = Task(file.head) if file.backend.remote and not (anchor or visit.known.head) else None
+    data, more = (
+        file.keep(start, extent.hi + visit.overhang if stop >= extent.hi else stop),
+        max(CONTEXT, visit.overhang),
+    )
+    while stop >= extent.hi and data.find(b"\n", extent.hi - start, -CONTEXT) < 0 and more < _LONGEST_OVERHANG:
+        more *= 4
+        data = file.keep(start, extent.hi + more)
+    if head:
+        head.result()
 
 
 def _after(stream: ByteStream, lines: Lines) -> Anchor | None:

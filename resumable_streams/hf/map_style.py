@@ -15,6 +15,7 @@ from ..core.digest import exact_part
 from ..core.node import Node
 from ..core.plan import Plan
 from ..core.scratch import state_of, with_generators
+from ..core.shuffling import Shuffling
 from ..randomness import key_of, seeded
 from ..sources.config import ContentSample
 from ..sources.indexed import Indexed, IndexedConfig
@@ -133,7 +134,7 @@ def as_trainer_had_it(plan: Plan, saved: Node, features: str | None, seed: int) 
     if plan.features != features and (narrow := _with_features(root, features)):
         root, plan = narrow, replace(plan, features=features)
     if saved.is_shuffled and not root.is_shuffled:
-        return replace(plan, root=root.shuffled(seed, 1))
+        return replace(plan, root=root.shuffled(Shuffling(seed)))
     return replace(plan, root=root)
 
 

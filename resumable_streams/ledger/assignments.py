@@ -11,6 +11,7 @@ import msgspec
 from ..randomness import key_of
 from .bits import Bits
 from .slices import Slice
+from .turns import Hand
 
 WholeFiles = tuple[int, int]
 """A range of an assignment's `files`, in their order. It stands for a slice of each."""
@@ -40,6 +41,8 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """As `Bits`, the numbers of the files that nobody has begun."""
     order: int | None = None
     """The key that shuffles those files."""
+    hands: tuple[Hand, ...] = ()
+    """Under a shuffle by slices. The spans take these turns one after another, each once it has read its own items."""
     number: int = 0
     """How many passes over the source come before this one in the epoch."""
     read: int = 0

@@ -20,7 +20,7 @@ _FEW_ROWS = 64
 class Place:
     """Consecutive rows that a source gave as one block. Map-style data has no file and no reader."""
 
-    __slots__ = ("_offsets", "file", "first", "reach", "reader", "row_bytes", "skips", "slice_id")
+    __slots__ = ("_offsets", "file", "first", "reach", "reader", "row_bytes", "skips", "slice_id", "times")
 
     def __init__(
         self,
@@ -39,6 +39,8 @@ class Place:
         """
         self.slice_id, self.first, self.reach, self._offsets = slice_id, first, reach, offsets
         self.row_bytes, self.file, self.reader, self.skips = row_bytes, file, reader, skips
+        self.times: list[float] = []
+        """Under a shuffle by slices, when each row is due: see `sources/files/by_bytes.py`."""
 
     def offsets(self) -> Sequence[int]:
         """Finding them takes time, and putting that off keeps the block's bytes in memory."""
@@ -111,6 +113,10 @@ class OriginsInPlace(Sequence[SourceRow]):
     def __iter__(self) -> Iterator[SourceRow]:
         self.place.offsets()  # these rows may be held for long, in a shuffle
         return zip(repeat(self.place), self.rows)
+
+    def times(self) -> list[float]:
+        times = self.place.times
+        return times if len(self.rows) == len(times) else [times[row] for row in self.rows]
 
     @overload
     def __getitem__(self, index: int) -> SourceRow: ...

@@ -1,19 +1,14 @@
 """`stream.estimate()`: a sample of each source goes through the stages, and stands for the whole."""
 
 import math
-import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from ..core.block import Block
-from ..core.config import Config
-from ..core.lane import Lane
 from ..core.node import Node, nodes_in
-from ..core.position import START, Position
 from ..core.sample import Budget, Sample, Total
-from ..sources.base import Source, sources_in
+from ..sources.base import sources_in
+from ..stages.counting import sample_of
 from ..stages.mix.config import MixConfig
 from ..stages.mix.source import tokens_in
 from ..stages.pack.base import packings_in
@@ -36,7 +31,12 @@ class Estimate(NamedTuple):
 
 def estimate(root: Node, lanes: int) -> Estimate:
     sources: dict[str, Estimate] = {}
-    sample = _sample_of(root, Budget().shared_by(len(sources_in(root))), sources)
+
+    def note(node: Node, samples: list[Sample]) -> None:
+        for name, sample in zip(node.parent_names, samples):
+            sources[name] = _estimate_of(sample, _token_column(node))
+
+    sample = sample_of(root, Budget().shared_by(len(sources_in(root))), note)
     found = _estimate_of(sample, _token_column(root))
     packings = packings_in(root)
     if packings and lanes > 1:  # each lane has a last row of its own, which is padded or dropped
@@ -62,30 +62,3 @@ def _estimate_of(sample: Sample, column: str) -> Estimate:
         return Estimate(rows.value, None, rows_error, None)
     tokens = rounded(sample.total(lambda row: tokens_in(row, column)))
     return Estimate(rows.value, tokens.value, rows_error, tokens.error)
-
-
-def _sample_of(node: Node, budget: Budget, sources: dict[str, Estimate]) -> Sample:
-    """The estimates of the named sources below `node` are added to `sources`."""
-    if isinstance(node, Source):
-        return node.sample(budget)
-    samples = [_sample_of(parent, budget, sources) for parent in node.parents]
-    for name, sample in zip(node.parent_names, samples):
-        sources[name] = _estimate_of(sample, _token_column(node))
-    return node.sampled(samples) or _run_on(node, samples)
-
-
-def _run_on(node: Node, samples: list[Sample]) -> Sample:
-    """Each row that comes out has the weight of those that it was made from."""
-    parents = tuple(_Given(config=Config(), given=sample) for sample in samples)
-    rows, origins = replace(node, parents=parents).cursor(Lane()).take(sys.maxsize)
-    whole = Sample.joined(samples)
-    known_rows = all(each.known_rows for each in samples) and len(rows) == len(whole.rows)
-    return replace(whole, rows=rows, origins=origins, known_rows=known_rows)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _Given(Node):
-    given: Sample
-
-    def open(self, lane: Lane, position: Position) -> Iterator[Block]:
-        return iter([Block(self.given.rows, self.given.origins, START, START)])

@@ -1,8 +1,8 @@
 """The roles in which the ledger and a change know a node: divisible, a source, or pinned."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ..core.lane import Lane
 from ..core.node import Node, nodes_in
@@ -13,6 +13,7 @@ from ..core.walk import walk
 from ..formats.base import Reader
 from ..ledger.assignments import Assignment
 from ..ledger.slices import Slice, SliceId
+from ..ledger.turns import Hand
 from .config import ALL_ROWS, Rows, SourceConfig
 from .fetching import Fetcher
 from .files.corpus import Corpus
@@ -20,6 +21,15 @@ from .files.file_list import FileList
 from .files.span_reader import SpanAnchor
 
 LEAK = "That would leak a hold-out set, so no allow= permits it."
+
+
+class Rest(NamedTuple):
+    """What one lane has not read of a pass."""
+
+    slices: list[tuple[SliceId, Slice]]
+    """One that is open begins at the lane's position."""
+    hands: list[Hand]
+    """The turns of which it has not begun any slice."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,12 +43,15 @@ class Divisible(Node):
         """What the lane reads in this pass, unless a change has given it something else."""
         raise NotImplementedError
 
-    def unread(self, lane: Lane, position: Position) -> Iterator[tuple[SliceId, Slice]]:
-        """The lane's slices that have rows after `position`. One that is open begins there."""
+    def unread(self, lane: Lane, position: Position, begun: Mapping[int, int]) -> Rest:
+        """What the lane has after `position`. `begun` has, by span, the number of the last slice in its ledger."""
         raise NotImplementedError
 
+    def assignment(self, lane: Lane) -> Assignment:
+        return lane.assignment or self.own_assignment(lane)
+
     def spans(self, lane: Lane) -> list[list[Slice]]:
-        return (lane.assignment or self.own_assignment(lane)).slices(self.whole_file)
+        return self.assignment(lane).slices(self.whole_file)
 
     @property
     def corpus(self) -> Corpus | None:
@@ -62,6 +75,11 @@ class Divisible(Node):
     def span_count(self) -> int:
         """How many spans an assignment should have."""
         return 1
+
+    @property
+    def slice_bytes(self) -> int:
+        """The size of the slices of its shuffle, or 0 if it has none."""
+        return 0
 
     def can_cut(self, slice_: Slice) -> bool:
         """Whether a lane can read the end of the slice without its beginning."""
@@ -89,6 +107,10 @@ class Source(Divisible):
     @property
     def selected_rows(self) -> Rows:
         return self.config.rows
+
+    @property
+    def selection(self) -> str:
+        return self.config.selection
 
     def sample(self, budget: Budget) -> Sample:
         """Rows from places that are spread evenly over it."""
@@ -139,6 +161,10 @@ class Pinned(Node):
     @property
     def selected_rows(self) -> Rows:
         return ALL_ROWS
+
+    @property
+    def selection(self) -> str:
+        return str(self.selected_rows)
 
     @property
     def divided_source(self) -> Source | None:

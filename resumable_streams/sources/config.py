@@ -37,6 +37,11 @@ class SourceConfig(Config, frozen=True, kw_only=True):
         return self.seed is not msgspec.UNSET
 
     @property
+    def most_open(self) -> int:
+        """How many files a lane may have open at a time."""
+        return 1
+
+    @property
     def is_known(self) -> bool:
         """Whether another source with this config must have the same rows."""
         return self.content_sample is not None
@@ -47,11 +52,14 @@ class SourceConfig(Config, frozen=True, kw_only=True):
         raise NotImplementedError
 
     @property
-    def call(self) -> str:
-        if self.rows == ALL_ROWS:
-            return self.title
+    def selection(self) -> str:
+        """What `take`, `skip` and `split` have chosen, in words that differ if the choice does. Empty for all rows."""
         start, stop = self.rows
-        return f"{self.title}, rows {start:,} to {'the end' if stop is None else format(stop, ',')}"
+        return "" if self.rows == ALL_ROWS else f"rows {start:,} to {'the end' if stop is None else format(stop, ',')}"
+
+    @property
+    def call(self) -> str:
+        return ", ".join(filter(None, [self.title, self.selection]))
 
     def refuse_other_records(self: _C, saved: _C, title: str) -> None:
         """Raise if it would number other records than the `saved` source did, which goes by `title`."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 
@@ -14,15 +14,16 @@ from ..core.node import Node
 from ..core.position import Mark, Position, at
 from ..core.progress import Measures
 from ..core.sample import Budget, Sample
+from ..core.shuffling import Shuffling
 from ..core.size import Size, within
 from ..errors import StateMismatchError
 from ..ledger.assignments import Assignment
 from ..ledger.joining import cut
 from ..ledger.origins import Origin, OriginsInPlace, Place
 from ..ledger.slices import Slice, SliceId, Step, Unread
-from ..randomness import Indices, permute
-from .base import Source
-from .config import SourceConfig
+from ..randomness import Indices, key_of, permute
+from .base import Rest, Source
+from .config import ALL_ROWS, SourceConfig
 from .fetching import Fetcher
 from .items import ItemFetcher, ItemLoader, bytes_in
 
@@ -43,10 +44,20 @@ class IndexedAnchor(_Read, total=False):
     row: int
 
 
+class Scramble(NamedTuple):
+    """Puts `size` rows, from the row `first` on, in a random order that no epoch changes."""
+
+    seed: int | None
+    first: int
+    size: int
+
+
 class IndexedConfig(SourceConfig, frozen=True, kw_only=True, tag="indexed"):
     notes = ("glimpse",)
 
     items: int
+    scrambles: tuple[Scramble, ...] = ()
+    """For `split`, and `take` after a shuffle. They come before `rows`."""
 
     def on_any_rank(self) -> Fields:
         order = self.content_sample and self.content_sample.get("order")
@@ -59,6 +70,13 @@ class IndexedConfig(SourceConfig, frozen=True, kw_only=True, tag="indexed"):
     @property
     def title(self) -> str:
         return f"map-style data of {self.items:,} items"
+
+    @property
+    def selection(self) -> str:
+        orders = [
+            f"{size:,} rows from {first:,} on in the order of seed {seed}" for seed, first, size in self.scrambles
+        ]
+        return ", of which ".join(filter(None, [*orders, super().selection]))
 
     @property
     def call(self) -> str:
@@ -89,7 +107,8 @@ class Indexed(Source):
     """Whether it is a table that runs no code of the user's and gives the same rows in batches as singly."""
 
     def size(self, of_parents: Sequence[Size]) -> Size:
-        return Size(self.config.items, is_exact=True).selected(*self.config.rows)
+        items = self.config.scrambles[-1].size if self.config.scrambles else self.config.items
+        return Size(items, is_exact=True).selected(*self.config.rows)
 
     @cached_property
     def data_size(self) -> int:
@@ -100,10 +119,11 @@ class Indexed(Source):
         size, count, loader = 0, min(self.total, int(budget.rows) // 16), self.loader(Lane())
         for start in range(0, count, _SAMPLED_TOGETHER):
             numbers = np.arange(start, min(count, start + _SAMPLED_TOGETHER))
-            indices = self.config.rows[0] + permute(0, numbers, self.total)
+            order = (Step(self.config.rows[0], 1, 0, self.total), *self._scrambling(Lane()))
+            indices = _indices(Slice(hi=self.total, order=order), numbers)
             rows: list[Row] = []
             while len(rows) < len(indices):
-                rows += loader.load(indices[len(rows) :].tolist())
+                rows += loader.load(indices[len(rows) :])
             parts.append((rows, len(rows)))
             size += sum(map(bytes_in, rows))
             if size >= budget.fetched:
@@ -125,10 +145,17 @@ class Indexed(Source):
     def own_assignment(self, lane: Lane) -> Assignment:
         size = len(range(lane.share, self.total, lane.count))
         # A share keeps its items through a cycle, in a new order on each lap.
-        in_share = self.key(lane, lane.share) if self.is_shuffled and lane.lap != lane.cycle else None
-        overall = self.key(lane.at_cycle_start()) if self.is_shuffled else None
+        in_share = self.order_key(lane, lane.share) if self.is_shuffled and lane.lap != lane.cycle else None
+        overall = self.order_key(lane.at_cycle_start()) if self.is_shuffled else None
         order = (Step(lane.share, lane.count, in_share, size), Step(self.config.rows[0], 1, overall, self.total))
-        return Assignment(spans=[[Slice(hi=size, order=order)]])
+        return Assignment(spans=[[Slice(hi=size, order=(*order, *self._scrambling(lane)))]])
+
+    def _scrambling(self, lane: Lane) -> list[Step]:
+        scrambles = reversed(list(enumerate(self.config.scrambles)))
+        return [
+            Step(first, 1, key_of(lane.seed if seed is None else seed, n), count)
+            for n, (seed, first, count) in scrambles
+        ]
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.rebuilt)
@@ -142,9 +169,9 @@ class Indexed(Source):
                 anchor = _moved(lane, anchor, len(part), place.slice_id.number, place.first + part[-1] + 1)
                 yield Block(items, OriginsInPlace(place, part), at(before), at(anchor))
 
-    def unread(self, lane: Lane, position: Position) -> Iterator[tuple[SliceId, Slice]]:
-        for number, slice_ in _unread_items(self.spans(lane)[0], _anchor_of(position)):
-            yield SliceId(lane.route, 0, number), slice_.but(row=slice_.start)
+    def unread(self, lane: Lane, position: Position, begun: Mapping[int, int]) -> Rest:
+        unread = _unread_items(self.spans(lane)[0], _anchor_of(position))
+        return Rest([(SliceId(lane.route, 0, number), each.but(row=each.start)) for number, each in unread], [])
 
     def _unread_rows(self, lane: Lane, anchor: IndexedAnchor) -> Iterator[tuple[Place, Sequence[int]]]:
         """The rows after `anchor`, in parts. Their offsets are their indices."""
@@ -172,11 +199,11 @@ class Indexed(Source):
         return anchor
 
     def loader(self, lane: Lane) -> ItemLoader:
-        def key_of(index: int) -> int:
+        def key_for(index: int) -> int:
             return self.key(lane, index) ^ lane.branch
 
         draws = not lane.rules.loads_items_together
-        return ItemLoader(self.dataset, key_of, lane.rules.numpy_as_usual, plain=self.plain, draws=draws)
+        return ItemLoader(self.dataset, key_for, lane.rules.numpy_as_usual, plain=self.plain, draws=draws)
 
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
         anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.rebuilt)
@@ -193,8 +220,17 @@ class Indexed(Source):
     def fetcher(self) -> Fetcher:
         return ItemFetcher(self.dataset, self.config.items)
 
-    def shuffled(self, seed: int | None, streams: int) -> Node:
-        return replace(self, config=self.config.but(seed=seed))
+    def shuffled(self, shuffling: Shuffling) -> Node:
+        return replace(self, config=self.config.but(seed=shuffling.seed))
+
+    def split(self, rows: int, seed: int) -> tuple[Node, Node]:
+        config = self.in_fixed_order(seed).config
+        return replace(self, config=config.but(rows=(rows, None))), replace(self, config=config.but(rows=(0, rows)))
+
+    def in_fixed_order(self, seed: int | None) -> "Indexed":
+        """With its rows in one random order, from which `rows` then selects the same ones in every epoch."""
+        scrambles = (*self.config.scrambles, Scramble(seed, self.config.rows[0], self.total))
+        return replace(self, config=self.config.but(scrambles=scrambles, rows=ALL_ROWS))
 
     def narrowed(self, start: int, stop: int | None) -> Node | None:
         return replace(self, config=self.config.but(rows=within(self.config.rows, start, stop)))

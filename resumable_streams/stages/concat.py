@@ -11,6 +11,7 @@ from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, Position, at
 from ..core.sample import Sample
+from ..core.shuffling import Shuffling
 from ..core.size import Size
 from ..sources.base import sources_in
 from .interleave.config import ConcatConfig, InterleaveConfig
@@ -59,12 +60,12 @@ class Concat(Branches):
     def sampled(self, of_parents: Sequence[Sample]) -> Sample:
         return Sample.joined(of_parents)
 
-    def shuffled(self, seed: int | None, streams: int) -> Node:
+    def shuffled(self, shuffling: Shuffling) -> Node:
         """`datasets` shuffles the shards of all sources together. That is a mix that draws each by its size."""
-        each = max(1, streams // max(1, len(self.parents)))
-        parents = [parent.shuffled(seed, each) for parent in self.parents]
+        each = shuffling._replace(streams=max(1, shuffling.streams // max(1, len(self.parents))))
+        parents = [parent.shuffled(each) for parent in self.parents]
         parents.sort(key=_identity)  # `datasets` has put them in an order that depends on its version
-        return Interleave(config=InterleaveConfig.by_sizes(len(parents), seed), parents=tuple(parents))
+        return Interleave(config=InterleaveConfig.by_sizes(len(parents), shuffling.seed), parents=tuple(parents))
 
 
 def _identity(node: Node) -> list[str]:

@@ -34,6 +34,9 @@ class Filter(Map):
     def builder(self, lane: Lane, position: Position) -> Builder:
         return _Filtering(self, lane, is_resumed="of" in position and lane.rebuilding.checks_functions).block
 
+    def block_key(self, lane: Lane, first_row: int) -> int:
+        return self.order_key(lane, lane.identity, first_row)
+
     def mask(self, rows: list[Row], first_row: int) -> Any:
         if self.config.batched:
             return self.call([self.to_batch(rows)], first_row, len(rows))[0]

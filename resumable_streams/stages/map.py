@@ -29,7 +29,7 @@ from ..formats.values import MisfitError
 from ..ledger.origins import error_at
 from ..randomness import seeded
 from .alignment import ROWS_TO_TRY, Trial, has_moved_values
-from .shard_by_row import FixedRows, ShardByRow
+from .shard_by_row import FixedRows, ShardByRowConfig
 
 # Seeding the global generators costs as much as mapping a dozen small rows, so plain maps share a seeding too.
 PLAIN_BLOCK = 16
@@ -163,10 +163,13 @@ class Map(Blockwise):
         """Call `work` with the rows and their first index, under the seed of their block."""
         first_index = first_row + (lane.carryover.indices.get(lane.route.name, 0) if self.config.with_indices else 0)
         try:
-            with seeded(self.key(lane, lane.identity, first_row) ^ lane.branch, lane.rules.numpy_as_usual):
+            with seeded(self.block_key(lane, first_row) ^ lane.branch, lane.rules.numpy_as_usual):
                 return work(inputs.rows, first_index)
         except MisfitError as misfit:
             raise error_at(inputs.origins, f"{misfit.problem}.", misfit.column) from misfit.__cause__
+
+    def block_key(self, lane: Lane, first_row: int) -> int:
+        return self.key(lane, lane.identity, first_row)
 
     def _again(self, lane: Lane, first_row: int, rows: list[Row]) -> list[Row]:
         with seeded(self.key(lane, first_row), lane.rules.numpy_as_usual):
@@ -230,6 +233,9 @@ class Map(Blockwise):
         parent = self.parent.narrowed(start, stop) if self.one_to_one else None
         return parent and self.on(parent)
 
+    def split(self, rows: int, seed: int) -> tuple[Node, Node]:
+        return self.on_each_part(rows, seed)
+
     def advance(self, lane: Lane, position: Position, count: int) -> tuple[Position, int]:
         if not self.one_to_one or "changed" in position:
             return super().advance(lane, position, count)
@@ -277,11 +283,10 @@ class Map(Blockwise):
         """Indices number the rows of the whole dataset, so with them every lane must run the function on all rows."""
         if not self.config.with_indices:
             return self
-        # A filter by index is a hold-out split, which must choose the same rows in every epoch.
-        reason = f"{self.kind} with indices"
-        if indices_choose_rows or self.kind == "filter":
-            return FixedRows(parents=(self,), reason=reason)
-        return ShardByRow(parents=(self,), reason=reason, passes_shuffle=True)
+        # An index can choose the rows of a hold-out, so each row must keep its own through shuffles and epochs.
+        was_free = self.kind == "map" and not indices_choose_rows
+        config = ShardByRowConfig(fixed_order=True)
+        return FixedRows(config=config, parents=(self,), reason=f"{self.kind} with indices", was_free=was_free)
 
 
 def block_size_for(batched: bool, batch_size: int | None, function: Any, concurrency: int = 1000) -> int:

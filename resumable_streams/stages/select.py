@@ -17,6 +17,7 @@ from ..core.node import Node, Stage, is_random, nodes_in
 from ..core.position import START, CountingAnchor, Position, at
 from ..core.progress import Measures, Reached
 from ..core.sample import Sample
+from ..core.shuffling import Shuffling
 from ..core.size import Size, within
 from ..errors import BadDataError, ResumableError, warn
 from ..ledger.origins import SourceRow, source_rows
@@ -25,10 +26,10 @@ from ..sources.base import LEAK, Pinned, Source, sources_in
 from ..sources.config import Rows
 from .concat import Concat
 from .convert import Convert, RowByRow
+from .counting import MOST_ROWS_COUNTED
 from .map import Map
 from .shard_by_row import FixedRows
 
-MOST_ROWS_COUNTED = 100_000
 _ROWS_HASHED = 10_000
 
 
@@ -39,7 +40,7 @@ def skip(node: Node, count: int) -> Node:
     if is_random(node):
         raise ResumableError(
             f"skip({count}) after a shuffle or a random mix would pass other rows on other lanes and epochs, and "
-            "leak a hold-out set. Split before you shuffle: ds.skip(n).shuffle(...) and ds.take(n)."
+            "leak a hold-out set. Split before you shuffle: train, held_out = rs.resumable(ds).split(n)."
         )
     return node.narrowed(count, None) or Select(config=SelectConfig((count, None)), parents=(node,))
 
@@ -137,7 +138,7 @@ class Select(Stage, Pinned):
         return Concat(parents=(plan, self._part(found["rows"], None, found["rest"]))) if "rows" in found else plan
 
     def _part(self, start: int, stop: int | None, found: Facts | None) -> Node:
-        return _on_source(self.parent, replace(self._narrow_source(start, stop), facts=found))
+        return on_source(self.parent, replace(self._narrow_source(start, stop), facts=found))
 
     def _narrow_source(self, start: int, stop: int | None) -> Node:
         *_, source = nodes_in(self.parent)
@@ -190,7 +191,7 @@ class Select(Stage, Pinned):
             return rows
 
         *_, source = nodes_in(self.parent)
-        counting = _on_source(self.parent, Convert(parents=(source,), transform=count, batch_size=1))
+        counting = on_source(self.parent, Convert(parents=(source,), transform=count, batch_size=1))
         counting.on_scratch().cursor(Lane()).discard(self.start)
         head, rest = self._narrow_source(0, used).resolve(1), self._narrow_source(used, None).resolve(lanes)
         return {"rows": used, "head": head.facts, "rest": rest.facts}
@@ -198,7 +199,7 @@ class Select(Stage, Pinned):
     def narrowed(self, start: int, stop: int | None) -> Node | None:
         return replace(self, config=SelectConfig(within(self.config.rows, start, stop)), facts=None)
 
-    def shuffled(self, seed: int | None, streams: int) -> Node:
+    def shuffled(self, shuffling: Shuffling) -> Node:
         return replace(self, under_shuffle=True)
 
     @cached_property
@@ -236,5 +237,5 @@ class Select(Stage, Pinned):
         return f"take or skip counts along the whole dataset, so each of the {lanes} lanes reads {reach} below it"
 
 
-def _on_source(node: Node, source: Node) -> Node:
-    return node.on(_on_source(node.parent, source)) if isinstance(node, Stage) else source
+def on_source(node: Node, source: Node) -> Node:
+    return node.on(on_source(node.parent, source)) if isinstance(node, Stage) else source

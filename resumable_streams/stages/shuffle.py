@@ -1,13 +1,14 @@
-"""`shuffle`: shards in a random order, several open at a time, and each window of rows permuted."""
+"""`shuffle`: slices of the files in a random order, several open at a time, and each window of rows permuted."""
 
 import copy
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypedDict, cast
 
 import numpy as np
 
-from ..core.arguments import whole_number
+from ..core.arguments import optional_number, whole_number
 from ..core.block import Block, Taken
 from ..core.blockwise import Blockwise, Built
 from ..core.config import Config
@@ -16,6 +17,7 @@ from ..core.lane import Lane
 from ..core.node import Node, nodes_in
 from ..core.position import Position
 from ..core.sample import Sample
+from ..core.shuffling import MemoryPart, Shuffling
 from ..core.size import Size
 from ..randomness import stratified_permutation
 from ..sources.files.node import Files
@@ -41,27 +43,29 @@ def seed_of(generator: np.random.Generator) -> int | None:
     return int(bits.random_raw()) >> 1
 
 
-def shuffle(node: Node, seed: int | None, buffer_size: int, streams: int) -> Node:
+def shuffle(node: Node, seed: int | None, buffer_size: int, streams: int, slice_bytes: int | None = None) -> Node:
     buffer_size = whole_number("buffer_size", buffer_size, least=1)
     if isinstance(node, Tokenize):  # the same rows, and a resume need not tokenize the window
-        return node.on(shuffle(node.parent, seed, buffer_size, streams))
+        return node.on(shuffle(node.parent, seed, buffer_size, streams, slice_bytes))
     streams = max(1, whole_number("max_buffer_input_shards", streams))
-    node = node.shuffled(seed, streams)
-    if all(isinstance(each, Indexed) or _works_row_by_row(each) for each in nodes_in(node)):
+    slice_bytes = optional_number("slice_bytes", slice_bytes, least=0)
+    node = node.shuffled(Shuffling(seed, streams, buffer_size, slice_bytes))
+    if all(isinstance(each, Indexed) or works_row_by_row(each) for each in nodes_in(node)):
         return node  # already a permutation of everything
-    return Shuffle(config=ShuffleConfig(seed, buffer_size, streams), parents=(_with_window(node, buffer_size),))
+    config = ShuffleConfig(seed, buffer_size, streams, slice_bytes)
+    return Shuffle(config=config, parents=(_with_window(node, buffer_size),))
 
 
 def _with_window(node: Node, rows: int) -> Node:
     """Tell the files how many rows a resume needs, unless a stage between may make many rows of one."""
     if isinstance(node, Files):
         return replace(node, window=rows)
-    if _works_row_by_row(node):
+    if works_row_by_row(node):
         return replace(node, parents=(_with_window(node.parents[0], rows),))
     return node
 
 
-def _works_row_by_row(node: Node) -> bool:
+def works_row_by_row(node: Node) -> bool:
     return isinstance(node, RowByRow) or (isinstance(node, Map) and not node.config.batched)
 
 
@@ -72,6 +76,12 @@ class ShuffleConfig(Config, frozen=True, tag="shuffle"):
     seed: int | None
     buffer_size: int
     max_buffer_input_shards: int
+    slice_bytes: int | None = None
+
+
+class ShuffleFacts(TypedDict, total=False):
+    window: int
+    """Fewer rows than `buffer_size`, where a mix has divided a lane's memory among its sources."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -82,7 +92,14 @@ class Shuffle(Blockwise):
 
     @property
     def block_size(self) -> int:
-        return self.config.buffer_size
+        return cast(ShuffleFacts, self.facts or {}).get("window", self.config.buffer_size)
+
+    def within_memory(self, part: MemoryPart) -> Node:
+        facts = ShuffleFacts(window=part.rows) if part.rows < self.config.buffer_size else None
+        return replace(super().within_memory(part), facts=facts)
+
+    def split(self, rows: int, seed: int) -> tuple[Node, Node]:
+        return self.on_each_part(rows, seed)
 
     def build(self, inputs: Taken, lane: Lane, first_row: int) -> Built:
         rows, origins = inputs
@@ -90,7 +107,7 @@ class Shuffle(Blockwise):
         # one row of each file in every run of 10, so that each batch has its share of all.
         streams = self.config.max_buffer_input_shards
         strata = streams if len(rows) >= 10 * streams else 1
-        order = stratified_permutation(self.key(lane, lane.identity, first_row), len(rows), strata).tolist()
+        order = stratified_permutation(self.order_key(lane, lane.identity, first_row), len(rows), strata).tolist()
         built = Built([rows[i] for i in order], [origins[i] for i in order])
         rows.clear()  # the caller keeps this list until the next window is built
         return built
@@ -123,4 +140,5 @@ class Shuffle(Blockwise):
         return of_parents[0]
 
     def explain(self, lanes: int) -> str | None:
-        return f"shuffle: a resume reads one window of {self.block_size:,} rows a lane, as a cold start does"
+        part = " (its part of the mix's memory)" if self.block_size < self.config.buffer_size else ""
+        return f"shuffle: a resume reads one window of {self.block_size:,} rows a lane{part}, as a cold start does"

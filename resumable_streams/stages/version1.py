@@ -9,9 +9,9 @@ from ..core.node import Node
 from ..core.plan import Plan
 from ..core.rules import Rules
 from ..sources.base import Source, sources_in
+from . import version2
 from .interleave.config import EACH_ROW_ONCE
 from .interleave.node import Interleave
-from .shard_by_row import ShardByRow
 
 RULES = Rules(
     version=1,
@@ -26,13 +26,12 @@ RULES = Rules(
 
 
 def as_released(plan: Plan) -> Plan:
-    return replace(plan, root=_as_released(plan.root), rules=RULES)
+    return replace(plan, root=_as_released(version2.as_released(plan, shuffles_pass_indices=False).root), rules=RULES)
 
 
 def _as_released(node: Node) -> Node:
-    """A shuffle never reached the shards below a map with indices, and a shuffled concatenation went by bytes."""
-    parents = (node.unshuffled,) if isinstance(node, ShardByRow) and node.unshuffled else node.parents
-    node = replace(node, parents=tuple(map(_as_released, parents)))
+    """A shuffled concatenation went by bytes."""
+    node = replace(node, parents=tuple(map(_as_released, node.parents)))
     if isinstance(node, Interleave) and node.config.by_size:
         return node.with_sizes(_sizes_of(node))
     return node

@@ -10,7 +10,9 @@ from ..core.defaults import RULES, Defaults, HasDefaults
 from ..core.node import Node
 from ..core.plan import Plan
 from ..errors import logger
-from ..stages.version1 import as_released
+from ..sources.base import corpora_in
+from ..sources.files.corpus import Corpus
+from ..stages import version1, version2
 
 Names = tuple[str, ...]
 """Of the sources of the mixes that a stage is in, from the outermost."""
@@ -46,7 +48,14 @@ class Beginning(NamedTuple):
         defaults = iter(self.defaults)
         root = _with_defaults(plan.root, lambda node, names: next(defaults))
         plan = replace(plan, root=root, began=self.began, features=self.features)
-        return as_released(plan) if self.order == 1 else plan
+        return with_order(plan, self.order)
+
+
+def with_order(plan: Plan, version: int) -> Plan:
+    """`version` is that of the saved run's `Rules`."""
+    if version == 1:
+        return version1.as_released(plan)
+    return version2.as_released(plan) if version == 2 else plan
 
 
 def with_saved_defaults(plan: Plan, saved_plan: Plan) -> Plan:
@@ -65,8 +74,7 @@ def with_saved_defaults(plan: Plan, saved_plan: Plan) -> Plan:
     root = _with_defaults(plan.root, defaults_for)
     has_other_columns = any("labels" in values for _, values in _kept_arguments(plan.root, root))
     features = saved_plan.features if has_other_columns else plan.features
-    plan = replace(plan, root=root, features=features, began=saved_plan.began)
-    return as_released(plan) if saved_plan.rules.version == 1 else plan
+    return replace(plan, root=root, features=features, began=saved_plan.began)
 
 
 def with_present_rules(plan: Plan) -> Plan:
@@ -84,7 +92,7 @@ def following(hold_out: Plan, run: Plan) -> Plan:
         own = next((defaults for stage, defaults in stages if stage.kind == node.kind), old)
         return Defaults({**old.values, **own.values}, own.rules)
 
-    return replace(hold_out, root=_with_defaults(hold_out.root, defaults_for))
+    return with_order(replace(hold_out, root=_with_defaults(hold_out.root, defaults_for)), max(2, run.rules.version))
 
 
 def report_kept_defaults(built: Plan, restored: Plan) -> None:
@@ -93,6 +101,8 @@ def report_kept_defaults(built: Plan, restored: Plan) -> None:
         for node, values in _kept_arguments(built.root, restored.root)
     ]
     old_rules = [node.kind for node, defaults in _stages(restored.root) if defaults.rules < RULES]
+    if restored.rules.version < RULES and any(map(_could_be_sliced, corpora_in(restored.root))):
+        old_rules.append("shuffle")
     kept = list(dict.fromkeys(calls))
     if old_rules:
         kept.append(f"the earlier rules of {' and '.join(dict.fromkeys(old_rules))} until its pipeline is changed")
@@ -102,6 +112,10 @@ def report_kept_defaults(built: Plan, restored: Plan) -> None:
             "; ".join(kept),
             " Write those arguments for a hold-out that you evaluate in a loop of your own." if calls else "",
         )
+
+
+def _could_be_sliced(corpus: Corpus) -> bool:
+    return corpus.config.is_shuffled and all(map(corpus.splits, corpus.whole_files.values()))
 
 
 def _kept_arguments(built: Node, restored: Node) -> Iterator[tuple[Node, dict[str, object]]]:

@@ -11,7 +11,7 @@ from ..core.position import Position
 from ..core.rules import Rules
 from ..core.walk import walk
 from ..sources.base import Source
-from ..stages import version1
+from ..stages import version1, version2
 from .lane_snapshot import LaneSnapshot
 from .schema import State
 from .snapshot import Snapshot
@@ -55,7 +55,7 @@ def saved_snapshot(state: State) -> Snapshot:
         lanes=state["lane_count"],
         seed=state["seed"],
         seed_is_shared=True,
-        rules=version1.RULES if state.get("rules", 1) == 1 else Rules(),
+        rules={1: version1.RULES, 2: version2.RULES}.get(state.get("rules", 1), Rules()),
         began=state.get("began", 2),
     )
     lanes = {int(number): LaneSnapshot.of(lane) for number, lane in state["lanes"].items()}

@@ -151,7 +151,7 @@ class _Pool:
         return True
 
 
-_fetchers = _Pool(24)
+_fetchers = _Pool(40)
 # Threads that decode are kept apart and few: Arrow's allocator holds memory for each one that has used it.
 _decoders = _Pool(16)
 _callers = _Pool(16)

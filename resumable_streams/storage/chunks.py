@@ -39,15 +39,18 @@ class UnusableRestart(Exception):
     """A saved restart does not give the bytes that followed it when it was saved."""
 
 
-def raw_chunks(file: File, start: int, stop: int) -> Iterator[Chunk]:
-    """The file from `start` to its end. Past `stop` only the rest of one record is expected, so reads are small."""
+def raw_chunks(file: File, start: int, stop: int, *, aligned: bool = True) -> Iterator[Chunk]:
+    """The file from `start` to its end. Past `stop` only the rest of one record is expected, so reads are small.
+
+    A decompressor loses the whole chunk in which it meets damage. `aligned` chunks end at multiples of CHUNK, so a
+    resume loses the same bytes as an unbroken run. The others are fewer, which matters for a small slice.
+    """
     overhang = 1 << 9
     while start < file.size:
-        stop = min(file.size, max(start, stop) + overhang)
+        is_kept = file.known and max(start, stop) < file.kept_to
+        stop = file.kept_to if is_kept else min(file.size, max(start, stop) + overhang)
         ranges = Ranges(file, [(start, stop)])
-        # A decompressor loses the whole chunk in which it meets damage. Chunks always end at multiples of CHUNK, so a
-        # resume loses the same bytes as an unbroken run.
-        while data := ranges.read(CHUNK - start % CHUNK):
+        while data := ranges.read(CHUNK - start % CHUNK if aligned else 2 * CHUNK):
             yield Chunk(data, {"raw": start, "out": start, "mark": mark_of(start, data)})
             start += len(data)
         overhang = min(8 * overhang, 4 << 20)

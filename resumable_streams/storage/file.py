@@ -12,13 +12,14 @@ from .activity import waiting_for_storage
 from .anchors import Mark, mark_of, marked_range
 from .backends import backend_for
 from .background import Abandoned, Task, exiting
+from .known import KnownFile
 from .retry import MissingError, retrying
 from .settings import Shard, Store, protocol_of, redact
 
 FIRST_READ = 256 << 10
 PROCESS_BUDGET = 64 << 20
 """The bytes that all the readers of a process may together have fetched or decoded before they are needed."""
-_LONGEST_JOINED = 4 << 20
+_LONGEST_JOINED, _HEAD = 4 << 20, 256
 
 _reading: "WeakSet[ReadAhead]" = WeakSet()  # those that have a file open
 
@@ -102,11 +103,13 @@ class ReadAhead:
 class File:
     """One version of one shard. Reads are retried, and raise `DataChangedError` if the file changes."""
 
-    def __init__(self, shard: Shard, store: Store, read_ahead: ReadAhead | None = None) -> None:
-        self.shard, self.store, self.size = shard, store, shard.size
+    def __init__(
+        self, shard: Shard, store: Store, read_ahead: ReadAhead | None = None, known: KnownFile | None = None
+    ) -> None:
+        self.shard, self.store, self.size, self.known = shard, store, shard.size, known
         self.label = redact(shard.url) or shard.name
         self.read_ahead = read_ahead or ReadAhead()
-        self.backend = backend_for(protocol_of(shard.url))(shard, store)
+        self.backend = known.backend if known else backend_for(protocol_of(shard.url))(shard, store)
         self._closed = threading.Event()
         self._kept = (0, b"")
         self._held: list[tuple[int, bytes]] = []
@@ -122,7 +125,7 @@ class File:
     def read(self, start: int, stop: int) -> bytes:
         """Exactly the bytes from `start` to `stop` or the end of the file."""
         stop = min(stop, self.size)
-        if start >= self._kept[0] + len(self._kept[1]):  # the reading has passed those bytes
+        if start >= self.kept_to:  # the reading has passed those bytes
             self._kept = (0, b"")
         parts = [kept] if (kept := self.kept(start, stop)) else []
 
@@ -150,8 +153,23 @@ class File:
 
     def keep(self, start: int, stop: int) -> bytes:
         """Read a range that is about to be asked for again."""
-        self._kept = (start, data := self.read(start, stop))
+        data = self.read(start, stop)
+        if not self._kept[0] <= start < stop <= self.kept_to:
+            self._kept = (start, data)
         return data
+
+    @property
+    def kept_to(self) -> int:
+        return self._kept[0] + len(self._kept[1])
+
+    def head(self, read_to: int = 0) -> bytes:
+        """The first 256 bytes. Those up to `read_to` may be fetched with them."""
+        if not self.known:
+            return self.kept(0, _HEAD) or self.keep(0, max(_HEAD, min(read_to, FIRST_READ)))
+        with self.known.lock:
+            if not self.known.head:  # with a file of its own, which drops nothing that this one keeps
+                self.known.head = File(self.shard, self.store, known=self.known).read(0, _HEAD)
+        return self.known.head
 
     def hold(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Like `keep` for many small ranges, in place of those held before. Ranges that touch share a request."""
@@ -162,8 +180,17 @@ class File:
             else:
                 joined.append((start, stop))
         self._held = []
-        tasks = [(start, Task(partial(self.read, start, stop))) for start, stop in joined]
-        self._held = [(start, task.result()) for start, task in tasks]
+        tasks = [(start, Task(partial(self.read, start, stop))) for start, stop in joined[1:]]
+        first = [(start, self.read(start, stop)) for start, stop in joined[:1]]
+        self._held = first + [(start, task.result()) for start, task in tasks]
+
+    def hold_tail(self, tail: bytes) -> None:
+        """Like `hold`, for the file's last bytes, which an earlier visit has fetched."""
+        self._held = [(self.size - len(tail), tail)]
+
+    def forget(self) -> None:
+        """Drop what `keep` and `hold` have."""
+        self._kept, self._held = (0, b""), []
 
     def kept(self, start: int, stop: int) -> bytes:
         """As much of this range as `keep` or `hold` has, from its start."""
@@ -203,6 +230,7 @@ class File:
         self.read_ahead.remove_file(self)
         if os.getpid() == self._pid:
             self._closed.set()
+            self.forget()
             self.backend.close()
 
 

@@ -34,7 +34,7 @@ def codec_by_name(name: str) -> str | None:
 
 def sniff_codec(file: File, read_to: int = 0) -> str | None:
     """The compression that the first bytes show. Bytes up to `read_to` may be fetched with them."""
-    head = file.kept(0, 256) or file.keep(0, max(256, min(read_to, FIRST_READ)))
+    head = file.head(read_to)
     by_name = codec_by_name(file.shard.name)
     while frame := _SKIPPABLE_FRAME.match(head):
         head, by_name = head[frame.end() + int.from_bytes(frame[1], "little") :], "lz4" if by_name == "lz4" else "zstd"
@@ -83,7 +83,7 @@ class ByteStream:
 
     def _decompress(self, restart: Restart, stop: int) -> Iterator[Chunk]:
         if not self.codec:
-            return raw_chunks(self.file, restart["raw"], stop)
+            return raw_chunks(self.file, restart["raw"], stop, aligned=not (self.plain and self.file.known))
         self._feed = Feed(self.file, restart["raw"])
         if self.codec == "gzip":
             return self._inside_member(self._feed, restart)

@@ -119,18 +119,35 @@ class ResumableStream(StatefulStream):
         generator: np.random.Generator | None = None,
         buffer_size: int = 1000,
         max_buffer_input_shards: int = DEFAULT_STREAMS,
+        *,
+        slice_bytes: int | None = None,
     ) -> "ResumableStream":
-        """`buffer_size` and `max_buffer_input_shards` hold per lane. Map-style data is shuffled in full.
+        """Read slices from all over the files, and permute windows of their rows. Map-style data is shuffled in full.
 
         >>> rows = [row["n"] for row in rs.resumable([{"n": n} for n in range(100)]).shuffle(seed=0)]
         >>> rows != sorted(rows) == list(range(100))
         True
+
+        Args:
+            buffer_size: The rows in a lane's window.
+            max_buffer_input_shards: How many slices a lane has open at a time.
+            slice_bytes: The size of a slice, as stored. By default a window holds about 20. With 0, whole files.
         """
         chosen = seed_of(generator or np.random.default_rng(seed))
-        return self._then(shuffle(self._unformatted, chosen, buffer_size, max_buffer_input_shards))
+        return self._then(shuffle(self._unformatted, chosen, buffer_size, max_buffer_input_shards, slice_bytes))
+
+    def split(self, rows: int, *, seed: int = 0) -> tuple["ResumableStream", "ResumableStream"]:
+        """`(train, held_out)`: about `rows` rows from all over the source are held out, alike on any lanes.
+
+        >>> train, held_out = rs.resumable([{"n": n} for n in range(100)]).split(10)
+        >>> len(list(train)), len(list(held_out))
+        (90, 10)
+        """
+        train, held_out = self._unformatted.split(whole_number("rows", rows, least=1), whole_number("seed", seed))
+        return self._then(train), self._then(held_out)
 
     def take(self, n: int) -> "ResumableStream":
-        """The first `n` rows. Before a shuffle they are the same rows on any lanes, so they suit a hold-out set.
+        """The first `n` rows. Before a shuffle they are the same rows on any lanes. For a hold-out, see `split`.
 
         >>> list(rs.resumable([{"n": 1}, {"n": 2}, {"n": 3}]).take(2))
         [{'n': 1}, {'n': 2}]

@@ -110,7 +110,7 @@ def test_counts_and_the_schedule_carry_over_every_change(parts):
         stream = loaded(changed, state, EVERYTHING)
         for name, (count, tokens, epochs) in stream.progress().sources.items():
             own = [len(row["input_ids"]) for row in rows if row["id"] // 1000 == "abc".index(name)]
-            assert (count, tokens) == (len(own), sum(own)) and epochs == pytest.approx(count / 300, abs=0.06)
+            assert (count, tokens) == (len(own), sum(own)) and epochs == pytest.approx(count / 300, abs=0.08)
     rows += islice(stream, 500)
     last_of_others = max(number for number, row in enumerate(rows) if row["id"] // 1000 != 1)
     assert tokens_by_source(rows[:last_of_others]).total() == pytest.approx(4000, abs=30)

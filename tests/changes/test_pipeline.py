@@ -285,15 +285,16 @@ def test_rows_that_are_chosen_by_number_stay_the_same(tmp_path, small_reads, kin
 @pytest.mark.parametrize("lanes", [(1, 1, 1), (3, 3, 2), (2, 4, 1)])
 @pytest.mark.parametrize("allow", [{"lanes", "files"}, EVERYTHING])
 @numbers_all_rows
-def test_a_map_with_indices_goes_on_with_new_ones(tmp_path, small_reads, lanes, allow):
+@leaves_shards_in_order
+def test_a_map_with_indices_gives_each_row_its_own_through_changes(tmp_path, small_reads, lanes, allow):
     small_reads(100)
     files, found, state = write_shards(tmp_path, "jsonl", [30, 25, 35]), [], None
-    for count, present, stop in zip(lanes, (files[1:], files, files), (17, 19, None)):
+    for count, present, stop in zip(lanes, (files[:2], files, files), (17, 19, None)):
         dataset = load(present).map(lambda row, index: {"index": index}, with_indices=True)
         stream = rs.resumable(dataset.shuffle(seed=0, buffer_size=4), lanes=count)
         rows, state = stopped(loaded(stream, state, allow) if state else stream, stop)
         found += rows
-    assert sorted(ids(found)) == list(range(90)) and len({row["index"] for row in found}) == 90
+    assert sorted((row["id"], row["index"]) for row in found) == [(row, row) for row in range(90)]
 
 
 @pytest.mark.filterwarnings("ignore:take.* counts along the global order")

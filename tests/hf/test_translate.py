@@ -225,7 +225,7 @@ def test_a_shuffled_concatenation_keeps_its_sources_and_their_hold_out(tmp_path)
     a, b = load(write_shards(tmp_path, "jsonl", [9, 9, 9])), load(write_shards(tmp_path, "parquet", [9, 9], 50, "b"))
     dataset = concatenate_datasets([a.skip(10), b.map(dict)]).shuffle(seed=3, buffer_size=4)
     assert sorted(ids(assert_resumes(lambda: rs.resumable(dataset, lanes=2)))) == [*range(10, 27), *range(50, 68)]
-    assert rs.resumable(dataset).explain().count("shards") == 2
+    assert rs.resumable(dataset).explain().count(" shards, ") == 2
 
 
 @pytest.mark.parametrize("wrong", ["c4", {"a": 1}, iter([]), datasets.IterableDatasetDict()])

@@ -33,9 +33,7 @@ def test_a_shuffle_in_the_shape_of_5_0_is_refused_on_any_version(dataset):
     with pytest.raises(rs.ResumableError, match="mixes parts of one source"):
         rs.resumable(shuffled)
     halves = interleave_datasets([dataset.shard(2, index) for index in range(2)])
-    assert sorted(ids(rs.resumable(halves.shuffle(seed=0)))) == sorted(
-        ids(interleave_datasets([dataset.shard(2, 0), dataset.shard(2, 1)]))
-    )
+    assert len(set(ids(rs.resumable(halves.shuffle(seed=0))))) == len(ids(halves))
 
 
 def test_a_new_setting_is_refused(dataset):

@@ -67,8 +67,8 @@ EPOCHS = {
 @pytest.mark.parametrize("name", EPOCHS)
 @shares_files
 def test_share_through_an_epoch(parts, name, lanes):
-    # Two lanes divide those 700 rows by bytes, and each takes whole row groups.
-    assert worst_miss(lambda: EPOCHS[name](parts, lanes)) <= (0.05 if name == "skipped" else 0.03)
+    # Lanes and slices divide few rows by bytes, and each takes whole row groups.
+    assert worst_miss(lambda: EPOCHS[name](parts, lanes)) <= (0.05 if name in ("skipped", "first exhausted") else 0.03)
 
 
 @pytest.mark.parametrize("kind", [*FORMATS, "jsonl.gz", "jsonl.zst", "jsonl.bz2", "jsonl.xz", "jsonl.lz4"])

@@ -22,7 +22,7 @@ def test_many_tasks_that_wait_for_tasks_finish_on_few_threads():
     tasks = [Task(partial(leaves, 3), decodes=number % 2 == 0) for number in range(200)]
     release.set()
     assert [task.result(60) for task in tasks] == [8] * 200
-    assert 1 < len(threads) < 64
+    assert 1 < len(threads) <= 40 + 16 + 16 + 1
 
 
 @pytest.fixture

@@ -2,18 +2,16 @@
 
 import random
 import threading
-from dataclasses import replace
 from itertools import islice
 from weakref import WeakSet
 
 import pytest
 
 import resumable_streams as rs
-from resumable_streams.sources.files.node import Files
 from resumable_streams.storage.file import FIRST_READ, PROCESS_BUDGET, File, ReadAhead
 from resumable_streams.storage.ranges import Ranges
 from resumable_streams.storage.settings import Shard, Store
-from tests.support.data import NEW_DATASETS, ids, load, text_rows, write_shards
+from tests.support.data import ids, load, text_rows, write_shards
 
 
 @pytest.fixture(autouse=True)
@@ -60,18 +58,17 @@ def test_64_lanes_run_fewer_than_64_threads(server):
     assert sorted(ids(stream)) == list(range(256)) and 1 < max(counts) < 60
 
 
+@pytest.mark.parametrize(("slice_bytes", "requests"), [(0, 3 * 3), (None, 3 + 1.5 * 16)])
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
-def test_a_resume_asks_for_each_files_part_of_the_window_at_once(server, monkeypatch, kind):
-    window, length, shuffled = 3000, 1600, Files.shuffled
-    monkeypatch.setattr(Files, "shuffled", lambda *arguments: replace(shuffled(*arguments), window=window))
+def test_a_resume_asks_for_each_files_part_of_the_window_at_once(server, kind, slice_bytes, requests):
+    window, length = 3000, 1600
 
     def rows(count, start):
         return text_rows(count, length, start)
 
     paths = write_shards(server.root, kind, [3000] * 3, rows=rows, group=500)
-    options = {"max_buffer_input_shards": 3} if NEW_DATASETS else {}
     local, remote = (
-        rs.resumable(load(files).shuffle(seed=0, buffer_size=window, **options))
+        rs.resumable(load(files)).shuffle(0, None, window, 3, slice_bytes=slice_bytes)
         for files in (paths, server.urls(paths))
     )
     rest = iter(local)
@@ -80,7 +77,7 @@ def test_a_resume_asks_for_each_files_part_of_the_window_at_once(server, monkeyp
     server.settle(), server.reset()
     resumed = iter(remote)
     assert next(resumed) == next(rest)
-    assert server.settle() <= 1.5 * window * length and len(server.requests) <= 3 * 3
+    assert server.settle() <= 1.5 * window * length and len(server.requests) <= requests
     assert ids(resumed) == ids(rest)
 
 

@@ -33,14 +33,14 @@ def large_rows(count, start=0):
 
 
 @cache
-def _library_text():
+def library_text():
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     return "".join(path.read_text(errors="replace") for path in files)
 
 
 def text_rows(count, length=2000, start=0):
     """Rows of real text: stretches of Python's own library."""
-    text, rng = _library_text(), random.Random(start)
+    text, rng = library_text(), random.Random(start)
     for i in range(start, start + count):
         at = rng.randrange(len(text) - 2 * length)
         yield {"id": i, "text": text[at : at + rng.randint(length // 2, length * 3 // 2)]}

@@ -101,8 +101,8 @@ def batch_starts(file: File) -> Iterator[tuple[int, list[Need]]]:
         needs, start = _needs_after(needs, metadata, start, stop), stop
 
 
-def check_footer(file: File) -> None:
-    """Arrow reads the messages that the footer lists. It would not notice one that is left out or listed twice."""
+def check_footer(file: File) -> int:
+    """Gives its first byte. Arrow would not notice a message that the footer leaves out or lists twice."""
     tail = file.read(max(0, file.size - 10), file.size)
     start = file.size - 10 - int.from_bytes(tail[:4], "little")
     if tail[4:] != FILE_MAGIC or start < 0:
@@ -120,6 +120,7 @@ def check_footer(file: File) -> None:
     for (first, stop), (following, _) in pairwise([*spans, (start, start)]):
         if not 0 <= first < stop <= following <= stop + len(END) + _MOST_PADDING:
             raise Damage("the Arrow footer is corrupt: it does not list the file's batches end to end")
+    return start
 
 
 def _end_of_schema(file: File) -> int:

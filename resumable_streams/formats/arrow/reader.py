@@ -9,13 +9,14 @@ from typing import ClassVar, cast
 
 import pyarrow as pa
 
-from ...storage.chunks import Damage
+from ...storage.anchors import Mark
+from ...storage.chunks import CHUNK, Damage
 from ...storage.file import File
 from ...storage.settings import Shard
 from ...storage.stream import ByteStream
 from ..arrow_errors import ArrowSource, decoding
 from ..arrow_values import with_bytes_for_text
-from ..base import Anchor, Extent, InferredFormat, Reader, Records
+from ..base import Anchor, Extent, InferredFormat, Pace, Reader, Records, Shape
 from ..random_access import RandomAccess, identify
 from ..seeking import Entry, Seeker
 from ..tables import TableReader
@@ -51,6 +52,17 @@ class Arrow(TableReader):
     def splits(self, shard: Shard) -> bool:
         return self.file_format
 
+    def shape(self, file: File) -> Shape | None:
+        identify(file, None)
+        try:
+            footer = max(CHUNK, file.size - check_footer(file))
+            with decoding("the Arrow footer", source := RandomAccess(file)):
+                batches = pa.ipc.open_file(source).num_record_batches
+        except Damage as damage:
+            raise file.damaged(0, str(damage)) from None
+        shape = super().shape(file)
+        return shape and shape._replace(unit=file.size // batches, footer=footer, footer_memory=footer)
+
     def origin(self, offset: int) -> dict[str, int]:
         return {"batch": offset >> 32, "offset": offset & _ROW_BITS}
 
@@ -71,7 +83,7 @@ class Arrow(TableReader):
         return "seeks to a record batch: that batch and its dictionaries are fetched and held, per open file"
 
     def read_tables(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
-        is_file = "offset" not in anchor if anchor else file.keep(0, 6) == FILE_MAGIC
+        is_file = "offset" not in anchor if anchor else file.head().startswith(FILE_MAGIC)
         if is_file:
             yield from self._read_batches(file, extent, anchor)
         elif not extent.lo:
@@ -114,18 +126,22 @@ class Arrow(TableReader):
         return table
 
     def _read_batches(self, file: File, extent: Extent, anchor: Anchor | None) -> Iterator[Records]:
-        mark, source = identify(file, anchor), RandomAccess(file)
-        check_footer(file)
+        mark, source = _checked_mark(file, anchor), RandomAccess(file)
         with decoding("the Arrow footer", source):
             reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
         # Only reading a batch tells how many rows it has. So each batch counts as 2**32 rows when the file is divided
         # among extents, and an extent's share is scaled to the real count afterwards.
         count, whole = reader.num_record_batches, extent._replace(first=0, stop=None)
-        shares = {number: whole.rows_of(number << 32, number + 1 << 32, count << 32) for number in range(count)}
+        near = range(count * extent.lo // file.size, min(count, count * extent.hi // file.size + 1))
+        shares = {number: whole.rows_of(number << 32, number + 1 << 32, count << 32) for number in near}
+        batches = sum(map(len, shares.values())) / (1 << 32)
         first = anchor["batch"] if anchor else 0
         numbers = [number for number, share in shares.items() if share and number >= first]
-        if numbers and not anchor:
-            yield Records([], {"mark": mark, "batch": numbers[0], "row": 0}, extent.lo)
+        if not numbers:
+            return
+        begins, size = min(share.start for share in shares.values() if share) / (1 << 32), batches * file.size / count
+        if not anchor:
+            yield Records([], {"mark": mark, "batch": numbers[0], "row": 0}, extent.lo, pace=Pace(0, 1, size))
         for number in numbers:
             batch, share = _decoded(partial(reader.get_batch, number), source, file), shares[number]
             start, stop = (batch.num_rows * (edge - (number << 32)) >> 32 for edge in (share.start, share.stop))
@@ -134,7 +150,9 @@ class Arrow(TableReader):
             after: Anchor | None = None if number == numbers[-1] else {"mark": mark, "batch": number + 1, "row": 0}
             here: Anchor = {"mark": mark, "batch": number}
             byte_after = partial(_byte_in_file, whole, number, count, batch.num_rows)
-            yield from self._slices(file, batch, range(start, stop), here, after, byte_after)
+            pace = Pace((number << 32) - (number - begins) * batch.num_rows, batches * batch.num_rows, size)
+            for records in self._slices(file, batch, range(start, stop), here, after, byte_after):
+                yield records._replace(pace=pace)
 
     def _read_messages(self, file: File, anchor: ArrowStreamAnchor | None) -> Iterator[Records]:
         stream = ByteStream(file, anchor or {"offset": 0}, file.size)
@@ -158,6 +176,21 @@ class Arrow(TableReader):
             byte_after = partial(_byte_between, here["offset"], stream.offset, batch.num_rows)
             yield from self._slices(file, batch, rows, here, None if last else after, byte_after)
             here = after
+
+
+def _checked_mark(file: File, anchor: Anchor | None) -> Mark:
+    """A file that is entered many times fetches and checks its footer once."""
+    if not (known := file.known):
+        mark = identify(file, anchor)
+        check_footer(file)
+        return mark
+    with known.lock:
+        if known.footer is None:
+            identify(file, anchor)
+            tail = file.read(max(0, min(check_footer(file), file.size - CHUNK)), file.size)
+            known.keep_footer(tail, len(tail))
+    file.hold_tail(cast(bytes, known.footer))
+    return identify(file, anchor)
 
 
 def _entry_in_file(first: int, last: int) -> Entry:

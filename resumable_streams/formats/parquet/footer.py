@@ -5,15 +5,19 @@ The numbers are field ids in parquet.thrift.
 
 import copy
 import threading
-from typing import NamedTuple
+from bisect import bisect_right
+from itertools import accumulate
+from typing import NamedTuple, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from ...storage.anchors import Anchor, Mark
 from ...storage.chunks import CHUNK, Damage
 from ...storage.file import File
 from ..arrow_errors import decoding
+from ..random_access import identify
 from . import thrift
 from .metadata_check import FOOTER, Trials
 
@@ -22,6 +26,7 @@ _GROUP_CHUNKS, _GROUP_ROWS = 1, 3
 _CHUNK_META, _CHUNK_INDEX_AT, _CHUNK_INDEX_SIZE = 3, 4, 5
 _META_VALUES, _META_SIZE = 5, 7
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 12, "BYTE_ARRAY": 0}
+_BYTES_OF_A_CHUNK = 800  # in Arrow's parsed metadata
 Span = tuple[int, int]
 
 
@@ -55,8 +60,9 @@ class Footer:
         self._struct: thrift.Struct = {}
         self._parsing = threading.Lock()
         self.digest = xxhash.xxh3_64_intdigest(self._bytes)
-        self.walks: list[object] = []
+        self.walks: dict[int, object] = {}
         """Keeps what `shared_walk` has found for as long as the file is open."""
+        self.groups_by_filter: dict[str, set[int]] = {}
         with decoding(FOOTER):
             self.metadata = metadata = pq.read_metadata(self.as_file())
             self.schema = metadata.schema.to_arrow_schema()
@@ -68,10 +74,25 @@ class Footer:
             self.group_rows: list[int] = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
         self._paths: list[list[str]] = paths
         # Some old writers count 0 rows for the file, so only rows that no group has are damage.
-        self.rows = sum(self.group_rows)
+        self.group_starts = [0, *accumulate(self.group_rows)]
+        self.rows = self.group_starts[-1]
         if self.rows < metadata.num_rows or min(self.group_rows, default=0) < 0:
             raise Damage(f"{FOOTER} is corrupt: it counts {metadata.num_rows:,} rows, and its groups {self.rows:,}")
         self._trials = Trials(file, metadata, self.group_rows)
+
+    @property
+    def stored_size(self) -> int:
+        return len(self._bytes)
+
+    @property
+    def memory(self) -> int:
+        """About how many bytes it takes."""
+        return 2 * len(self._bytes) + _BYTES_OF_A_CHUNK * len(self.group_rows) * len(self._paths)
+
+    def groups_with(self, first: int, last: int) -> range:
+        """Those that have a row from `first` to `last`."""
+        starts = self.group_starts
+        return range(max(0, bisect_right(starts, first) - 1), min(len(self.group_rows), bisect_right(starts, last)))
 
     def as_file(self) -> pa.BufferReader:
         return _as_file(self._bytes)
@@ -145,6 +166,18 @@ class Footer:
         source = _as_file(thrift.write(footer))
         with decoding(FOOTER):
             return pq.read_metadata(source)
+
+
+def footer_of(file: File, anchor: Anchor | None = None) -> tuple[Mark, Footer]:
+    """With the mark that identifies the file. A file that is entered many times fetches and parses it once."""
+    if not (known := file.known):
+        return identify(file, anchor), Footer(file)
+    with known.lock:
+        if known.footer is None:
+            mark, footer = identify(file, anchor), Footer(file)
+            known.keep_footer((mark, footer), footer.memory)
+    mark, footer = cast(tuple[Mark, Footer], known.footer)
+    return mark if not anchor or anchor["mark"] == mark else identify(file, anchor), footer
 
 
 def _item(struct: thrift.Struct, field: int, index: int) -> thrift.Struct:

@@ -4,6 +4,7 @@ On some corrupt metadata, pyarrow's `RowGroupMetaData.column()` aborts the proce
 error. So the reader opens each chunk first, on a stand-in for the file that fetches nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -31,20 +32,23 @@ class Trials:
 
     def __init__(self, file: File, metadata: pq.FileMetaData, group_rows: Sequence[int]) -> None:
         self._file, self._metadata, self._group_rows = file, metadata, group_rows
-        self._leaves: list[int] = []
-        self._tried, self._passed = range(0), False
+        self._passed: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        """The groups, by the leaves that were tried. Several threads may read one file."""
+        self._failed: set[int] = set()
 
     def check(self, group: int, leaves: list[int]) -> None:
         """Raise `Damage` unless Arrow can open these leaf columns of the group."""
-        if group not in self._tried or leaves != self._leaves:
-            self._tried, self._leaves = self._small_groups_from(group, len(leaves)), leaves
-            self._passed = len(self._tried) > 1 and self._all_open(self._tried, leaves)
-        if not self._passed:
+        passed = self._passed[tuple(leaves)]
+        if group not in passed and group not in self._failed:
+            groups = self._small_groups_from(group, len(leaves), most=4 * max(1, len(passed)))
+            (passed if len(groups) > 1 and self._all_open(groups, leaves) else self._failed).update(groups)
+        if group not in passed:
             self._open_one(group, leaves)
+            passed.add(group)
 
-    def _small_groups_from(self, first: int, width: int) -> range:
+    def _small_groups_from(self, first: int, width: int, most: int) -> range:
         stop, values = first, 0
-        for rows in self._group_rows[first : first + min(4 * max(1, len(self._tried)), _MOST_CHUNKS // width)]:
+        for rows in self._group_rows[first : first + min(most, _MOST_CHUNKS // width)]:
             values += rows * width
             if values > _MOST_VALUES:
                 break

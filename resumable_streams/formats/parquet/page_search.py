@@ -29,7 +29,7 @@ def shared_walk(file: File, footer: Footer, chunk: ColumnChunk) -> Iterator[Page
         return
     with _lock:
         shared = _walks.setdefault((file.shard.url, footer.digest, chunk.start), _Walk())
-    footer.walks.append(shared)
+    footer.walks[chunk.start] = shared
     offset = chunk.start
     for number in count():
         if offset >= chunk.stop:

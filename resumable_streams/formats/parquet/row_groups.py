@@ -88,6 +88,19 @@ class Groups:
         self._file, self._footer, self._columns, self._sized = file, footer, list(columns), sized
         self._run = Ranges(file, [])
 
+    def fetch_at_once(self, wanted: Sequence[Wanted], most: int) -> None:
+        """The first groups, until they have `most` bytes. One that is streamed ends them."""
+        ranges, size = [], 0
+        with suppress(Damage):  # it is raised when the reading reaches the group
+            for want in wanted if self._file.backend.remote else ():
+                chunks = self._footer.chunks(want.group, set(self._columns))
+                group_size = sum(chunk.stop - chunk.start for chunk in chunks)
+                if size >= most or group_size > _SMALL_GROUP:
+                    break
+                ranges += [(chunk.start, chunk.stop) for chunk in chunks]
+                size += group_size
+        self._file.hold(ranges)
+
     def parts(self, wanted: Sequence[Wanted], start: Start) -> Iterator[Part]:
         read_ahead = self._file.read_ahead
         started: dict[int, Iterator[pa.Table]] = {}

@@ -11,7 +11,7 @@ class FilesAnchor(TypedDict, total=False):
     """The position in each span of the lane's assignment."""
     turn: int
     live: list[int]
-    """The spans that have rows left, in the order of their turns."""
+    """The spans that have rows left, in the order of their turns. A shuffle by slices has neither of these two."""
     given: int
     """How many rows come before this anchor in the lane."""
     generation: int

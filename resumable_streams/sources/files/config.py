@@ -7,6 +7,7 @@ from ...errors import StateMismatchError
 from ...formats.base import RowOptions
 from ..config import ALL_ROWS, SourceConfig
 from .file_list import FileList, FileSummary, unpack
+from .hold_out import Split
 
 
 class FilesConfig(SourceConfig, frozen=True, kw_only=True, tag="files"):
@@ -23,6 +24,10 @@ class FilesConfig(SourceConfig, frozen=True, kw_only=True, tag="files"):
     """Whether the files are text in another encoding than UTF-8, which no lane can enter in the middle."""
     is_part: bool = False
     """Whether it stands for files that have left their source."""
+    splits: tuple[Split, ...] = ()
+    """The hold-outs that `split` has taken from it, the earliest first."""
+    is_held_out: bool = False
+    """Whether it has only the rows of the last of them."""
 
     def saved(self) -> Fields:
         fields = super().saved()
@@ -45,15 +50,28 @@ class FilesConfig(SourceConfig, frozen=True, kw_only=True, tag="files"):
             arguments |= {"seed": self.seed, "streams": self.streams}
         if self.rows != ALL_ROWS:
             arguments["rows"] = list(self.rows)
+        if self.splits:
+            arguments["splits"] = [self.splits, self.is_held_out]
         return arguments
 
     def part(self, files: FileList) -> "FilesConfig":
         """For some of its files, which have left it."""
-        return self.but(summary=files.summary, rows=ALL_ROWS, features=None, is_part=True)
+        return self.but(summary=files.summary, rows=ALL_ROWS, splits=(), is_held_out=False, features=None, is_part=True)
+
+    @property
+    def most_open(self) -> int:
+        return self.streams or 1
 
     @property
     def is_known(self) -> bool:
         return bool(self.summary["root"])
+
+    @property
+    def selection(self) -> str:
+        words = [f"without the rows of split({rows}, seed={seed})" for rows, seed in self.splits]
+        if self.is_held_out:
+            words[-1] = words[-1].replace("without", "only")
+        return ", ".join(filter(None, [super().selection, *words]))
 
     @property
     def label(self) -> str:

@@ -1,20 +1,26 @@
 """A source's files, with their reader and what `take` and `skip` leave of them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cache, cached_property, lru_cache, partial
 from typing import TypedDict
 
 from ...core.rules import Rules
-from ...formats.base import Extent, InferredFormat, Reader
+from ...formats.base import Anchor, Extent, InferredFormat, Reader, Records, Shape, Visit
 from ...ledger.slices import Share, Slice
+from ...ledger.turns import Hand, Order
 from ...randomness import key_of
+from ...storage.file import ReadAhead
 from ...storage.settings import Shard
 from .config import FilesConfig
 from .counting import Cut
 from .file_list import FileList
+from .hold_out import Counts, HoldOut, without
+from .layout import Layout
 from .partition import Partition
+
+_OVERHANG_ROWS = 4
 
 
 class GoneFile(TypedDict):
@@ -44,6 +50,14 @@ class FilesFacts(TypedDict, total=False):
     """The size of what lies between the cuts, for progress."""
     history: History
     samples: FileSamples
+    shape: Sequence[float] | None
+    """A `Shape`, or None for a server that ignores Range."""
+    slice_bytes: int
+    """Under a shuffle. With 0, and in a run of format 2, a lane reads whole files."""
+    streams: int
+    """Fewer than its config has, where a mix has divided a lane's memory among its sources."""
+    held: Sequence[Counts]
+    """For each split. After a change of files it keeps the earlier places too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +81,19 @@ class Corpus:
     def stop(self) -> Cut | None:
         return self.facts["cuts"][1] if "cuts" in self.facts else None
 
+    @property
+    def shape(self) -> Shape | None:
+        return Shape._make(shape) if (shape := self.facts.get("shape")) else None
+
     def uncut(self) -> "Corpus":
-        """With the rows that `take` and `skip` leave out."""
-        return replace(self, facts={**self.facts, "cuts": ((0, 0), None)})
+        """With the rows that `take`, `skip` and `split` leave out."""
+        config = self.config.but(splits=(), is_held_out=False)
+        return replace(self, config=config, facts={**self.facts, "cuts": ((0, 0), None)})
+
+    @cached_property
+    def hold_outs(self) -> list[HoldOut]:
+        splits = enumerate(zip(self.config.splits, self.facts.get("held", ())))
+        return [HoldOut(split, number, counts, self.reader, self.files.known) for number, (split, counts) in splits]
 
     @property
     def lasting_facts(self) -> FilesFacts:
@@ -111,6 +135,8 @@ class Corpus:
                 lo = max(0, min(self.start[1], hi - 1))
             if self.stop and file == self.stop[0] and self._is_cut_by_bytes(shard):
                 hi = min(self.stop[1], hi)
+            if self.config.is_held_out and not self.hold_outs[-1].bytes_in(shard):
+                continue
             if lo < hi or reader.lacks_bytes(shard):
                 slices[file] = Slice(file=file, lo=lo, hi=hi)
         return slices
@@ -133,6 +159,22 @@ class Corpus:
         random_key = slice_.keys[0] if slice_.keys else None
         return Extent(self.shard(slice_), slice_.lo, slice_.hi, first, stop, slice_.outer, random_key, epoch)
 
+    def visit(self, slice_: Slice, at_once: int) -> Visit:
+        overhang = round(_OVERHANG_ROWS * shape.row) if (shape := self.shape) else 0
+        return Visit(self.files.known.of(self.shard(slice_), self.reader.store), at_once, overhang)
+
+    def read(self, slice_: Slice, extent: Extent, anchor: Anchor | None, read_ahead: ReadAhead) -> Iterator[Records]:
+        """Like `Reader.read`. Rows that a split leaves out are no records, and so have no numbers in their slice."""
+        reader, left_out = self.reader_of(slice_), self.hold_outs
+        if self.config.splits and not reader.seeks:  # a generator must give each row at the same offset in every pass
+            extent = extent._replace(random_key=0, epoch=0)
+        if self.config.is_held_out:
+            *left_out, own = left_out
+            blocks, extent = own.read(reader, extent, anchor, read_ahead), extent._replace(lo=0, hi=extent.shard.size)
+        else:
+            blocks = reader.read(extent, anchor, read_ahead)
+        return _without_hold_outs(blocks, left_out, extent) if left_out else blocks
+
     def reader_of(self, slice_: Slice) -> Reader:
         return self._reader_by_rules_1 if slice_.rules == 1 else self.reader
 
@@ -150,6 +192,31 @@ class Corpus:
         if order is not None:
             slices = self.shuffled(slices, order, rules)
         return Partition(slices, lanes, self.splits, self.base_name, even, rules.shares_few_files)
+
+    @cached_property
+    def layout(self) -> Callable[[str], Layout]:
+        """Parses one of these files."""
+        return lru_cache(maxsize=64)(partial(Layout.parse, whole_files=self.whole_files))
+
+    @cached_property
+    def order(self) -> Callable[[int | None, int, int, bool], Order]:
+        """Of all its bytes, by the key, the size of a slice, the lanes, and whether their shares must be even."""
+        layout = Layout(self.whole_files.values(), self.whole_files)
+        return lru_cache(maxsize=8)(layout.order)
+
+    def slices_at(self, order: Order, turn: int) -> Iterator[Slice]:
+        grain = None if self.reader.offsets_are_bytes else order.grain
+        return self.layout(order.layout).slices_in(order.cell(turn), order.count, grain)
+
+    def renumbered(self, hands: Iterable[Hand], place_of: Callable[[int], int | None], to: "Corpus") -> list[Hand]:
+        """The same turns, over those of its files that have a place in the other corpus."""
+
+        @cache
+        def moved(order: Order) -> Order:
+            layout = self.layout(order.layout).renumbered(place_of, to.whole_files)
+            return order.but(layout=layout.text(), size=layout.size)
+
+        return [hand.but(order=order) for hand in hands if (order := moved(hand.order)).size]
 
     def shuffled(self, slices: list[Slice], key: int, rules: Rules) -> list[Slice]:
         """A file's place depends on its base name, which stays the same when a file in another folder joins."""
@@ -186,4 +253,10 @@ class Corpus:
         return cut.but(outer=(cut.lo, cut.hi, grain))
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in ("partition", "whole_files")}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def _without_hold_outs(blocks: Iterator[Records], hold_outs: Sequence[HoldOut], extent: Extent) -> Iterator[Records]:
+    left_out = [offsets for each in hold_outs for offsets in each.offsets_near(extent)]
+    for records in blocks:
+        yield without(records, left_out)

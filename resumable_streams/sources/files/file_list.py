@@ -10,6 +10,7 @@ from typing import TypedDict
 
 import xxhash
 
+from ...storage.known import KnownFiles
 from ...storage.listing import hub_revision
 from ...storage.settings import Shard
 
@@ -45,6 +46,10 @@ class FileList:
     def heads(self) -> dict[int, int]:
         """What `samples.py` has read, by the files' numbers."""
         return {}
+
+    @cached_property
+    def known(self) -> KnownFiles:
+        return KnownFiles()
 
     @cached_property
     def by_name(self) -> list[Shard]:

@@ -16,19 +16,32 @@ from ...ledger.origins import MixedOrigins, Origin, in_order
 from ...randomness import Indices, uniform, uniforms
 from ..mixture import SourcePlace
 from .config import ALL_EXHAUSTED, FIRST_EXHAUSTED
+from .ending import share_left
 
 if TYPE_CHECKING:
     from .node import Interleave
 
 
-class InterleaveSource(SourcePlace):
+class _OnSeveralLanes(TypedDict, total=False):
+    """As in `Ending`."""
+
+    owed: int
+    follows: bool
+
+
+class InterleaveSource(SourcePlace, _OnSeveralLanes):
     rows: int
     """Given in this lap."""
     spent: bool
     """Whether it has been read to its end once."""
 
 
-class InterleaveAnchor(TypedDict):
+class _Led(TypedDict, total=False):
+    leader: int
+    """As in `Ending`. Without one, the lane applies the stopping strategy to its own shares."""
+
+
+class InterleaveAnchor(_Led):
     draw: int
     """How many rows the lane has drawn."""
     last: int | None
@@ -40,19 +53,13 @@ _MOST_ROWS = 2048  # in a block
 UNREAD = InterleaveSource(position=START, lap=0, rows=0, spent=False, closed=False)
 
 
-def share_left(lane: Lane) -> float:
-    """How much of one source of a mix was unread at the last change. Never 0, which would leave the source unread."""
-    passes = lane.assignments_below
-    return max(1e-9, sum(each.left for each in passes) / len(passes)) if passes else 1.0
-
-
 class Interleaver:
     """One lane of a mix. A block ends where a source would have to read on, so the order is that of single draws."""
 
     def __init__(self, mix: "Interleave", lane: Lane, anchor: InterleaveAnchor) -> None:
         self.mix, self.lane, self.first_anchor = mix, lane, anchor
         self.draw, self.last, self.sources = anchor["draw"], anchor["last"], list(anchor["sources"])
-        self.key = mix.key(lane, lane.identity)
+        self.key, self.leader = mix.order_key(lane, lane.identity), anchor.get("leader")
         self.lanes = [mix.lane_for(index, lane) for index in range(len(mix.parents))]
         self.cursors: dict[int, Cursor] = {}
         # Earlier weights, which a version-1 state can hold, end at any draw.
@@ -63,13 +70,14 @@ class Interleaver:
             self.use_weights([size * share_left(each) for size, each in zip(mix.config.weights, self.lanes)])
 
     def anchor(self) -> InterleaveAnchor:
-        return InterleaveAnchor(draw=self.draw, last=self.last, sources=self.sources.copy())
+        anchor = InterleaveAnchor(draw=self.draw, last=self.last, sources=self.sources.copy())
+        return anchor if self.leader is None else {**anchor, "leader": self.leader}
 
     def blocks(self) -> Iterator[Block]:
         self._open()
         position = at(self.first_anchor)
         while (index := self.next_source()) is not None:
-            at_hand = {each: self.cursors[each].at_hand() if each in self.cursors else 0 for each in self.choices}
+            at_hand = {each: self._at_hand(each) for each in self.choices}
             drawn = self._order(at_hand) if self.draws_blocks and at_hand[index] > 1 else np.array([index])
             rows: list[Sequence[Row]] = [()] * len(self.sources)
             origins: list[Sequence[Origin]] = [()] * len(self.sources)
@@ -79,9 +87,23 @@ class Interleaver:
                     rows[each], origins[each] = cursor.look(count), cursor.look_at_origins(count)
                     cursor.advance(count)
                     self.sources[each] = {**source, "position": cursor.position(), "rows": source["rows"] + count}
+                    if self._pays(source):
+                        self.sources[each]["owed"] -= count
+                        self.use_weights(self.weights)
             self.draw, self.last = self.draw + len(drawn), int(drawn[-1])
             start, position = position, at(self.anchor())
             yield Block(in_order(rows, drawn.tolist()), MixedOrigins(origins, drawn), start, position)
+
+    def _at_hand(self, index: int) -> int:
+        count, source = self.cursors[index].at_hand() if index in self.cursors else 0, self.sources[index]
+        return min(count, source["owed"]) if self._pays(source) else count
+
+    def _may_stop(self, source: InterleaveSource) -> bool:
+        return source["spent"] or self.mix.config.stopping_strategy == FIRST_EXHAUSTED
+
+    def _pays(self, source: InterleaveSource) -> bool:
+        """Whether its rows now count against what it owes."""
+        return "owed" in source and self._may_stop(source)
 
     def _order(self, at_hand: Mapping[int, int]) -> Indices:
         """The sources of the next draws, up to the last row that one has at hand, or before a row that is not."""
@@ -164,14 +186,15 @@ class Interleaver:
     def _ran_out(self, index: int) -> None:
         source, position, lane = self.sources[index], self.cursors.pop(index).position(), self.lanes[index]
         self.empty_laps[index] = 0 if source["rows"] else self.empty_laps[index] + 1
-        if self.mix.config.stopping_strategy == ALL_EXHAUSTED and not lane.is_source_empty(
-            source["lap"], self.empty_laps[index]
-        ):
-            self.sources[index] = {**UNREAD, "lap": source["lap"] + 1, "spent": True}
+        is_read_once = self.leader is not None and not source.keys() & {"owed", "follows"}
+        repeats = self.mix.config.stopping_strategy == ALL_EXHAUSTED and not is_read_once
+        if repeats and not lane.is_source_empty(source["lap"], self.empty_laps[index]):
+            self.sources[index] = {**source, **UNREAD, "lap": source["lap"] + 1, "spent": True}
         else:
             spent = source["spent"] or bool(source["rows"]) or lane.count == 1 or lane.rules.rotates_shares
             self.sources[index] = {**source, "position": position, "spent": spent, "closed": True}
-            if not source["rows"] and lane.count > 1 and not self.mix.config.by_size and not lane.laps_under_way:
+            is_made_up_for = self.mix.config.by_size or self.leader is not None
+            if not source["rows"] and lane.count > 1 and not is_made_up_for and not lane.laps_under_way:
                 self._warn_of_empty_share(index)
         self.use_weights(self.weights)
 
@@ -186,13 +209,22 @@ class Interleaver:
     def use_weights(self, weights: list[float]) -> None:
         """Work out which sources can be drawn. None can once the stopping strategy says that the mix is over."""
         weighted = {index: source for index, source in enumerate(self.sources) if weights[index] > 0}
-        if self.mix.config.stopping_strategy == FIRST_EXHAUSTED:
+        if self.leader is not None:
+            weighted, over = (
+                {index: each for index, each in weighted.items() if not self._is_done(each, self.leader)},
+                False,
+            )
+        elif self.mix.config.stopping_strategy == FIRST_EXHAUSTED:
             over = any(source["spent"] for source in weighted.values())
         else:
             over = all(source["spent"] or source["closed"] for source in weighted.values())
         self.weights = weights
         self.choices = [] if over else [index for index, source in weighted.items() if not source["closed"]]
         self.bounds = list(accumulate(weights[index] for index in self.choices))
+
+    def _is_done(self, source: InterleaveSource, leader: int) -> bool:
+        has_given_all = source.get("owed") == 0 or ("follows" in source and self.sources[leader]["closed"])
+        return has_given_all and self._may_stop(source)
 
 
 def _place_of(number: float, bounds: list[float]) -> int:

@@ -1,9 +1,9 @@
-"""`interleave_datasets`. Every lane gets a share of every source, and the stopping strategy holds in each lane."""
+"""`interleave_datasets`. Every lane gets a share of every source, and the stopping strategy holds for the job."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import TypedDict, cast
 
 from ...core.block import Block, resume
 from ...core.lane import Lane
@@ -11,11 +11,19 @@ from ...core.node import Node
 from ...core.position import Position
 from ...core.progress import Reached, mean
 from ...core.sample import Sample
+from ...core.shuffling import Shuffling
 from ...core.size import Size
+from ..counting import estimated_rows
 from ..mixture import Mixture
 from .config import ALL_EXHAUSTED, EACH_ROW_ONCE, FIRST_EXHAUSTED, InterleaveConfig
 from .drawing import UNREAD, InterleaveAnchor
+from .ending import Ending, ending_of
 from .version1 import interleaver_for
+
+
+class InterleaveFacts(TypedDict, total=False):
+    rows: list[float | None]
+    """About how many each source has, or None for one without an end. Only several lanes need them."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,13 +32,17 @@ class Interleave(Mixture):
 
     config: InterleaveConfig
 
+    @property
+    def found(self) -> InterleaveFacts:
+        return cast(InterleaveFacts, self.facts or {})
+
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = cast(InterleaveAnchor | None, position["at"]) or self.first_anchor(lane)
         return resume(interleaver_for(self, lane, anchor).blocks(), position, lane)
 
     def lane_for(self, index: int, lane: Lane) -> Lane:
         even = lane.even or not self.config.by_size or lane.rules.draws_by_rows_left
-        return super().lane_for(index, replace(lane, even=even))
+        return super().lane_for(index, replace(lane, even=even, stripes=lane.stripes or "rows" in self.found))
 
     def most_laps(self, index: int) -> int | None:
         return None if self.config.stopping_strategy == ALL_EXHAUSTED else 1
@@ -51,7 +63,22 @@ class Interleave(Mixture):
 
     def first_anchor(self, lane: Lane) -> InterleaveAnchor:
         laps = [place["lap"] for place in self.first_places(lane)]
-        return InterleaveAnchor(draw=0, last=None, sources=[{**UNREAD, "lap": lap, "spent": lap > 0} for lap in laps])
+        anchor = InterleaveAnchor(draw=0, last=None, sources=[{**UNREAD, "lap": lap, "spent": lap > 0} for lap in laps])
+        if ending := self._ending(lane):
+            anchor["leader"] = ending.leader
+            for index, rows in ending.owed.items():
+                anchor["sources"][index]["owed"] = rows
+            for index in ending.followers:
+                anchor["sources"][index]["follows"] = True
+        return anchor
+
+    def _ending(self, lane: Lane) -> Ending | None:
+        if "rows" not in self.found or lane.count == 1:
+            return None
+        rows = [math.inf if each is None else each for each in self.found["rows"]]
+        lanes = [self.lane_for(index, lane) for index in range(len(rows))]
+        at_first = self.config.stopping_strategy == FIRST_EXHAUSTED
+        return ending_of(self.parents, lanes, rows, self.config.weights, at_first=at_first)
 
     def share(self, reached: Reached) -> float:
         passes, weights, strategy = reached.passes(self), self.config.weights, self.config.stopping_strategy
@@ -73,9 +100,16 @@ class Interleave(Mixture):
 
     def resolve(self, lanes: int) -> Node:
         node = replace(self, parents=tuple(parent.resolve(lanes) for parent in self.parents))
-        if not self.config.by_size or self.facts is not None:
+        if self.facts is not None:
             return node
-        return node.with_sizes(list(map(size_of, node.parents)))
+        if self.config.by_size:
+            return node.with_sizes(list(map(size_of, node.parents)))
+        if lanes == 1 or self.config.stopping_strategy == EACH_ROW_ONCE or not node.parents:
+            return node
+        rows = list(map(estimated_rows, node.parents))
+        if not all(rows):  # a sample may have missed the few rows that a filter keeps
+            return replace(node, facts={})
+        return replace(node, facts=InterleaveFacts(rows=[None if each == math.inf else each for each in rows]))
 
     def with_sizes(self, sizes: list[float]) -> Node:
         return replace(self, config=self.config.but(weights=sizes), facts=self.facts or {})
@@ -84,12 +118,15 @@ class Interleave(Mixture):
         return replace(self, facts=saved.facts).after_change(saved, present_rules=False)
 
     def after_change(self, saved: Node, *, present_rules: bool) -> Node:
-        return self.with_sizes(cast(Interleave, saved).config.weights) if self.config.by_size else self
+        before = cast(Interleave, saved)
+        if self.config.by_size:
+            return self.with_sizes(before.config.weights)
+        return replace(self, facts=before.facts) if "rows" in before.found else self
 
-    def shuffled(self, seed: int | None, streams: int) -> Node:
+    def shuffled(self, shuffling: Shuffling) -> Node:
         # `datasets` replaces the mix's generator by the shuffle's, so its own seed is gone.
-        config = self.config if self.config.in_turn else self.config.but(seed=seed)
-        return replace(self, config=config, parents=tuple(parent.shuffled(seed, streams) for parent in self.parents))
+        config = self.config if self.config.in_turn else self.config.but(seed=shuffling.seed)
+        return replace(self, config=config, parents=tuple(parent.shuffled(shuffling) for parent in self.parents))
 
     def explain(self, lanes: int) -> str | None:
         if lanes == 1:

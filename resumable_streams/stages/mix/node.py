@@ -1,28 +1,40 @@
 """`rs.mix`: named sources, drawn so that their rows or tokens keep to a schedule of weights."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import ClassVar, cast
+from functools import cached_property, partial
+from typing import ClassVar, TypedDict, cast
 
 from ...core.block import Block, Row, resume
 from ...core.lane import Lane
 from ...core.node import Node, nodes_in
-from ...core.position import Position
+from ...core.position import START, Position
 from ...core.progress import Reached, mean
 from ...core.sample import Sample
+from ...core.shuffling import MemoryPart
 from ...core.size import Size
 from ...ledger.counters import INNER_SOURCE, SOURCE
 from ...randomness import key_of
+from ...sources.base import corpora_in
+from ...storage.background import Task
 from ..mixture import Mixture
 from ..tokenize.base import Tokenize
 from .config import MixConfig
-from .mixer import MixAnchor, Mixer
+from .memory import BUDGET, parts_of
+from .mixer import AT_ONCE, MixAnchor, Mixer
 from .schedule import Schedule
 from .source import MixSource, SourceAnchor, Unit, check_source, tokens_in
 
 _BLOCK_TOKENS = 8192
+_RARE = 1e-4  # a source with a smaller share is not due in a run's first minutes
+
+
+class MixFacts(TypedDict, total=False):
+    parts: list[MemoryPart]
+    """Of a lane's memory, if the sources ask for more than it has. Later weights leave them as they are."""
+    waits: bool
+    """Whether a source is first opened when it is due."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,6 +44,11 @@ class Mix(Mixture):
     config: MixConfig
     is_inner: bool = False
     """Whether it is part of a source of another mix."""
+    memory: MemoryPart = BUDGET
+
+    @property
+    def found(self) -> MixFacts:
+        return cast(MixFacts, self.facts or {})
 
     @property
     def parent_names(self) -> Sequence[str]:
@@ -58,13 +75,19 @@ class Mix(Mixture):
 
     def _first_anchor(self, lane: Lane) -> MixAnchor:
         count = 0.0 if self.is_inner else lane.carryover.scheduled
-        sources = [SourceAnchor(**place, ahead=0.0, has_given=False) for place in self.first_places(lane)]
+        sources = [
+            SourceAnchor(position=START, lap=place["lap"], closed=False, ahead=0.0, has_given=False)
+            for place in self.first_places(lane)
+        ]
+        for source in sources if self.found.get("waits") else ():
+            source["waits"] = True
         return MixAnchor(count=count, since=count, sources=sources)
 
     def _source(self, index: int, lane: Lane, anchor: SourceAnchor) -> MixSource:
         name, below = self.config.names[index], self.lane_for(index, lane)
         counter = (INNER_SOURCE if self.is_inner else SOURCE) + name
-        return MixSource(name, self.parents[index], self.unit, self.config.max_epochs[index], counter, below, anchor)
+        node, limit, is_among_many = self.parents[index], self.config.max_epochs[index], len(self.parents) > AT_ONCE
+        return MixSource(name, node, self.unit, limit, counter, below, anchor, is_among_many=is_among_many)
 
     def lane_for(self, index: int, lane: Lane) -> Lane:
         # Also in a run that began with format 1, or a lane with an empty share of a source would lose that source.
@@ -92,13 +115,29 @@ class Mix(Mixture):
         resized = [sample.resized(amounts.get(name, 0), units_in) for name, sample in zip(names, of_parents)]
         return replace(Sample.mixed(resized), is_endless=is_endless)
 
+    def within_memory(self, part: MemoryPart) -> Node:
+        return replace(self, memory=part)
+
     def resolve(self, lanes: int) -> Node:
-        node = super().resolve(lanes)
-        if self.facts is None:
-            for name, parent in zip(self.config.names, node.parents):
-                if not self.schedule.at(0).get(name):  # else its fault would show weeks into the run
-                    check_source(name, parent, self.unit)
-        return replace(node, facts={})
+        facts, parents = self._first_facts() if self.facts is None else self.found, self.parents
+        if "parts" in facts:
+            parents = tuple(parent.within_memory(MemoryPart(*part)) for parent, part in zip(parents, facts["parts"]))
+        parents, shares = _resolved(parents, lanes), self.schedule.at(0)
+        for name, parent in zip(self.config.names, parents if self.facts is None else ()):
+            if shares.get(name, 0) < _RARE:  # else its fault could show weeks into the run
+                check_source(name, parent, self.unit)
+        return replace(self, parents=parents, facts=facts)
+
+    def _first_facts(self) -> MixFacts:
+        facts = MixFacts(waits=True) if len(self.parents) > AT_ONCE else MixFacts()
+        shares = [self.schedule.at(count) for count in self.schedule.points]
+        weights = [max(each.get(name, 0) for each in shares) for name in self.config.names]
+        if parts := parts_of(self.parents, weights, self.memory):
+            facts["parts"] = parts
+        return facts
+
+    def after_change(self, saved: Node, *, present_rules: bool) -> Node:
+        return replace(self, facts=saved.facts)
 
     def share(self, reached: Reached) -> float:
         names, passes, most_passes = self.config.names, reached.passes(self), self.config.max_epochs
@@ -120,7 +159,21 @@ class Mix(Mixture):
         return f"{name} (weight {weights}{f', max_epochs={limit}' if limit else ''})"
 
     def explain(self, lanes: int) -> str | None:
-        return f"mix of {', '.join(self.config.names)} by {self.unit.by}: a resume opens each source that has weight"
+        opens = "when it is due" if len(self.parents) > AT_ONCE else "that has weight"
+        return f"mix of {', '.join(self.config.names)} by {self.unit.by}: a resume opens each source {opens}"
+
+
+def _resolved(sources: Sequence[Node], lanes: int) -> tuple[Node, ...]:
+    """Side by side, since each takes a few requests. But one that may call a user's function stays on this thread."""
+    jobs = []
+    for source in sources:
+        job: Callable[[], Node] = partial(source.resolve, lanes)
+        is_plain = all(
+            len(node.links) <= 1 and not any(link.numbers_rows for link in node.links) for node in nodes_in(source)
+        )
+        is_remote = any("://" in corpus.files.root for corpus in corpora_in(source))
+        jobs.append(Task(job, decodes=True).result if is_plain and is_remote else job)
+    return tuple(job() for job in jobs)
 
 
 def refuse_schedules(node: Node, place: str) -> None:

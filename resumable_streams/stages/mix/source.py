@@ -1,11 +1,12 @@
 """One source of `rs.mix` in one lane: its laps, and the sizes of its rows."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache
 from itertools import repeat
 from operator import contains, itemgetter
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 import numpy.typing as npt
@@ -15,12 +16,16 @@ from ...core.cursor import Cursor
 from ...core.lane import Lane
 from ...core.node import Node
 from ...core.position import START
+from ...core.shuffling import MemoryPart
 from ...errors import ResumableError, logger
 from ...ledger.origins import Origin, error_at
 from ...randomness import Indices, key_of, permute
 from ..mixture import SourcePlace
 
 _MOST_ROWS_AT_ONCE = 2048
+_USUAL_TOKENS = 256
+UNKNOWN = -math.inf
+"""When a source is due whose next row has not been looked at."""
 _MOST_EMPTY_ROWS = 10_000
 _LAPS_LOGGED = 8  # and after those each power of 2
 
@@ -72,7 +77,14 @@ def tokens_in(row: Row, column: str) -> int:
     return Unit("rows", column).tokens_in([row])[0]
 
 
-class SourceAnchor(SourcePlace):
+class _AmongMany(TypedDict, total=False):
+    waits: bool
+    """Whether it has not been due yet. Its first turn is then that of a row of the usual size."""
+    next: int
+    """The size of its next row, so that a resume need not open it before that is due."""
+
+
+class SourceAnchor(SourcePlace, _AmongMany):
     ahead: float
     """How far it was ahead of its share when the weights last changed, plus what it has given since."""
     has_given: bool
@@ -83,7 +95,7 @@ class SourceAnchor(SourcePlace):
 def check_source(name: str, node: Node, unit: Unit) -> None:
     """Raise unless the whole source has something to give. One lane cannot tell that from its share."""
     with closing(Lane()) as lane:
-        cursor = node.on_scratch().cursor(lane)
+        cursor = node.on_scratch().within_memory(MemoryPart(rows=1, streams=1)).cursor(lane)
         for _ in range(_MOST_EMPTY_ROWS):
             if not cursor.ready():
                 break
@@ -97,14 +109,24 @@ def check_source(name: str, node: Node, unit: Unit) -> None:
 
 class MixSource:
     def __init__(
-        self, name: str, node: Node, unit: Unit, max_epochs: int | None, counter: str, lane: Lane, anchor: SourceAnchor
+        self,
+        name: str,
+        node: Node,
+        unit: Unit,
+        max_epochs: int | None,
+        counter: str,
+        lane: Lane,
+        anchor: SourceAnchor,
+        *,
+        is_among_many: bool,
     ) -> None:
         self.name, self._node, self._unit, self._max_epochs, self.counter = name, node, unit, max_epochs, counter
         self._lane, self._position, self._lap = lane, anchor["position"], anchor["lap"]
         self.ahead, self._has_given = anchor["ahead"], anchor["has_given"]
         self.has_left = anchor["closed"] or not self._may_read(self._lap)
+        self.waits, self._next, self._is_among_many = anchor.get("waits", False), anchor.get("next"), is_among_many
         self._cursor: Cursor | None = None
-        self._empty_laps, self._wanted, self._is_checked = 0, 2, False
+        self._empty_laps, self._wanted, self.has_looked = 0, 2, False
         self._rows: list[Row] = []
         self.tokens: Indices = np.zeros(0, np.int64)
         self.sizes = self.tokens
@@ -116,9 +138,28 @@ class MixSource:
 
     def anchor(self) -> SourceAnchor:
         position = self._cursor.position() if self._cursor else self._position
-        return SourceAnchor(
+        anchor = SourceAnchor(
             position=position, lap=self._lap, closed=self.has_left, ahead=self.ahead, has_given=self._has_given
         )
+        if self.waits:
+            anchor["waits"] = True
+        elif self._is_among_many and self._next is not None:
+            anchor["next"] = self._next
+        return anchor
+
+    @property
+    def is_open(self) -> bool:
+        return self._cursor is not None
+
+    def rebuild_for_the_ledger(self) -> None:
+        """A lane that must find out what it had handed on needs the blocks in hand of all its sources."""
+        if self._lane.ledger_writer.recovering and self._next is not None and not self.has_left:
+            self.open().ready()
+
+    def next_due(self, weight: float) -> float:
+        """The first of `due`, without a look."""
+        size = (_USUAL_TOKENS if self._unit.by == "tokens" else 1) if self.waits else self._next
+        return UNKNOWN if size is None else (self.ahead + self._phase * size) / weight
 
     def open(self) -> Cursor:
         self._cursor = self._cursor or self._node.cursor(self._lane.on_lap(self._lap), self._position)
@@ -126,6 +167,7 @@ class MixSource:
 
     def look(self) -> bool:
         """Find the next rows, on a new lap if need be. False if the source leaves the mix instead."""
+        self.waits = False
         while not self.open().ready():
             self._end_lap()
             if self.has_left:
@@ -133,11 +175,12 @@ class MixSource:
         cursor = self.open()
         self._rows = cursor.look(self._wanted)
         self.tokens = np.array(self._unit.tokens_in(self._rows), np.int64)
-        if not (self._is_checked and len(self.tokens)):
+        if not (self.has_looked and len(self.tokens)):
             self._unit.check(self.name, self._rows[0], cursor.look_at_origins(1)[0])
-            self._is_checked = True
+            self.has_looked = True
         self.sizes = self.tokens if self._unit.by == "tokens" else np.ones_like(self.tokens)
-        if not (self._has_given or self.sizes[0]):
+        self._next = int(self.sizes[0])
+        if not (self._has_given or self._next):
             check_source(self.name, self._node, self._unit)
         return True
 
@@ -153,6 +196,7 @@ class MixSource:
         cursor.advance(count)
         self._has_given = self._has_given or bool(self.sizes[:count].any())
         self.ahead, self._wanted = float(self._ahead_before[count]), min(_MOST_ROWS_AT_ONCE, 2 * count + 2)
+        self._next = int(self.sizes[count]) if count < len(self.sizes) else None
         return self._rows, origins
 
     def _may_read(self, lap: int) -> bool:

@@ -94,7 +94,7 @@ class BestFit(Pack):
             start: BestFitAnchor = {**anchor, "parent": parent.position()}
             documents, bins, dropped = self._fill(lane, parent, fragmenter)
             rows = []
-            for fragments in self._rows(documents, bins, self.key(lane, lane.identity, start["row"])):
+            for fragments in self._rows(documents, bins, self.order_key(lane, lane.identity, start["row"])):
                 if lost := drop_if_without_loss(self.packing, fragments, lane):
                     dropped += lost
                 else:

@@ -24,6 +24,8 @@ _PROBE = (
     "Größe, Привет, 你好世界, こんにちは, \U0001f600 <s></s><|endoftext|>"
 )
 
+_last_defined: list[object] = []
+
 
 class Frame(NamedTuple):
     """The special tokens that a tokenizer puts around a text: `([101], [102])` for BERT."""
@@ -139,7 +141,7 @@ class _FastTokenizer(Encoder):
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer)
-        backend = self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        backend = self._given = self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._splits_special_tokens = getattr(tokenizer, "split_special_tokens", backend.encode_special_tokens)
         for setting in ("dropout", "alpha"):  # of BPE, and of Unigram
             if getattr(backend.model, setting, None):
@@ -179,6 +181,15 @@ class _FastTokenizer(Encoder):
 
     @cached_property
     def definition(self) -> str:
+        """Hundreds of sources may share a tokenizer, so this is kept while a cheap look shows no edit."""
+        backend = self._given
+        rules = [each and each.__getstate__() for each in (backend.normalizer, backend.pre_tokenizer)]
+        look = (backend.get_vocab_size(), rules, str(backend.get_added_tokens_decoder()), self._splits_special_tokens)
+        if not _last_defined or _last_defined[0] is not backend or _last_defined[1] != look:
+            _last_defined[:] = (backend, look, self._whole_definition())
+        return str(_last_defined[2])
+
+    def _whole_definition(self) -> str:
         """Without the decoder, padding and truncation, which change no id here. `digest` covers the post-processor."""
         file = msgspec.json.decode(self._tokenizer.to_str(), type=_TokenizerFile)
         model = {name: value for name, value in file.model.items() if value not in _UNSET}

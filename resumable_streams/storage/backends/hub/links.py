@@ -107,9 +107,9 @@ class Resolver:
 
     def _link_to(self, url: str, headers: Mapping[str, str]) -> Link:
         size = headers.get("X-Linked-Size") or (None if "Location" in headers else headers.get("Content-Length"))
-        # Links that a job made at its start are renewed over 20 minutes, and not all in one rate limit window.
+        # Links that a job made at its start are renewed over 30 minutes, and not all in one rate limit window.
         now, lifetime = time.monotonic(), _lifetime(url, headers)
-        renew_at = now + lifetime * jitter.uniform(0.6, 0.95)
+        renew_at = now + lifetime * jitter.uniform(0.45, 0.95)
         return Link(url, int(size) if size else None, self.identity_in(headers), now + lifetime, renew_at)
 
     def identity_in(self, headers: Mapping[str, str]) -> str | None:
