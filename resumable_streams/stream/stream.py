@@ -248,7 +248,7 @@ class ResumableStream(StatefulStream):
         return self._then(self._unformatted, replace(self.row_type, format_type=chosen))
 
     def tokenize(
-        self, tokenizer: Any, column: str = "text", *, add_special_tokens: bool | None = None
+        self, tokenizer: Any, column: str = "text", *, add_special_tokens: bool | None = None, engine: bool = True
     ) -> "ResumableStream":
         """Replace `column` by "input_ids", the ids of `tokenizer(text)` as an int64 array, never padded or truncated.
 
@@ -258,13 +258,14 @@ class ResumableStream(StatefulStream):
         Args:
             tokenizer: One of transformers or `tokenizers`, or a function from a list of strings to lists of ids.
             add_special_tokens: By default the tokenizer adds its own, such as BOS, unless the text has them already.
+            engine: Whether a faster library may make the ids, for kinds of tokenizer that it is known to match.
         """
-        stage = tokenize(self._unformatted, tokenizer, column, add_special_tokens)
+        stage = tokenize(self._unformatted, tokenizer, column, add_special_tokens, engine)
         self.row_type.require("tokenize", [column])
         return self._tokenized(stage, [column], [TOKENS])
 
     def tokenize_chat(
-        self, tokenizer: Any, column: ChatColumn = MESSAGES, *, train_on: TrainOn = "assistant"
+        self, tokenizer: Any, column: ChatColumn = MESSAGES, *, train_on: TrainOn = "assistant", engine: bool = True
     ) -> "ResumableStream":
         """Replace a conversation by "input_ids", those of `apply_chat_template`, and by "labels".
 
@@ -281,8 +282,9 @@ class ResumableStream(StatefulStream):
                 "prompt" and "completion".
             train_on: "assistant" puts the loss on the words and the end-of-turn token of each assistant turn, "last"
                 on those of the last one, and "all" on every token.
+            engine: As in `tokenize`.
         """
-        stage = tokenize_chat(self._unformatted, tokenizer, column, train_on)
+        stage = tokenize_chat(self._unformatted, tokenizer, column, train_on, engine)
         columns = columns_in(self.row_type.features or {}, stage.column)
         self.row_type.require("tokenize_chat", columns)
         stage = replace(stage, struct_columns=self.row_type.without_json([*columns, TOOLS]))

@@ -24,7 +24,10 @@ from ...ledger.counters import TOKENIZED
 from ...ledger.origins import Counted
 from ..bad_rows import UnusableRowError
 from ..convert import RowByRow
-from .encoders import Encoder, Ids
+from .compiled import CompiledTokenizer
+from .definition import are_comparable
+from .encoders import Encoder, Ids, SlowTokenizer
+from .fast import FastTokenizer
 from .threads import let_tokenizers_see_forks
 
 TOKENS = "input_ids"
@@ -50,7 +53,8 @@ class TokenizeConfig(Config, frozen=True, tag="tokenize"):
 
     def differences_from(self, saved: "TokenizeConfig") -> list[Difference]:
         differences = super().differences_from(saved)
-        if not differences and saved.definition and self.definition not in (None, saved.definition):
+        before, now = saved.definition, self.definition
+        if not differences and before and now and before != now and are_comparable(before, now):
             return [Difference(f"the tokenizer of {self.name} has another vocabulary, or other merges or rules")]
         return differences
 
@@ -124,7 +128,24 @@ class Tokenize(RowByRow):
         return Transparent(config=config, parents=parents)
 
     def explain(self, lanes: int) -> str | None:
-        return "tokenize: a resume tokenizes only the rows that it is about to use"
+        how = self.encoder.explain(needs_spans=bool(self.config.chat_template))
+        return f"tokenize {how}: a resume tokenizes only the rows that it is about to use"
+
+
+def encoder_for(tokenizer: object, engine: bool) -> Encoder:
+    if engine not in (True, False):
+        raise ValueError(f"engine must be True or False, and is {engine!r:.60}.")
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if hasattr(backend, "encode_batch_fast"):
+        return FastTokenizer(tokenizer, allows_engine=engine)
+    if type(backend).__module__ == "tokenizers" and (hasattr(backend, "compile") or hasattr(backend, "decode_stream")):
+        return CompiledTokenizer(tokenizer)
+    if not callable(tokenizer):
+        raise TypeError(
+            "tokenize takes a tokenizer of transformers or tokenizers (0.20 or later), or a function from a list of "
+            f"strings to lists of ids. Got a {type(tokenizer).__name__}."
+        )
+    return SlowTokenizer(tokenizer) if hasattr(tokenizer, "get_vocab") else Encoder(tokenizer)
 
 
 def missing_column(method: str, column: str, row: Row) -> UnusableRowError:

@@ -15,7 +15,7 @@ from ...core.plan import digest
 from ...formats.values import MisfitError
 from ..bad_rows import UnusableRowError
 from ..marks import ATTENTION_MASK, IGNORED_LABEL, LABELS, LOSS_MASKS
-from .base import TOKENS, Tokenize, TokenizeConfig, check_unicode
+from .base import TOKENS, Tokenize, TokenizeConfig, check_unicode, encoder_for
 from .conversations import (
     ChatColumn,
     Conversation,
@@ -25,7 +25,7 @@ from .conversations import (
     conversation_in,
     without_filled_keys,
 )
-from .encoders import Ids, Span, encoder_for
+from .encoders import Ids, Span
 from .turns import Habits, Message, TurnNotFoundError, Turns, habits_of
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")  # how a template asks for the date
@@ -38,7 +38,9 @@ class ChatTokenizer(Protocol):
     def apply_chat_template(self, conversation: Sequence[Message], **options: object) -> object: ...
 
 
-def tokenize_chat(parent: Node, tokenizer: ChatTokenizer, column: ChatColumn, train_on: TrainOn) -> "TokenizeChat":
+def tokenize_chat(
+    parent: Node, tokenizer: ChatTokenizer, column: ChatColumn, train_on: TrainOn, engine: bool
+) -> "TokenizeChat":
     if not hasattr(tokenizer, "apply_chat_template") or not hasattr(tokenizer, "get_vocab"):
         raise TypeError(f"tokenize_chat takes a tokenizer of transformers. Got a {type(tokenizer).__name__}.")
     if not tokenizer.chat_template:
@@ -50,7 +52,7 @@ def tokenize_chat(parent: Node, tokenizer: ChatTokenizer, column: ChatColumn, tr
         raise ValueError(f'column must be a name, or two as in ("prompt", "completion"), and is {column!r:.60}.')
     if train_on not in get_args(TrainOn):
         raise ValueError(f'train_on must be "assistant", "last" or "all", and is {train_on!r:.60}.')
-    encoder, saved_column = encoder_for(tokenizer), column if isinstance(column, str) else list(column)
+    encoder, saved_column = encoder_for(tokenizer, engine), column if isinstance(column, str) else list(column)
     template = digest(tokenizer.chat_template)
     return TokenizeChat(
         config=TokenizeConfig(
@@ -105,7 +107,7 @@ class TokenizeChat(Tokenize):
     def _row(self, row: Row, conversation: Conversation, ids: Ids, spans: list[Span]) -> Row:
         if getattr(self.tokenizer, "sanitize_control_tokens", False):
             own = self._apply(conversation.options, conversation.messages, tokenize=True, return_dict=False)
-            if own != ids:
+            if own != list(ids):
                 raise MisfitError(conversation.columns[-1], "the messages hold control tokens of the template as text")
         tokens = self.as_array(ids)
         labels = tokens.copy() if self.train_on == "all" else np.full_like(tokens, IGNORED_LABEL)

@@ -12,12 +12,14 @@ from ...core.node import Node
 from ...errors import ResumableError
 from ...formats.values import MisfitError
 from ..marks import as_array, without_stale_marks
-from .base import TOKENS, Tokenize, TokenizeConfig, check_unicode, missing_column
-from .encoders import Encoder, Ids, encoder_for
+from .base import TOKENS, Tokenize, TokenizeConfig, check_unicode, encoder_for, missing_column
+from .encoders import Encoder, Ids
 
 
-def tokenize(parent: Node, tokenizer: object, column: str, add_special_tokens: bool | None) -> "TokenizeText":
-    encoder = encoder_for(tokenizer)
+def tokenize(
+    parent: Node, tokenizer: object, column: str, add_special_tokens: bool | None, engine: bool
+) -> "TokenizeText":
+    encoder = encoder_for(tokenizer, engine)
     if not isinstance(column, str):
         raise ValueError(f"column must be the name of a column, and is {column!r:.60}.")
     if add_special_tokens not in (None, True, False):
@@ -84,8 +86,8 @@ class TokenizeText(Tokenize, HasDefaults):
         """Without the added BOS if the text has its own, and likewise at the end."""
         before, after = self.encoder.frame
         start, stop = len(before), len(ids) - len(after)  # of the text's own tokens
-        has_start = before and ids[start : min(stop, start + len(before))] == before
-        has_end = after and ids[max(start, stop - len(after)) : stop] == after
+        has_start = before and list(ids[start : min(stop, start + len(before))]) == before
+        has_end = after and list(ids[max(start, stop - len(after)) : stop]) == after
         if not (has_start or has_end):
             return ids
         return ids[start if has_start else 0 : stop if has_end else len(ids)]
