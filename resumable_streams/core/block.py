@@ -1,6 +1,6 @@
 """A block: some rows, with their origins and the positions before and after them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -10,6 +10,9 @@ from ..ledger.origins import Origin
 from .lane import Lane
 from .position import START, Position
 from .rebuilding import other_rows
+
+MAPPINGS = (dict, Mapping)
+"""For `isinstance`, which takes five times as long to find that a dict is a `Mapping`."""
 
 
 class Block(NamedTuple):
@@ -26,21 +29,31 @@ class Block(NamedTuple):
     """A sequence with an `Origin` for each row. Above the top of a lane, their ledger updates."""
     start: Position
     end: Position
+    between: Sequence[Position] = ()
+    """The position after each row but the last, from a node that need not build the rows before it again: `pack`."""
 
     def position(self, used: int) -> Position:
         """The position after `used` of the rows: the block's start, plus that count."""
         if used == len(self.rows):
             return self.end
+        if used and self.between:
+            return self.between[used - 1]
         return {**self.start, "skip": self.start.get("skip", 0) + used} if used else self.start
 
     def slice(self, start: int, stop: int) -> "Block":
         stop = min(stop, len(self.rows))
-        return Block(self.rows[start:stop], self.origins[start:stop], self.position(start), self.position(stop))
+        rows, origins, between = self.rows[start:stop], self.origins[start:stop], self.between[start : stop - 1]
+        return Block(rows, origins, self.position(start), self.position(stop), between)
 
     def slices(self, size: int) -> Iterator["Block"]:
         if len(self.rows) <= size:
             return iter([self])
         return (self.slice(start, start + size) for start in range(0, len(self.rows), size))
+
+
+def countable(blocks: Iterator[Block]) -> Iterator[Block]:
+    """Blocks without `between`, for a stage that puts their start and end into anchors of its own."""
+    return (part for block in blocks for part in (block.slices(1) if block.between else [block]))
 
 
 class Taken(NamedTuple):

@@ -95,9 +95,8 @@ class Plan:
             lane.rebuilding.check = None
         ledger_writer = lane.ledger_writer
         rows = with_origin_column(block.rows, block.origins, self.origin_column) if self.origin_column else block.rows
-        if self._has_counters:
-            return Block(rows, ledger_writer.counted_updates(block.origins), block.start, block.end)
-        return Block(rows, ledger_writer.updates(block.origins), block.start, block.end)
+        updates_of = ledger_writer.counted_updates if self._has_counters else ledger_writer.updates
+        return Block(rows, updates_of(block.origins), *block[2:])
 
     @cached_property
     def _has_counters(self) -> bool:

@@ -5,7 +5,7 @@ read ahead, dropped by a later filter or built again on a resume is not counted.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import cast, overload
+from typing import Any, cast, overload
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -29,23 +29,32 @@ _of_divided: WeakKeyDictionary[Divided, Counters] = WeakKeyDictionary()
 
 
 def amounts_of(origin: Origin) -> Amounts:
-    if isinstance(origin, Counted):
-        return [(origin.counter, origin.rows, origin.tokens), *amounts_of(origin.inner)]
-    if isinstance(origin, list):
-        return [amount for each in origin for amount in amounts_of(each)]
-    if isinstance(origin, Numbered):
-        return amounts_of(origin.inner)
-    if not isinstance(origin, Part):
-        return ()
-    whole, size, _ = origin
-    if size == whole.size:
-        return amounts_of(whole.origin)
-    if whole not in _of_divided:
-        _of_divided[whole] = added({}, [amounts_of(whole.origin)])
-    return [
-        (name, rows * size / whole.size, tokens * size / whole.size)
-        for name, (rows, tokens) in _of_divided[whole].items()
-    ]
+    amounts: list[tuple[str, float, float]] = []
+    _collect(origin, 1, 1, amounts)
+    return amounts
+
+
+def _collect(origin: Any, size: int, of: int, amounts: list[tuple[str, float, float]]) -> None:
+    """The amounts of `origin`, times `size / of`."""
+    while (kind := type(origin)) is not tuple:
+        if kind is Counted:
+            origin, name, tokens, rows = origin
+            amounts.append((name, rows, tokens) if size == of else (name, rows * size / of, tokens * size / of))
+        elif kind is list:
+            for each in origin:
+                _collect(each, size, of, amounts)
+            return
+        elif kind is Numbered:
+            origin = origin.inner
+        else:
+            whole = origin.whole
+            origin, size, of = whole.origin, size * origin.size, of * whole.size
+            if type(origin) is list:
+                if whole not in _of_divided:
+                    _of_divided[whole] = added({}, [amounts_of(origin)])
+                for name, (rows, tokens) in _of_divided[whole].items():
+                    amounts.append((name, rows * size / of, tokens * size / of))
+                return
 
 
 def mix_names(origin: Origin) -> tuple[str, ...]:

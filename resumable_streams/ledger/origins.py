@@ -96,7 +96,7 @@ Origin = SourceRow | Part | Numbered | Counted | list["Origin"]  # a list for a 
 
 
 def uncounted(origin: Origin) -> Origin:
-    while isinstance(origin, Counted):
+    while type(origin) is Counted:
         origin = origin.inner
     return origin
 
@@ -193,13 +193,15 @@ def is_one_row(origin: Origin) -> bool:
 
 def end_of(origin: Origin) -> int:
     """A number that changes if a row ends in another source row, or at another token of it."""
-    if isinstance(place := origin[0], Place):
-        return place.first + cast(int, origin[1])
+    origin = uncounted(origin)
+    if type(origin) is tuple:
+        place, row = cast(SourceRow, origin)
+        return place.first + row
     if isinstance(origin, list):
         return end_of(origin[-1])
     if isinstance(origin, Part):
         return end_of(origin.whole.origin) + (origin.size << 20)
-    return end_of(cast(Counted | Numbered, origin).inner)
+    return end_of(cast(Numbered, origin).inner)
 
 
 class _FileAndOffset(TypedDict):

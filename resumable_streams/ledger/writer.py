@@ -1,7 +1,7 @@
 """The ledger: which source rows the model has had, beyond those that lie before a lane's position in each source."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from .bits import NO_BITS, Bits
@@ -49,7 +49,19 @@ class LedgerEntry(NamedTuple):
 
 Ledger = dict[SliceId, LedgerEntry]
 NO_ENTRY = LedgerEntry()
-LedgerUpdate = SourceRow | Ledger
+_OpenPart = tuple[SourceRow, int, int, int]
+"""A document's row and size, and the start and the stop of some of its tokens."""
+
+
+class Gone(NamedTuple):
+    """What has become of some source rows. Turning it into entries takes time, and most are soon behind the mark."""
+
+    done: list[SourceRow]
+    begun: list[SourceRow]
+    parts: list[_OpenPart]
+
+
+LedgerUpdate = SourceRow | Gone | Ledger
 """What handing on one row adds to the ledger. Usually that is the one source row which it was made from."""
 
 
@@ -64,19 +76,40 @@ class CountedUpdates:
 
 
 def enter(ledger: Ledger, updates: Sequence[LedgerUpdate]) -> None:
-    bits: dict[Place, int] = defaultdict(int)
     if isinstance(updates, MixedOrigins):
         for part in updates.parts:
             enter(ledger, cast(Sequence[LedgerUpdate], part))
     elif isinstance(updates, OriginsInPlace) and isinstance(rows := updates.rows, range) and rows.step == 1:
-        if rows:
-            bits[updates.place] = (1 << len(rows)) - 1 << rows.start
+        _enter_done(ledger, {updates.place: (1 << len(rows)) - 1 << rows.start} if rows else {})
     else:
+        gone = Gone([], [], [])
         for update in updates:
             if type(update) is tuple:
-                bits[update[0]] |= 1 << update[1]
+                gone.done.append(cast(SourceRow, update))
+            elif isinstance(update, Gone):
+                gone.done.extend(update.done)
+                gone.begun.extend(update.begun)
+                gone.parts.extend(update.parts)
             else:
                 merge(ledger, cast(Ledger, update))
+        _enter_gone(ledger, gone)
+
+
+def _enter_gone(ledger: Ledger, gone: Gone) -> None:
+    bits: dict[Place, int] = defaultdict(int)
+    for place, row in gone.done:
+        bits[place] |= 1 << row
+    _enter_done(ledger, bits)
+    for place, row in gone.begun:
+        if not bits.get(place, 0) >> row & 1:
+            merge(ledger, {place.slice_id: LedgerEntry(begun=Bits(place.first + row, 1))})
+    for (place, row), size, start, stop in gone.parts:
+        if not bits.get(place, 0) >> row & 1:
+            tokens = {place.first + row: UsedTokens(size, ((start, stop),))}
+            merge(ledger, {place.slice_id: LedgerEntry(NO_BITS, NO_BITS, place.reach, place.row_bytes, tokens)})
+
+
+def _enter_done(ledger: Ledger, bits: Mapping[Place, int]) -> None:
     for place, value in bits.items():
         entry = LedgerEntry(Bits(place.first, value), NO_BITS, place.reach, place.row_bytes)
         ledger[place.slice_id] = ledger[place.slice_id].union(entry) if place.slice_id in ledger else entry
@@ -85,22 +118,6 @@ def enter(ledger: Ledger, updates: Sequence[LedgerUpdate]) -> None:
 def merge(ledger: Ledger, other: Ledger) -> None:
     for slice_id, entry in other.items():
         ledger[slice_id] = ledger[slice_id].union(entry) if slice_id in ledger else entry
-
-
-def _ledger_of(done: list[SourceRow], begun: list[SourceRow], parts: list[Part]) -> Ledger:
-    ledger: Ledger = {}
-    if begun:
-        enter(ledger, begun)
-        ledger = {slice_id: LedgerEntry(begun=entry.done) for slice_id, entry in ledger.items()}
-    enter(ledger, done)
-    for whole, size, start in parts:
-        if whole.left and is_one_row(whole.origin):
-            place, row = recorded_row(whole.origin)
-            entry = ledger.get(place.slice_id, NO_ENTRY)
-            tokens = together(entry.tokens, {place.first + row: UsedTokens(whole.size, ((start, start + size),))})
-            reach, row_bytes = max(entry[2:4], (place.reach, place.row_bytes))
-            ledger[place.slice_id] = LedgerEntry(entry.done, entry.begun, reach, row_bytes, tokens)
-    return ledger
 
 
 class LedgerWriter:
@@ -126,7 +143,7 @@ class LedgerWriter:
         """For the rows that have reached the top of the lane."""
         updates: Sequence[Any] = origins
         if not _are_plain(origins):
-            updates = [origin if type(origin) is tuple else _ledger_of(*_gone([origin])) for origin in origins]
+            updates = [origin if type(origin) is tuple else _gone([origin]) for origin in origins]
         if self.pending and updates:
             enter(self.pending, updates[:1])
             updates, self.pending = [self.pending, *updates[1:]], {}
@@ -146,7 +163,7 @@ class LedgerWriter:
 
     def passed(self, origins: Sequence[Origin]) -> None:
         """These rows count as handed on."""
-        merge(self.pending, _ledger_of(*_gone(origins)))
+        _enter_gone(self.pending, _gone(origins))
 
     def rebuilt(self, origins: Sequence[Origin]) -> None:
         """These rows were handed on before the state was saved."""
@@ -181,36 +198,37 @@ def _are_plain(origins: Sequence[Origin]) -> bool:
     return isinstance(origins, OriginsInPlace) or set(map(type, origins)) <= {tuple}
 
 
-def _gone(origins: Iterable[Origin]) -> tuple[list[SourceRow], list[SourceRow], list[Part]]:
-    """Count these outputs as gone.
-
-    Returns the source rows that this finishes, those that it begins, and the parts of documents that it leaves open.
-    """
-    parts: list[Part] = []
+def _gone(origins: Iterable[Origin]) -> Gone:
+    """Count these outputs as gone."""
     done: list[SourceRow] = []
     begun: list[SourceRow] = []
-    todo = list(origins)
-    while todo:
-        origin = todo.pop()
-        if isinstance(origin, list):
-            todo += origin
-        elif isinstance(origin, Counted):
-            todo.append(origin.inner)
-        elif isinstance(origin, Numbered):
-            todo += [origin.row, origin.inner] if origin.counts_inner else [origin.row]
-        elif isinstance(origin, Part):
-            whole = origin.whole
-            whole.left -= origin.size
+    parts: list[_OpenPart] = []
+    todo: list[Any] = list(origins)
+    while todo:  # every packed row comes through here, and `type` takes half the time of `isinstance`
+        kind = type(origin := todo.pop())
+        if kind is Counted:
+            todo.append(origin[0])
+        elif kind is Part:
+            whole, size, start = origin
+            whole.left -= size
             if not whole.left:
                 todo.append(whole.origin)
-            elif not whole.is_begun:
-                begun += recorded_rows([whole.origin])
+            elif type(uncounted(whole.origin)) is tuple:
+                row = cast(SourceRow, uncounted(whole.origin))
+                begun += () if whole.is_begun else [row]
+                parts += [(row, whole.size, start, start + size)] if whole.is_document else ()
+            else:
+                begun += () if whole.is_begun else recorded_rows([whole.origin])
+                if whole.is_document and is_one_row(whole.origin):
+                    parts.append((recorded_row(whole.origin), whole.size, start, start + size))
             whole.is_begun = True
-            if whole.left and whole.is_document:
-                parts.append(origin)
+        elif kind is list:
+            todo += origin
+        elif kind is Numbered:
+            todo += [origin.row, origin.inner] if origin.counts_inner else [origin.row]
         else:
             done.append(origin)
-    return done, begun, parts
+    return Gone(done, begun, parts)
 
 
 def recorded_rows(origins: Iterable[Origin]) -> list[SourceRow]:

@@ -66,7 +66,10 @@ class BadRows:
         if self._skip_bad and rows:
             self._dropping.note(part.origins, kept=True)
             self._sources_with_good_rows.update(map(mix_names, part.origins))
-        return Block(rows, part.origins, self._counting(part.start), self._counting(part.end))
+        if not self._count:
+            return Block(rows, *part[1:])
+        start, *between, end = map(self._counting, (part.start, *part.between, part.end))
+        return Block(rows, part.origins, start, end, between)
 
     def _counting(self, position: Position) -> Position:
         return {**position, "bad": position.get("bad", 0) + self._count} if self._count else position

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict, cast
 
-from ..core.block import Block, resume
+from ..core.block import Block, countable, resume
 from ..core.branches import Branches
 from ..core.inputs import Input
 from ..core.lane import Lane
@@ -49,7 +49,8 @@ class Concat(Branches):
                 lane.rebuilding.disturbances += 1
                 continue
             left = todo[done:]
-            for rows, origins, start, end in self.parents[index].open(self.lane_for(index, lane), sources[index]):
+            blocks = self.parents[index].open(self.lane_for(index, lane), sources[index])
+            for rows, origins, start, end, _ in countable(blocks):
                 before = ConcatAnchor(todo=left, sources=[*sources[:index], start, *sources[index + 1 :]])
                 sources = [*sources[:index], end, *sources[index + 1 :]]
                 yield Block(rows, origins, at(before), at(ConcatAnchor(todo=left, sources=sources)))

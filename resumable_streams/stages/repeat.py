@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from ..core.block import Block, resume
+from ..core.block import Block, countable, resume
 from ..core.config import Config
 from ..core.inputs import Input, Link
 from ..core.lane import Lane
@@ -62,7 +62,7 @@ class Repeat(Stage):
         lap, position = (anchor["lap"], anchor["parent"]) if anchor else (lane.laps_under_way.start, START)
         last_with_rows = lap if anchor else lap - 1
         while self.times is None or lap < self.times:
-            for rows, origins, start, end in self.parent.open(lane.on_lap(lap), position):
+            for rows, origins, start, end, _ in countable(self.parent.open(lane.on_lap(lap), position)):
                 if rows:
                     last_with_rows = lap
                     before, after = RepeatAnchor(lap=lap, parent=start), RepeatAnchor(lap=lap, parent=end)

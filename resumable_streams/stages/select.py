@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import TypedDict, cast
 
 from ..core.arguments import whole_number
-from ..core.block import Block, Row, resume
+from ..core.block import Block, Row, countable, resume
 from ..core.config import Config, Facts
+from ..core.cursor import Cursor
 from ..core.inputs import Link
 from ..core.lane import Lane
 from ..core.node import Node, Stage, is_random, nodes_in
@@ -49,7 +50,8 @@ def counted(parent: Node, lane: Lane, anchor: CountingAnchor | None, start: int,
     """The parent's rows `start` to `stop` in this lane."""
     row, stop = anchor["row"] if anchor else 0, sys.maxsize if stop is None else stop
     if row < stop:
-        cursor = parent.cursor(lane, anchor["parent"] if anchor else START)
+        position = anchor["parent"] if anchor else START
+        cursor = Cursor(countable(parent.open(lane, position)), position)
         row += cursor.discard(start - row)
         while row < stop and (block := cursor.next_block(stop - row)):
             before = CountingAnchor(row=row, parent=block.start)

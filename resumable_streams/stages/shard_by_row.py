@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import cast
 
-from ..core.block import Block, resume
+from ..core.block import Block, countable, resume
 from ..core.config import Config
 from ..core.inputs import Input, Link
 from ..core.lane import Lane
@@ -101,7 +101,8 @@ class ShardByRow(Stage):
         for slice_id, slice_ in self._unread(lane, position):
             row, unread, number = slice_.row, Unread(slice_), slice_id.number
             fixed = {"stride": lane.count, "piece": number} if number else {"stride": lane.count}
-            for rows, origins, start, end in self.parent.open(self.lane_below(lane, slice_), slice_.place or START):
+            blocks = self.parent.open(self.lane_below(lane, slice_), slice_.place or START)
+            for rows, origins, start, end, _ in countable(blocks):
                 place, own = Place(slice_id, row), unread.among(row, len(rows))
                 before = {**fixed, "row": row, "parent": start}
                 row += len(rows)

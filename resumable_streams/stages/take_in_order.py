@@ -108,7 +108,7 @@ class TakeInOrder(Stage):
                 if self.can_count(lane.count)
                 else equal_share(self.count, below)
             )
-        for rows, origins, start, end in counted(self.parent, below, anchor, 0, share):
+        for rows, origins, start, end, _ in counted(self.parent, below, anchor, 0, share):
             before, after = (TakeAnchor(**cast(CountingAnchor, each["at"]), share=share) for each in (start, end))
             place = Place(slice_id, before["row"])
             numbered = [Numbered((place, index), origin, True) for index, origin in enumerate(origins)]

@@ -97,7 +97,7 @@ class LedgerTracker:
             self._lazy_ledger = LazyLedger(before or {}, updates)
             self._counters = of_block.counters_after(len(block.rows))
             self._length += len(block.rows)
-        return Block(block.rows, of_block, block.start, block.end)
+        return Block(block.rows, of_block, *block[2:])
 
 
 def _beyond(ledger: Ledger, low_water: LowWater) -> Ledger:

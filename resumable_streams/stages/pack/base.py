@@ -16,7 +16,7 @@ from .documents import documents_of
 from .guards import OtherColumns, refusing_masked_sources
 from .packing import PackConfig, Packing
 
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE = 256
 
 
 class PackAnchor(StageAnchor, total=False):

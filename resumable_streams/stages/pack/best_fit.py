@@ -13,15 +13,16 @@ from ...core.lane import Lane
 from ...core.node import Node, nodes_in
 from ...core.position import START, Position, at
 from ...errors import warn
-from ...ledger.origins import Origin, end_of
+from ...ledger.origins import end_of
 from ...randomness import key_of, stratified_permutation
 from ..mix.node import Mix
 from .base import Pack, PackAnchor
 from .documents import Document, Fragment, Fragmenter
-from .rows import drop_if_without_loss, packed_row
+from .rows import drop, is_worth_making, origin_of, packed_rows
 
 _WINDOW_TOKENS = 1 << 18
 _FEWEST_ROWS, _MOST_ROWS = 64, 128
+_ROWS_A_PART = 8
 
 
 def default_window(length: int) -> int:
@@ -84,8 +85,8 @@ class BestFit(Pack):
         """Fill the next window as this one drains, so that no step waits for a whole window."""
         for window in windows:
             documents, rows, *_ = window.start.get("of", (0, 1))
-            for handed_on, part in enumerate(window.slices(1)):
-                parent.read_ahead(documents * handed_on // max(1, rows))
+            for number, part in enumerate(window.slices(_ROWS_A_PART)):
+                parent.read_ahead(documents * number * _ROWS_A_PART // max(1, rows))
                 yield part
 
     def _windows(self, lane: Lane, parent: Cursor, anchor: BestFitAnchor) -> Iterator[Block]:
@@ -95,20 +96,19 @@ class BestFit(Pack):
             documents, bins, dropped = self._fill(lane, parent, fragmenter)
             rows = []
             for fragments in self._rows(documents, bins, self.order_key(lane, lane.identity, start["row"])):
-                if lost := drop_if_without_loss(self.packing, fragments, lane):
-                    dropped += lost
-                else:
+                if is_worth_making(self.packing, fragments):
                     rows.append(fragments)
+                else:
+                    dropped += drop(fragments, lane)
             dropped += anchor.get("dropped", 0)
             anchor = BestFitAnchor(parent=parent.position(), row=start["row"] + len(documents))
             watch.note([each.whole.origin for each in documents], kept=bool(rows))
             if not rows:
                 anchor["dropped"] = dropped
-            packed = [packed_row(self.packing, each, 0 if number else dropped) for number, each in enumerate(rows)]
             # Other lengths would give other rows, even if as many.
             shape = [len(documents), len(rows), key_of(*map(len, documents)) >> 32, end_of(documents[-1].whole.origin)]
-            origins: list[Origin] = [origin for _, origin in packed]
-            yield Block([row for row, _ in packed], origins, {"at": start, "of": shape}, at(anchor))
+            origins = [origin_of(self.packing, each, 0 if number else dropped) for number, each in enumerate(rows)]
+            yield Block(packed_rows(self.packing, rows), origins, {"at": start, "of": shape}, at(anchor))
         position = at({**anchor, "parent": parent.position()})
         yield Block([], [], position, position)
 
@@ -149,9 +149,9 @@ class BestFit(Pack):
         for number in stratified_permutation(key, len(bins.rows), 1).tolist():
             last_fragments = []
             for document in (documents[each] for each in sorted(bins.rows[number])):
-                *whole_rows, last = (document[start : start + length] for start in range(0, len(document), length))
-                rows += [[fragment] for fragment in whole_rows]
-                last_fragments.append(last)
+                whole_rows = range(0, len(document) - length, length)
+                rows += [[document[start : start + length]] for start in whole_rows]
+                last_fragments.append(document[len(whole_rows) * length :] if whole_rows else document)
             rows.append(last_fragments)
         return rows
 

@@ -1,10 +1,10 @@
 """Noticing what `pack` would otherwise lose without a word: a column along the tokens, or a whole source."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Sized
 from typing import NoReturn, cast
 
-from ...core.block import Block, Row
+from ...core.block import MAPPINGS, Block, Row
 from ...ledger.counters import mix_names
 from ...ledger.origins import Origin, error_at
 from ..marks import ATTENTION_MASK, IGNORED_LABEL, MARKS, is_sequence
@@ -13,6 +13,7 @@ from .packing import Packing
 _ENOUGH_MATCHES = 3
 _MOST_ROWS_HELD = 64
 _MOST_WITHOUT_LOSS = 200
+_SCALARS = frozenset([str, int, float, type(None)])
 
 
 class OtherColumns:
@@ -32,7 +33,7 @@ class OtherColumns:
         held: list[Block] = []
         for block in blocks:
             for index, row in enumerate(block.rows):
-                if isinstance(row, Mapping) and not self._harmless.issuperset(row):
+                if isinstance(row, MAPPINGS) and not self._harmless.issuperset(row):
                     self._note(row, block, index)
             held.append(block)
             if not self._matches or sum(len(each.rows) for each in held) >= _MOST_ROWS_HELD:
@@ -45,7 +46,7 @@ class OtherColumns:
     def _note(self, row: Row, block: Block, index: int) -> None:
         tokens = row.get(self._column)
         for name, value in row.items():
-            if name in self._harmless or not (is_sequence(value) and is_sequence(tokens)):
+            if name in self._harmless or type(value) in _SCALARS or not (is_sequence(value) and is_sequence(tokens)):
                 continue
             if len(value) != len(cast(Sized, tokens)):
                 self._harmless.add(name)

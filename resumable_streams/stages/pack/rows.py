@@ -1,7 +1,6 @@
-"""Making a packed row of fragments of documents."""
+"""Making packed rows of fragments of documents."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
@@ -10,46 +9,91 @@ from ...core.lane import Lane
 from ...ledger.counters import CUT, DROPPED, PACKED, PADDED
 from ...ledger.origins import Counted, Origin, Part
 from ..marks import IGNORED_LABEL, LABELS, Array
-from .documents import Fragment
+from .documents import Document, Fragment
 from .packing import Packing
 
 POSITION_IDS, SEGMENT_IDS = "position_ids", "segment_ids"
+_Piece = tuple[Document, int, int]
+"""The start and the stop of some of its tokens."""
 
 
-def drop_if_without_loss(packing: Packing, fragments: Sequence[Fragment], lane: Lane) -> int:
-    """How many tokens are dropped: all, if their row would have nothing to learn and so a loss of NaN, or else 0."""
-    if not packing.drops_rows_without_loss or any(fragment.has_loss for fragment in fragments):
-        return 0
+def is_worth_making(packing: Packing, fragments: Sequence[Fragment]) -> bool:
+    """A row that has nothing to learn would give a loss of NaN."""
+    return fragments[0].has_loss or not packing.drops_rows_without_loss or any(each.has_loss for each in fragments)
+
+
+def drop(fragments: Sequence[Fragment], lane: Lane) -> int:
+    """Gives the number of their tokens."""
     lane.ledger_writer.dropped(Part(fragment.whole, len(fragment)) for fragment in fragments)
     return sum(map(len, fragments))
 
 
-def packed_row(packing: Packing, fragments: Sequence[Fragment], dropped: int) -> tuple[Row, Origin]:
-    """The row, padded if need be. It also counts `dropped` tokens, which have no row of their own."""
-    lengths = [fragment.stop - fragment.start for fragment in fragments]
-    starts, padding = [0, *accumulate(lengths)], packing.length - sum(lengths)
-    documents = [fragment.document for fragment in fragments]
+def packed_rows(packing: Packing, rows: Sequence[Sequence[Fragment]]) -> list[Row]:
+    """Each is padded if need be. A column is made in one piece for all of them, which costs far less for each."""
+    pieces: list[_Piece] = []
+    sizes, segments, padding = [], [], None
+    for fragments in rows:
+        missing = packing.length
+        for number, fragment in enumerate(fragments, 1):
+            document, start, stop = fragment.document, fragment.start, fragment.stop
+            pieces.append((document, start, stop))
+            if fragment.end and stop > len(document.tokens):
+                pieces.append((fragment.end, 0, 1))
+            sizes.append(stop - start)
+            segments.append(number)
+            missing -= stop - start
+        if missing:  # the padding is a document of its own
+            pieces.append((padding := padding or _padding(packing), 0, missing))
+            sizes.append(missing)
+            segments.append(0)
+    columns = _columns(packing, pieces, np.array(sizes), segments) if rows else {}
+    by_row = zip(*(values.reshape(-1, packing.length) for values in columns.values()))
+    return [dict(zip(columns, values)) for values in by_row]
 
-    def joined(arrays: list[Array], filler: float) -> Array:
-        parts = [array[fragment.start : fragment.stop] for array, fragment in zip(arrays, fragments)]
-        return np.concatenate([*parts, np.full(padding, filler, parts[0].dtype)] if padding else parts)
 
-    row = {packing.column: joined([each.tokens for each in documents], packing.padding_token if padding else 0)}
-    for name, filler in packing.columns.items():
-        row[name] = joined([each.labels if name == LABELS else each.others[name] for each in documents], filler)
+def _columns(packing: Packing, pieces: list[_Piece], sizes: Array, segments: list[int]) -> dict[str, Array]:
+    """`sizes` and `segments` are by fragment."""
+    tokens = np.concatenate([document.tokens[start:stop] for document, start, stop in pieces])
+    columns, starts = {packing.column: tokens}, sizes.cumsum() - sizes
+    for name in [*packing.columns, *[LABELS] * (packing.gives_labels and LABELS not in packing.columns)]:
+        if name != LABELS:
+            columns[name] = np.concatenate([document.others[name][start:stop] for document, start, stop in pieces])
+        elif all(document.labels is document.tokens for document, _, _ in pieces):
+            columns[name] = tokens.copy()
+        else:
+            columns[name] = np.concatenate([document.labels[start:stop] for document, start, stop in pieces])
     if packing.gives_labels:
-        row[LABELS] = joined([each.labels for each in documents], IGNORED_LABEL)
-        row[LABELS][starts[:-1]] = IGNORED_LABEL  # no document is predicted from the one before it
-    if packing.position_ids:  # the padding is a document of its own
-        row[POSITION_IDS] = np.arange(packing.length) - np.repeat(starts, [*lengths, padding])
+        columns[LABELS][starts] = IGNORED_LABEL  # no document is predicted from the one before it
+    if packing.position_ids:
+        columns[POSITION_IDS] = np.arange(len(tokens)) - starts.repeat(sizes)
     if packing.segment_ids:
-        row[SEGMENT_IDS] = np.repeat([*range(1, len(fragments) + 1), 0], [*lengths, padding])
-    return row, _origin(fragments, starts[-1], padding, dropped)
+        columns[SEGMENT_IDS] = np.repeat(segments, sizes)
+    return columns
 
 
-def _origin(fragments: Sequence[Fragment], size: int, padding: int, dropped: int) -> Origin:
-    later = [len(fragment) for fragment in fragments if fragment.start]
-    origin: Origin = [Part(fragment.whole, len(fragment), fragment.start) for fragment in fragments]
-    for counter, tokens in ((PADDED, padding), (CUT, sum(later)), (DROPPED, dropped)):
-        origin = Counted(origin, counter, tokens, rows=0) if tokens else origin
-    return Counted(origin, PACKED, size, rows=len(fragments) - len(later))
+def _padding(packing: Packing) -> Document:
+    def filled(value: float) -> Array:
+        return np.full(packing.length, value, np.float32 if isinstance(value, float) else np.int64)
+
+    label = IGNORED_LABEL if packing.gives_labels else int(packing.columns.get(LABELS, IGNORED_LABEL))
+    others = {name: filled(value) for name, value in packing.columns.items()}
+    return Document(filled(packing.padding_token), filled(label), others)
+
+
+def origin_of(packing: Packing, fragments: Sequence[Fragment], dropped: int) -> Origin:
+    """Of a packed row. It also counts `dropped` tokens, which have no row of their own."""
+    parts: list[Origin] = []
+    size = cut = documents = 0
+    for fragment in fragments:
+        start, own = fragment.start, fragment.stop - fragment.start
+        parts.append(Part(fragment.whole, own, start))
+        size += own
+        if start:
+            cut += own
+        else:
+            documents += 1
+    origin: Origin = parts
+    for counter, tokens in ((PADDED, packing.length - size), (CUT, cut), (DROPPED, dropped)):
+        if tokens:
+            origin = Counted(origin, counter, tokens, 0)
+    return Counted(origin, PACKED, size, documents)

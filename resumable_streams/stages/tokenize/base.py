@@ -3,10 +3,11 @@
 They work row by row, so their positions are their parent's, and a resume tokenizes no used row.
 """
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import accumulate, repeat
 from typing import ClassVar
 
 import numpy as np
@@ -33,6 +34,7 @@ from .threads import let_tokenizers_see_forks
 TOKENS = "input_ids"
 _MOST_CHARACTERS = 1 << 18  # in a batch, unless it is one row
 _MOST_ROWS = 4096
+_INT64 = np.dtype(np.int64)
 
 let_tokenizers_see_forks()
 
@@ -73,6 +75,9 @@ class Tokenize(RowByRow):
     def characters_in(self, row: Row) -> int:
         raise NotImplementedError
 
+    def characters_of(self, rows: list[Row]) -> Iterable[int]:
+        return map(self.characters_in, rows)
+
     @property
     def blank_tokens(self) -> frozenset[int]:
         """Those that may follow the end token of a document, as a line break does in many chat templates."""
@@ -95,12 +100,10 @@ class Tokenize(RowByRow):
         room = _MOST_CHARACTERS - sum(self.characters_in(row) for block in batch for row in block.rows)
         missing = most_rows - 1
         while batch and missing and (rows := cursor.upcoming(missing)):
-            fitting = 0
-            for row in rows:
-                room -= self.characters_in(row)
-                if room < 0:
-                    return batch + (cursor.next_blocks(fitting) if fitting else [])
-                fitting += 1
+            characters = list(accumulate(self.characters_of(rows)))
+            if (fitting := bisect_right(characters, room)) < len(rows):
+                return batch + (cursor.next_blocks(fitting) if fitting else [])
+            room -= characters[-1]
             batch += cursor.next_blocks(fitting)
             missing -= fitting
         return batch
@@ -118,6 +121,8 @@ class Tokenize(RowByRow):
             raise UnusableRowError(column, problem) from error
 
     def as_array(self, ids: Ids) -> npt.NDArray[np.int64]:
+        if type(ids) is np.ndarray and ids.dtype is _INT64 and ids.ndim == 1:
+            return ids
         array = np.asarray(ids)
         if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
             raise ResumableError(f"{self.encoder.name} must give a list of ids for each text, and gave {ids!r:.60}.")

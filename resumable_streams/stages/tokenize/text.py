@@ -1,8 +1,9 @@
 """`stream.tokenize`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import cast
+from itertools import repeat
+from typing import Any, cast
 
 import numpy as np
 
@@ -55,7 +56,7 @@ class TokenizeText(Tokenize, HasDefaults):
     """Under rules 2, a text that begins with BOS gets a second one."""
 
     def convert(self, rows: list[Row]) -> list[Row]:
-        texts = list(map(self._text_of, rows))
+        texts = self._plain_texts(rows) or list(map(self._text_of, rows))
         with self.failures_as_bad_rows(self.column, self.encoder.name):
             try:
                 results = self.encoder(texts, self.add_special_tokens)
@@ -69,11 +70,22 @@ class TokenizeText(Tokenize, HasDefaults):
         return list(map(self._with_tokens, rows, results))
 
     def _with_tokens(self, row: Row, ids: Ids) -> Row:
-        tokens, others = self.as_array(ids), {name: value for name, value in row.items() if name != self.column}
+        tokens, others = self.as_array(ids), {**row}
+        del others[self.column]
         if (old := others.get(TOKENS)) is not None and not np.array_equal(as_array(old), tokens):
             others = without_stale_marks(others, old)
         others[TOKENS] = tokens
         return others
+
+    def _plain_texts(self, rows: list[Row]) -> list[str] | None:
+        """If all rows are dicts that have a text. That is found without a step in Python for each."""
+        if set(map(type, rows)) != {dict}:
+            return None
+        texts: list[Any] = list(map(dict.get, rows, repeat(self.column)))
+        return texts if set(map(type, texts)) == {str} else None
+
+    def characters_of(self, rows: list[Row]) -> Iterable[int]:
+        return map(len, texts) if (texts := self._plain_texts(rows)) else super().characters_of(rows)
 
     def _text_of(self, row: Row) -> str:
         if not isinstance(row, Mapping) or self.column not in row:
