@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
+from itertools import zip_longest
+from textwrap import indent
 
 import cloudpickle
 import msgspec
@@ -113,7 +115,7 @@ class Plan:
 
     def explain(self) -> str:
         """Sources first, in the order in which rows travel."""
-        notes = [note for node in _upwards(self.root) if (note := node.explain(self.lanes))]
+        notes = _notes(self.root, self.lanes)
         return "\n".join([f"{self.lanes} lane{'s' * (self.lanes > 1)}", *notes])
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -125,8 +127,13 @@ def _unpickle(data: bytes) -> Plan:
     return Plan(*cloudpickle.loads(data))
 
 
-def _upwards(node: Node) -> list[Node]:
-    return [*(each for parent in node.parents for each in _upwards(parent)), node]
+def _notes(node: Node, lanes: int) -> Iterator[str]:
+    for parent, name in zip_longest(node.parents, node.parent_names or ()):
+        notes = "\n".join(_notes(parent, lanes))
+        if notes:
+            yield f"source {name!r}:\n{indent(notes, '  ')}" if name else notes
+    if note := node.explain(lanes):
+        yield note
 
 
 def digest(value: object) -> str:

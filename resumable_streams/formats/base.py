@@ -11,7 +11,7 @@ import pyarrow as pa
 from ..errors import BadDataError, StateMismatchError, bad_data, logger
 from ..storage.anchors import Anchor as Anchor
 from ..storage.chunks import CHUNK
-from ..storage.file import FIRST_READ, File, ReadAhead
+from ..storage.file import File, ReadAhead
 from ..storage.known import KnownFile
 from ..storage.settings import Shard, Store
 from ..storage.stream import codec_by_name
@@ -215,13 +215,16 @@ class Reader:
         """Whether reading can begin at any byte without an anchor, so that lanes can each read a part."""
         return False
 
-    def shape(self, file: File) -> Shape | None:
-        """For a format that `splits`, from a look at the head of a file. None if that has no row."""
-        rows = 0
-        for records in self.read_file(file, Extent(file.shard, 0, min(file.size, FIRST_READ)), None):
+    def shape(self, file: File, byte: int) -> Shape | None:
+        """For a format that `splits`, from a look at the file near that byte. None if no row starts there."""
+        rows, lo = 0, max(0, min(byte, file.size - CHUNK)) if self.offsets_are_bytes else 0
+        extent = Extent(file.shard, lo, min(file.size, lo + CHUNK))
+        for records in self.read_file(file, extent, None):
             rows += len(records.rows) + len(records.bad)
-            if rows and (records.consumed >= CHUNK or not records.anchor):
-                return Shape(row=records.consumed / rows)
+            if rows and (records.consumed >= extent.hi or not records.anchor):
+                return Shape(
+                    row=(min(records.consumed, extent.hi if self.offsets_are_bytes else file.size) - lo) / rows
+                )
         return None
 
     def rows_from(self, whole: Extent, bytes_: Sequence[int], count: int) -> list[range]:

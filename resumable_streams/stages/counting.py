@@ -20,7 +20,7 @@ from ..errors import ResumableError
 from ..ledger.assignments import NOTHING
 from ..ledger.writer import LedgerWriter
 from ..sources.base import Source, sources_in
-from .shuffle import Shuffle, works_row_by_row
+from .shuffle import Shuffle, keeps_each_row
 
 MOST_ROWS_COUNTED = 100_000
 _MOST_LANES_COUNTED = 256
@@ -54,7 +54,7 @@ class _Given(Node):
 
 def estimated_rows(node: Node) -> float | None:
     """Exact for small data. None if no sample can tell, as for a long generator."""
-    while works_row_by_row(node) or isinstance(node, Shuffle):
+    while keeps_each_row(node) or isinstance(node, Shuffle):
         (node,) = node.parents
     if node.known_size.is_endless or node.known_size.is_exact:
         return math.inf if node.known_size.is_endless else node.known_size.rows

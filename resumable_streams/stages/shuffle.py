@@ -69,6 +69,11 @@ def works_row_by_row(node: Node) -> bool:
     return isinstance(node, RowByRow) or (isinstance(node, Map) and not node.config.batched)
 
 
+def keeps_each_row(node: Node) -> bool:
+    """Like `works_row_by_row`, but not for a filter."""
+    return isinstance(node, RowByRow) or (isinstance(node, Map) and node.one_to_one)
+
+
 class ShuffleConfig(Config, frozen=True, tag="shuffle"):
     shown = ("seed", "buffer_size")
     reseeds_below = True

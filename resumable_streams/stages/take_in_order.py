@@ -24,7 +24,7 @@ from ..sources.base import sources_in
 from ..sources.indexed import Indexed, IndexedConfig
 from .counting import counted_share, equal_share, estimated_rows, is_cheap_to_count
 from .select import Select, SelectConfig, counted, counted_rows, on_source
-from .shuffle import works_row_by_row
+from .shuffle import keeps_each_row
 
 _SAFETY = 2  # no lane is expected to have under half of the mean, or over twice
 _MOST_ROWS_WORTH_COUNTING = 2_000_000
@@ -55,7 +55,7 @@ def take(node: Node, count: int) -> Node:
     if not is_random(node):
         return node.narrowed(0, count) or Select(config=SelectConfig((0, count)), parents=(node,))
     *stages, source = nodes_in(node)
-    if isinstance(source, Indexed) and all(works_row_by_row(each) or isinstance(each, Subset) for each in stages):
+    if isinstance(source, Indexed) and all(keeps_each_row(each) or isinstance(each, Subset) for each in stages):
         subset = source.in_fixed_order(cast(int | None, source.config.seed)).narrowed(0, count)
         return Subset(parents=(on_source(node, subset or source),), count=count, whole=source.config)
     warn(

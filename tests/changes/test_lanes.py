@@ -222,7 +222,7 @@ def test_the_state_does_not_grow_over_a_hundred_changes(tmp_path, small_reads, k
         found += ids(islice(stream, 30 if change < 100 else 0))
         state = stream.state_dict()
         sizes.append(len(json.dumps(state)))
-    assert max(sizes[50:]) <= 1.1 * max(sizes[:25]), sizes[::5]
+    assert max(sizes[50:]) <= 1.1 * max(sizes[:50]) and sum(sizes[80:]) <= 1.1 * sum(sizes[20:40]), sizes[::5]
     assert sorted(found + ids(stream)) == list(range(8000))
 
 

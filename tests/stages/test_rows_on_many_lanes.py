@@ -75,3 +75,12 @@ def test_a_take_of_most_of_a_large_corpus_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("resumable_streams.stages.take_in_order._MOST_ROWS_WORTH_COUNTING", 100)
     with pytest.raises(rs.ResumableError, match="Take before you shuffle"):
         list(rs.resumable(pair(tmp_path, "jsonl", 2)[0].shuffle(seed=0).take(2900), lanes=8))
+
+
+@pytest.mark.parametrize("strategy", ["first_exhausted", "all_exhausted"])
+def test_an_interleave_of_a_filtered_source_has_the_rows_of_one_lane(tmp_path, strategy):
+    half = load(write_shards(tmp_path, "jsonl", [1000] * 4)).filter(lambda row: row["id"] % 2)
+    other = load(write_shards(tmp_path, "jsonl", [1000] * 4, 10**6, "b"))
+    mixed = interleave_datasets([half, other], stopping_strategy=strategy)
+    one, eight = (len(list(rs.resumable(mixed, lanes=lanes))) for lanes in (1, 8))
+    assert eight == pytest.approx(one, rel=0.02)

@@ -1,5 +1,6 @@
 """A shuffle by slices: its order by plain counts, and what it fetches."""
 
+import json
 import logging
 import os
 import re
@@ -100,7 +101,7 @@ def test_reshard_makes_each_row_group_a_slice(tmp_path):
         re.search(r"([\d,]+) slices", rs.resumable(each.shuffle(seed=0)).explain())[1]
         for each in (dataset.reshard(), dataset)
     ]
-    assert [int(count.replace(",", "")) for count in counts] == pytest.approx([1000, 128], rel=0.02)
+    assert [int(count.replace(",", "")) for count in counts] == pytest.approx([1000, 200], rel=0.02)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "feather.arrow"])
@@ -170,6 +171,7 @@ def test_a_file_without_a_footer_counts_as_one_damaged_file(tmp_path, caplog):
     [
         ("jsonl", {"buffer_size": 10_000}, "mixes well: "),
         ("parquet", {"buffer_size": 10, "max_buffer_input_shards": 2}, "mixes FAIRLY"),
+        ("parquet", {"slice_bytes": 200_000}, "mixes POORLY.*all of them open"),
         ("jsonl.gz", {}, "mixes POORLY.*Parquet, or JSONL without compression"),
         ("jsonl", {"slice_bytes": 0}, "mixes POORLY.*Without slice_bytes=0"),
     ],
@@ -177,3 +179,16 @@ def test_a_file_without_a_footer_counts_as_one_damaged_file(tmp_path, caplog):
 def test_explain_says_how_well_a_source_mixes(tmp_path, kind, options, words):
     stream = rs.resumable(load(write_shards(tmp_path, kind, [8000] * 3, group=500))).shuffle(0, **options)
     assert re.search(words, stream.explain())
+
+
+def test_one_huge_first_row_does_not_make_the_slices_huge(tmp_path):
+    lines = [json.dumps({"id": number, "text": "x" * (200 if number else 10**6)}) for number in range(20_000)]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    first = ids(islice(rs.resumable(load([str(tmp_path / "a.jsonl")])).shuffle(0), 2000))
+    assert distance(first, lambda row: row // 2000, 10) < 0.25
+
+
+def test_explain_names_the_sources_of_a_mix(tmp_path):
+    source = rs.resumable(load(write_shards(tmp_path, "jsonl", [10]))).shuffle(0)
+    explained = rs.mix({"web": source, "code": source}, {"web": 1, "code": 1}).explain()
+    assert re.search(r"source 'code':\n  jsonl: .*\nsource 'web':\n  jsonl: ", explained, re.DOTALL)

@@ -167,3 +167,22 @@ def test_a_take_of_shuffled_map_style_data_is_one_subset_in_a_new_order_each_epo
     before = ids(islice(stream := make(), 25))
     (changed := make(4)).load_state_dict(stream.state_dict(), {"lanes"})
     assert sorted(before + ids(changed)) == sorted(first)
+
+
+@pytest.mark.parametrize("kind", ["jsonl.gz", "arrow", "csv"])
+def test_a_second_split_of_heads_begins_after_the_first(tmp_path, kind):
+    train, first = rs.resumable(load(write_shards(tmp_path, kind, [300] * 4))).split(200)
+    train, second = train.split(100)
+    assert (len(ids(first)), len(ids(second))) == (200, 100)
+    assert sorted(ids(train) + ids(first) + ids(second)) == list(range(1200))
+
+
+def test_the_estimate_of_a_small_source_counts_places_that_overlap_once(tmp_path):
+    for part in rs.resumable(load(write_shards(tmp_path, "jsonl", [500] * 2))).split(900):
+        assert part.estimate().rows == len(list(part))
+
+
+def test_a_take_after_a_filter_of_shuffled_map_style_data_has_its_rows():
+    stream = rs.resumable([{"id": number} for number in range(100)]).shuffle(0).filter(lambda row: row["id"] % 2)
+    with pytest.warns(rs.ResumableWarning, match="depend on the lanes and the epoch"):
+        assert len(ids(stream.take(30))) == 30

@@ -52,7 +52,7 @@ class Arrow(TableReader):
     def splits(self, shard: Shard) -> bool:
         return self.file_format
 
-    def shape(self, file: File) -> Shape | None:
+    def shape(self, file: File, byte: int) -> Shape | None:
         identify(file, None)
         try:
             footer = max(CHUNK, file.size - check_footer(file))
@@ -60,7 +60,7 @@ class Arrow(TableReader):
                 batches = pa.ipc.open_file(source).num_record_batches
         except Damage as damage:
             raise file.damaged(0, str(damage)) from None
-        shape = super().shape(file)
+        shape = super().shape(file, byte)
         return shape and shape._replace(unit=file.size // batches, footer=footer, footer_memory=footer)
 
     def origin(self, offset: int) -> dict[str, int]:

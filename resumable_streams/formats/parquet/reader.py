@@ -53,7 +53,7 @@ class Parquet(TableReader):
             return None
         return _sound_footer(File(shard, self.store, read_ahead)).rows
 
-    def shape(self, file: File) -> Shape | None:
+    def shape(self, file: File, byte: int) -> Shape | None:
         footer = _sound_footer(file)
         if not footer.rows:
             return None

@@ -92,8 +92,10 @@ class Corpus:
 
     @cached_property
     def hold_outs(self) -> list[HoldOut]:
-        splits = enumerate(zip(self.config.splits, self.facts.get("held", ())))
-        return [HoldOut(split, number, counts, self.reader, self.files.known) for number, (split, counts) in splits]
+        found: list[HoldOut] = []
+        for split, counts in zip(self.config.splits, self.facts.get("held", ())):
+            found.append(HoldOut(split, counts, self.reader, self.files.known, tuple(found)))
+        return found
 
     @property
     def lasting_facts(self) -> FilesFacts:

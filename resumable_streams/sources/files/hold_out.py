@@ -58,9 +58,11 @@ def counts_of(files: FileList, split: Split, number: int) -> dict[str, int]:
 class HoldOut:
     """The places of one `split`. Only reading tells which rows they have, and that is done when they are first met."""
 
-    def __init__(self, split: Split, number: int, counts: Counts, reader: Reader, known: KnownFiles) -> None:
-        self._split, self._number, self._counts, self._reader = split, number, counts, reader
-        self._known = known
+    def __init__(
+        self, split: Split, counts: Counts, reader: Reader, known: KnownFiles, earlier: Sequence["HoldOut"]
+    ) -> None:
+        self._split, self._number, self._counts, self._reader = split, len(earlier), counts, reader
+        self._known, self._earlier = known, earlier
         self._found: dict[tuple[str, int, int], range] = {}
 
     def bytes_in(self, shard: Shard) -> list[int]:
@@ -78,7 +80,11 @@ class HoldOut:
         return Extent(shard, 0, shard.size, random_key=0, visit=visit)
 
     def offsets_at(self, shard: Shard, bytes_: Sequence[int]) -> list[range]:
-        count = self._split.rows_a_place * (1 if self._reader.splits(shard) else self._counts[file_key(shard)])
+        count = self._split.rows_a_place
+        if not self._reader.splits(shard):  # the earlier hold-outs have the first rows of the head
+            count = sum(
+                each._split.rows_a_place * each._counts.get(file_key(shard), 0) for each in [*self._earlier, self]
+            )
         keys = [(shard.name, shard.size, byte) for byte in bytes_]
         if missing := [key for key in keys if key not in self._found]:
             self._found.update(

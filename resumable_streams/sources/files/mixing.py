@@ -28,6 +28,8 @@ def _by_slices(corpus: Corpus, size: int, window_bytes: float, streams: int, lan
     has_large_windows = window_bytes * lanes >= corpus.size or window_bytes >= (SLICES_A_WINDOW - 1) * size
     if has_large_windows or (in_window * lanes >= SLICES_A_WINDOW - 1 and count >= _MANY_SLICES):
         return f"mixes well: {found}"
+    if count <= streams * lanes:
+        return f"mixes POORLY: {found}. The job has all of them open from head to tail. Smaller row groups would help"
     return f"mixes FAIRLY: {found}. A larger buffer_size or max_buffer_input_shards, or smaller row groups, would help"
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
@@ -322,6 +323,11 @@ class Files(Source):
         return (sum(rows[:-1]), sum(rows)) if self.config.is_held_out else (sum(rows), None)
 
     def sample(self, budget: Budget) -> Sample:
+        if self.config.splits and self.reader.seeks and self.config.summary["bytes"] <= budget.sampled:
+            with closing(Lane()) as lane:  # places overlap in a small source, and only reading tells how much
+                rows, _ = self.cursor(lane).take(int(budget.rows))
+            if len(rows) < budget.rows:
+                return Sample.of([(rows, 1)], 1)
         return sample_files(self.corpus.uncut(), budget).selected(*self._rows_by_count)
 
     def fetcher(self) -> Fetcher:
@@ -336,7 +342,7 @@ class Files(Source):
 
     def split(self, rows: int, seed: int) -> tuple[Node, Node]:
         if self.config.rows != ALL_ROWS or self.config.is_held_out:
-            raise cannot_split("a hold-out" if self.config.is_held_out else "take or skip")
+            raise cannot_split("a hold-out (split train again)" if self.config.is_held_out else "take or skip")
         config = self.config.but(splits=(*self.config.splits, Split(rows, seed)))
         return replace(self, config=config), replace(self, config=config.but(is_held_out=True))
 

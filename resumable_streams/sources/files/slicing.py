@@ -21,15 +21,16 @@ _FOOTERS = 4
 _FEW_BYTES = 256 << 20  # for the footers that all lanes fetch in an epoch
 # A step of many lanes has rows of many slices anyway, and on the Hub each slice is a resolve for the same account.
 _FEW_LANES, _BYTES_A_LANE = 64, 2 << 10
-_SAMPLED_FILES = 3
+_SAMPLED_PLACES = 3
 _WITHOUT_ROWS = Shape(row=1024)
 
 
 def shape_of(reader: Reader, shards: Sequence[Shard]) -> Shape | None:
-    """From the heads of a few files. None for a server that ignores Range, where each slice would read up to itself."""
+    """From a few places. None for a server that ignores Range, where each slice would read up to itself."""
     shards = [shard for shard in shards if shard.size]
-    step = -(-len(shards) // _SAMPLED_FILES)
-    probes = [partial(_probe, reader, shard) for shard in shards[step // 2 :: step]]
+    places = [len(shards) * (number + 0.5) / _SAMPLED_PLACES for number in range(_SAMPLED_PLACES)]
+    bytes_ = [(int(place), int(place % 1 * shards[int(place)].size) * reader.offsets_are_bytes) for place in places]
+    probes = [partial(_probe, reader, shards[file], byte) for file, byte in dict.fromkeys(bytes_)]
     if protocol_of(shards[0].url) != "file":
         probes = [Task(probe, decodes=True).result for probe in probes]  # type: ignore[misc]
     found = [probe() for probe in probes]
@@ -41,10 +42,11 @@ def shape_of(reader: Reader, shards: Sequence[Shard]) -> Shape | None:
     return Shape(row, round(fmean(units)), round(fmean(footers)), round(fmean(memories)), expansion)
 
 
-def _probe(reader: Reader, shard: Shard) -> tuple[Shape | None, bool]:
+def _probe(reader: Reader, shard: Shard, byte: int) -> tuple[Shape | None, bool]:
     with closing(File(shard, reader.store)) as file:
         try:
-            return reader.shape(file), file.backend.seeks
+            file.head()
+            return reader.shape(file, byte) if file.backend.seeks else None, file.backend.seeks
         except BadDataError:  # reading will reach the damage and report it
             return None, file.backend.seeks
 
