@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast, overload
 
+import numpy as np
+
+from ..randomness import Indices
 from .bits import NO_BITS, Bits
 from .counters import Amounts, CountedOrigins, Counters, added, amounts_of
 from .origins import (
@@ -61,6 +64,38 @@ class Gone(NamedTuple):
     parts: list[_OpenPart]
 
 
+class GoneRows(Sequence[Gone]):
+    """The updates of a block, in three lists for all its rows. Three for each would keep the garbage collector busy."""
+
+    def __init__(self, together: Gone, edges: Indices) -> None:
+        """`edges` has the lengths of the three lists before the first row, and after each."""
+        self.together, self._edges = together, edges
+
+    @classmethod
+    def of(cls, origins: Iterable[Origin]) -> "GoneRows":
+        done, begun, parts = gone = Gone([], [], [])
+        edges = [0, 0, 0]
+        for origin in origins:
+            _note_gone([origin], gone)
+            edges += len(done), len(begun), len(parts)
+        return cls(gone, np.array(edges).reshape(-1, 3))
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> Gone: ...
+    @overload
+    def __getitem__(self, index: slice) -> "GoneRows": ...
+    def __getitem__(self, index: int | slice) -> "Gone | GoneRows":
+        if isinstance(index, int):
+            return self[range(len(self))[index] :][:1].together
+        start, stop, _ = index.indices(len(self))
+        edges = self._edges[start : max(start, stop) + 1]
+        lists: Iterable[tuple[Any, int, int]] = zip(self.together, edges[0].tolist(), edges[-1].tolist())
+        return GoneRows(Gone._make(each[low:high] for each, low, high in lists), edges - edges[0])
+
+
 LedgerUpdate = SourceRow | Gone | Ledger
 """What handing on one row adds to the ledger. Usually that is the one source row which it was made from."""
 
@@ -76,7 +111,9 @@ class CountedUpdates:
 
 
 def enter(ledger: Ledger, updates: Sequence[LedgerUpdate]) -> None:
-    if isinstance(updates, MixedOrigins):
+    if isinstance(updates, GoneRows):
+        _enter_gone(ledger, updates.together)
+    elif isinstance(updates, MixedOrigins):
         for part in updates.parts:
             enter(ledger, cast(Sequence[LedgerUpdate], part))
     elif isinstance(updates, OriginsInPlace) and isinstance(rows := updates.rows, range) and rows.step == 1:
@@ -143,7 +180,7 @@ class LedgerWriter:
         """For the rows that have reached the top of the lane."""
         updates: Sequence[Any] = origins
         if not _are_plain(origins):
-            updates = [origin if type(origin) is tuple else _gone([origin]) for origin in origins]
+            updates = GoneRows.of(origins)
         if self.pending and updates:
             enter(self.pending, updates[:1])
             updates, self.pending = [self.pending, *updates[1:]], {}
@@ -200,10 +237,12 @@ def _are_plain(origins: Sequence[Origin]) -> bool:
 
 def _gone(origins: Iterable[Origin]) -> Gone:
     """Count these outputs as gone."""
-    done: list[SourceRow] = []
-    begun: list[SourceRow] = []
-    parts: list[_OpenPart] = []
-    todo: list[Any] = list(origins)
+    _note_gone(list(origins), gone := Gone([], [], []))
+    return gone
+
+
+def _note_gone(todo: list[Any], gone: Gone) -> None:
+    done, begun, parts = gone
     while todo:  # every packed row comes through here, and `type` takes half the time of `isinstance`
         kind = type(origin := todo.pop())
         if kind is Counted:
@@ -213,14 +252,13 @@ def _gone(origins: Iterable[Origin]) -> Gone:
             whole.left -= size
             if not whole.left:
                 todo.append(whole.origin)
-            elif type(uncounted(whole.origin)) is tuple:
-                row = cast(SourceRow, uncounted(whole.origin))
-                begun += () if whole.is_begun else [row]
-                parts += [(row, whole.size, start, start + size)] if whole.is_document else ()
             else:
-                begun += () if whole.is_begun else recorded_rows([whole.origin])
-                if whole.is_document and is_one_row(whole.origin):
-                    parts.append((recorded_row(whole.origin), whole.size, start, start + size))
+                row: Any = uncounted(whole.origin)
+                is_plain = type(row) is tuple
+                if not whole.is_begun:
+                    begun += [row] if is_plain else recorded_rows([row])
+                if whole.is_document and (is_plain or is_one_row(row)):
+                    parts.append((row if is_plain else recorded_row(row), whole.size, start, start + size))
             whole.is_begun = True
         elif kind is list:
             todo += origin
@@ -228,7 +266,6 @@ def _gone(origins: Iterable[Origin]) -> Gone:
             todo += [origin.row, origin.inner] if origin.counts_inner else [origin.row]
         else:
             done.append(origin)
-    return Gone(done, begun, parts)
 
 
 def recorded_rows(origins: Iterable[Origin]) -> list[SourceRow]:

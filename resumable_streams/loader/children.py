@@ -1,5 +1,6 @@
 """The processes that a loader starts: they ignore SIGTERM, exit with their parent, and stop at once when told to."""
 
+import gc
 import multiprocessing
 import multiprocessing.util
 import os
@@ -94,6 +95,7 @@ def portable(error: Exception) -> Exception:
 
 def _run(stopped: PipeEvent, target: Callable[..., object], args: Sequence[object]) -> None:
     ignore_sigterm()
+    gc.freeze()  # or each full collection would walk, and after a fork copy, all that torch has imported
     threading.Thread(target=_exit_when_unwanted, args=(stopped, os.getppid()), daemon=True).start()
     target(*args)
 

@@ -260,7 +260,7 @@ class _SentChunk(NamedTuple):
 
     @classmethod
     def of(cls, chunk: Chunk, sender: wire.Sender) -> "_SentChunk":
-        contents = [(block.rows, block.origins) for block in chunk.blocks]
+        contents = [(wire.by_column(block.rows), block.origins) for block in chunk.blocks]
         positions = sender.pack([block[2:] for block in chunk.blocks])
         return cls(contents, positions, chunk.sizes, chunk.status, chunk.error and portable(chunk.error))
 

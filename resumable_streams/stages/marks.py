@@ -18,6 +18,9 @@ LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 MARKS = frozenset([LABELS, *LOSS_MASKS])
 
 
+_NARROW = frozenset([np.dtype(np.uint16), np.dtype(np.uint32)])
+
+
 class StaleMark(list[int]):
     """Stands, empty, for a mark that was made for other ids than the row has now."""
 
@@ -95,8 +98,8 @@ def without_stale_marks(row: Mapping[str, object], old_tokens: object) -> dict[s
 
 def widened(tokens: Any) -> Any:
     """Token files hold uint16 or uint32, which no embedding takes. Anything else is given back as it is."""
-    if isinstance(tokens, np.ndarray) and tokens.ndim == 1 and tokens.dtype in (np.uint16, np.uint32):
-        return np.array(tokens, np.int64)
+    if isinstance(tokens, np.ndarray):
+        return np.array(tokens, np.int64) if tokens.ndim == 1 and tokens.dtype in _NARROW else tokens
     if isinstance(tokens, torch.Tensor) and tokens.ndim == 1 and tokens.dtype in (torch.uint16, torch.uint32):
         return tokens.long()
     return tokens

@@ -12,7 +12,7 @@ from ..ledger.counters import Amounts, Counters, added
 from ..ledger.route import route_named
 from ..ledger.slices import SliceId
 from ..ledger.tokens import UsedTokens
-from ..ledger.writer import CountedUpdates, Ledger, LedgerEntry, LedgerUpdate, enter
+from ..ledger.writer import CountedUpdates, GoneRows, Ledger, LedgerEntry, LedgerUpdate, enter
 
 _MOST_UPDATES = 8192  # that wait to be added up
 SavedLedger = dict[str, dict[str, str]]
@@ -40,11 +40,11 @@ class LazyLedger:
         return ledger
 
     def whole(self) -> Ledger:
-        parts = []
+        parts: list[Sequence[LedgerUpdate]] = []
         before: LazyLedger | Ledger = self
         while isinstance(before, LazyLedger):
             before, updates = before._link
-            parts.append(updates)
+            parts.append([updates.together] if isinstance(updates, GoneRows) else updates)
         ledger = before.copy()
         # Most of the cost of `enter` is for each place, so short lists go in together.
         enter(ledger, list(chain.from_iterable(part for part in parts if isinstance(part, list))))

@@ -26,7 +26,7 @@ from .mixer import AT_ONCE, MixAnchor, Mixer
 from .schedule import Schedule
 from .source import MixSource, SourceAnchor, Unit, check_source, tokens_in
 
-_BLOCK_TOKENS = 8192
+_BLOCK_TOKENS = 1 << 15
 _RARE = 1e-4  # a source with a smaller share is not due in a run's first minutes
 
 
