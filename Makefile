@@ -3,7 +3,7 @@ PYTHON ?= python3
 PIP = -m pip install --quiet --constraint constraints.txt
 OLDEST_DATASETS = 4.0.0
 EVERY_DATASETS = 4.0 4.1 4.2 4.3 4.4 4.5 4.6 4.7 4.8 5.1 5.2
-VERSION_TESTS = tests/hf tests/compat tests/test_fixtures.py
+VERSION_TESTS = tests/hf tests/compat tests/test_fixtures.py tests/stages/test_tokenizers_1.py
 export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: demo test lint test-oldest test-versions test-heavy test-nodes bench
@@ -55,7 +55,7 @@ bench: .venv-bench/peers  ## make bench ARGS="resume field"
 	touch $@
 
 .venv-oldest/test: .venv-oldest/base
-	.venv-oldest/bin/python $(PIP) --editable ".[test]" datasets==$(OLDEST_DATASETS)
+	.venv-oldest/bin/python $(PIP) --editable ".[test]" datasets==$(OLDEST_DATASETS) "tokenizers>=1"
 	touch $@
 
 .venv-bench/peers: .venv-bench/base $(wildcard benchmarks/peers/*.txt)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from ...errors import ResumableError, logger
 from . import engine
 from .engine import Engine, Tokens
@@ -47,6 +49,9 @@ class Accelerator:
             raise
         except BaseException:  # a panic in Rust is no Exception
             return None
+        for number, text in enumerate(texts):
+            if engine.MISREAD in text:
+                found[number] = np.array(original.ids_of(text), np.int64)
         self._credit += characters / _CHECKS_ONE_IN
         for text, ids in zip(texts, found):
             if self._credit <= 0:

@@ -65,9 +65,26 @@ def definition_of(text: str | bytes, splits_special_tokens: bool) -> Definition:
         and model.keys() <= _TESTED_SETTINGS
         and normalizers in _TESTED_NORMALIZERS
         and _steps(file.pre_tokenizer, "pretokenizers") in _TESTED_SPLITS
-        and all(name in _TESTED_FLAGS for token in file.added_tokens for name in token if token[name])
+        and _are_simple(file.added_tokens)
     )
     return Definition(digest, is_tested, bool(normalizers), b'"trim_offsets":true' in bytes(file.post_processor))
+
+
+def _are_simple(added_tokens: list[dict[str, object]]) -> bool:
+    """Whether no two can compete for a character. The engine would not always choose as `tokenizers` does."""
+    flags = {name for token in added_tokens for name in token if token[name]}
+    normalized, others = (
+        tuple(str(token["content"]) for token in added_tokens if bool(token.get("normalized")) == is_normalized)
+        for is_normalized in (True, False)
+    )
+    if flags & {"lstrip", "rstrip"} and any(text != text.strip() for text in normalized + others):
+        return False
+    return flags <= _TESTED_FLAGS and not (_may_begin_in(normalized, others) or _may_begin_in(others, normalized))
+
+
+def _may_begin_in(tokens: tuple[str, ...], others: tuple[str, ...]) -> bool:
+    inner = set("".join(other[1:] for other in others))
+    return any(token[:1] in inner or token.startswith(others) for token in tokens)
 
 
 def are_comparable(digest: str, other: str) -> bool:

@@ -15,6 +15,9 @@ Tokens = npt.NDArray[np.int64]
 Engine = Callable[[list[str]], list[Tokens]]
 """Gives each text's ids, without special tokens around them."""
 
+MISREAD = "'\u017f"
+"""It does not take the long s for the s of a contraction. A text that has this goes to the original."""
+
 
 @cache
 def is_installed() -> bool:
