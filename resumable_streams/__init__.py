@@ -19,11 +19,13 @@ from .reports.fetch.documents import Document
 from .reports.progress import PackProgress, Progress, SourceProgress, with_progress
 from .stages.mix.schedule import Schedule
 from .state.merging import merge_states
+from .storage.cache import Cache
 from .storage.settings import Limits, Retry
 from .stream import ResumableStream, mix, resumable
 
 __all__ = [
     "BadDataError",
+    "Cache",
     "CheckpointEntry",
     "DataChangedError",
     "Document",

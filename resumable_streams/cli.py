@@ -166,7 +166,7 @@ def _differences(files: FileSummary, shards: list[Shard], opened: list[SpanAncho
     present = measure([root + shard.name for shard in shards], store)
     for shard in shards:
         url = root + shard.name
-        size, tag, _ = present.get(url, (None, "", None))
+        size, tag, *_ = present.get(url, (None, "", None))
         if size != shard.size or shard.tag not in ("", short_tag(tag)):
             yield f"{change_of(url, shard.size, size)}."
             continue

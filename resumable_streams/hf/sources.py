@@ -15,7 +15,7 @@ from ..sources.files.file_list import NOMINAL_SIZE, FileList
 from ..sources.files.node import Files
 from ..stages.map import name_of
 from ..storage.listing import list_shards
-from ..storage.settings import Limits, Retry, Shard, Store
+from ..storage.settings import Shard, Store
 from . import private
 from .known_columns import KnownColumns, features_summary
 from .readers import FORMATS, Common, groups_in, reader_for, schema_of
@@ -30,8 +30,7 @@ class Reading:
     """The user's choices about reading."""
 
     skip_bad: bool
-    retry: Retry
-    limits: Limits
+    store: Store
 
 
 def generator_of(leaf: Any) -> Any:
@@ -60,8 +59,7 @@ def reads_files(leaf: Any) -> bool:
 def source_of(leaf: Any, reading: Reading, shuffle: Shuffling, wanted: Columns) -> Files:
     builder = builder_of(leaf)
     features = features_of(leaf)
-    recipes = _per_shard(leaf)
-    store = Store(retry=reading.retry, limits=reading.limits)
+    recipes, store = _per_shard(leaf), reading.store
 
     def common() -> Common:
         declared = bool(getattr(getattr(builder, "config", None), "features", None))
@@ -109,9 +107,8 @@ def known_columns_of(leaf: Any, reader: Reader) -> KnownColumns:
 def opaque(node: Any, reading: Reading) -> Files:
     """A node that we do not know, with all that is below it, as one shard."""
     name = type(node).__name__
-    store = Store(retry=reading.retry, limits=reading.limits)
     reader = Replay(
-        store=store,
+        store=reading.store,
         generate=iterate_copy,
         tables=False,
         why=f"{name} is unknown, so the stream is one shard",

@@ -5,6 +5,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import partial
+from itertools import count
 from weakref import WeakSet
 
 from ..errors import BadDataError, LimitError, bad_data
@@ -129,6 +130,8 @@ class File:
             self._kept = (0, b"")
         parts = [kept] if (kept := self.kept(start, stop)) else []
 
+        attempts = count()
+
         def reached() -> int:
             return start + sum(map(len, parts))
 
@@ -136,7 +139,7 @@ class File:
             self.check_open()
             try:
                 if reached() < stop:
-                    self.backend.fetch(reached(), stop, parts)
+                    self.backend.fetch(reached(), stop, parts, is_retry=next(attempts) > 0)
                 if reached() < stop:
                     raise ConnectionError
             except Exception:

@@ -22,7 +22,9 @@ def list_shards(urls: Sequence[str], store: Store) -> tuple[str, list[Shard]]:
     root = os.path.commonprefix(paths)  # noqa: RUF071
     root = root[: root.rfind("/") + 1]
     found = zip(paths, urls, map(entries.__getitem__, urls))
-    return root, [Shard(path[len(root) :], size, url, tag, head=head) for path, url, (size, tag, head) in found]
+    return root, [
+        Shard(path[len(root) :], each.size, url, each.tag, None, each.head, each.version) for path, url, each in found
+    ]
 
 
 def measure(urls: Sequence[str], store: Store) -> dict[str, Entry]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from .background import Task
+from .cache import BLOCK
 from .file import FIRST_READ, File
 
 _LOCAL_READ = 1 << 20
@@ -54,6 +55,8 @@ class Ranges:
 
     def _take(self, size: int) -> tuple[int, int]:
         start, stop = self._wanted.popleft()
+        if self._file.backend.cache:  # or two requests that are under way together would both fetch a block
+            size += -(start + size) % BLOCK
         size = len(self._file.kept(start, stop)) or size
         if start + size < stop:
             self._wanted.appendleft((start + size, stop))

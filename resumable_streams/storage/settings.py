@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from .cache import Cache
+
 
 def _check_numbers(settings: "Retry | Limits") -> None:
     """A wrong value would otherwise show only at the first outage or long record."""
@@ -52,6 +54,7 @@ class Store:
     """fsspec's storage options by protocol. They hold credentials, so they never reach a state or a message."""
     retry: Retry = Retry()
     limits: Limits = Limits()
+    cache: Cache | None = None
 
 
 class Shard(NamedTuple):
@@ -67,6 +70,8 @@ class Shard(NamedTuple):
     """What the source's reader needs beside the bytes."""
     head: int | None = None
     """The `head_hash` of its first bytes, if they came with its size."""
+    version: str = ""
+    """What a reply for its bytes will call their version, if the listing tells. Only such a file is cached."""
 
 
 HEAD = 8 << 10  # bytes

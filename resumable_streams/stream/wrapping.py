@@ -9,7 +9,8 @@ from ..hf.sources import Reading
 from ..hf.translate import translate
 from ..run.run import Run
 from ..run.shared import Epoch
-from ..storage.settings import Limits, Retry
+from ..storage.cache import Cache
+from ..storage.settings import Limits, Retry, Store
 from .row_type import RowType
 from .stream import ResumableStream
 
@@ -24,6 +25,7 @@ def resumable(
     origin_column: str | None = None,
     retry: Retry = Retry(),  # noqa: B008
     limits: Limits = Limits(),  # noqa: B008
+    cache: Cache | None = None,
 ) -> ResumableStream:
     """Wrap a dataset so that it resumes exactly and at once.
 
@@ -39,6 +41,7 @@ def resumable(
         rank, world_size: The data-parallel ones. By default `split_dataset_by_node`'s, else torch.distributed's.
         on_bad_row: With "skip", a bad record or the rest of a damaged file is logged, counted and passed.
         origin_column: A column to add, with each row's file and offset.
+        cache: Keeps the bytes of remote files on a local disk.
     """
     if on_bad_row not in ("error", "skip"):
         raise ValueError(f'on_bad_row must be "error" or "skip", and is {on_bad_row!r}.')
@@ -48,9 +51,11 @@ def resumable(
         raise ValueError(
             f"Give rank and world_size together, with 0 <= rank < world_size; got {rank} and {world_size}."
         )
+    if not isinstance(cache, Cache | None):
+        raise TypeError(f'cache takes an rs.Cache, as in rs.Cache("folder", max_bytes=200e9), and got {cache!r:.60}.')
     if isinstance(dataset, ResumableStream):
         raise TypeError("This stream is wrapped already.")
-    found = translate(dataset, Reading(on_bad_row == "skip", retry, limits))
+    found = translate(dataset, Reading(on_bad_row == "skip", Store(retry=retry, limits=limits, cache=cache)))
     if rank is None:
         rank, world_size = found.rank, found.world_size
     place = None if rank is None or world_size is None else (int(rank), int(world_size))

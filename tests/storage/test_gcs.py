@@ -106,3 +106,10 @@ def test_an_object_stored_with_gzip_is_read_as_it_is_stored(gcs):
     dataset = gcs.load("*.jsonl.gz")
     gcs.stored_with_gzip = True
     assert ids(islice(rs.resumable(dataset), 2000)) == list(range(1000))
+
+
+def test_a_cached_object_takes_no_request(gcs, tmp_path_factory):
+    paths = write_shards(gcs.root, "parquet", [600, 600], rows=text_rows, group=100)
+    stream = rs.resumable(gcs.load("*.parquet"), cache=rs.Cache(tmp_path_factory.mktemp("cache"), max_bytes=1e8))
+    list(stream), gcs.reset()
+    assert list(stream) == list(load(paths)) and not gcs.requests

@@ -246,3 +246,14 @@ def test_any_rewritten_file_is_refused_by_its_hash_in_the_listing(s3):
             listed_anew().load_state_dict(stream.state_dict())
         s3.put(f"{number:02d}.jsonl", content(number, 1))
     listed_anew().load_state_dict(stream.state_dict())
+
+
+def test_a_cache_serves_an_object_until_it_changes(s3, tmp_path):
+    cache = rs.Cache(tmp_path, max_bytes=1e8)
+    for start in (100, 200):
+        s3.put("a.jsonl", encode(make_rows(50, start), "jsonl"))
+        dataset = s3.load("jsonl")
+        first, second = (rs.resumable(dataset, cache=cache) for _ in range(2))
+        assert ids(first) == list(range(start, start + 50))
+        s3.reset()
+        assert ids(second) == list(range(start, start + 50)) and not s3.requests

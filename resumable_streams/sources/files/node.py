@@ -26,6 +26,7 @@ from ...ledger.slices import Slice, SliceId
 from ...ledger.turns import Hand, Turns
 from ...randomness import key_of, uniform
 from ...storage.file import ReadAhead
+from ...storage.settings import protocol_of
 from ..base import Rest, Source
 from ..config import ALL_ROWS, Rows
 from ..fetching import Fetcher
@@ -393,6 +394,9 @@ class Files(Source):
         size = f", {summary['bytes'] / 1e6:,.1f} MB in {self.files.root}" if self.files.root else ""
         lines = [f"{reader.name}: {summary['count']:,} shards{size}"]
         lines += sorted({f"  {reader.cost(shard)}" for shard in self.files.shards})
+        if (cache := reader.store.cache) and protocol_of(self.files.root) != "file":
+            count = sum(bool(shard.version) for shard in self.files.shards) if reader.seeks else 0
+            lines.append(f"  {count:,} of them can be cached in {cache.folder}")
         if self.is_shuffled:
             lines.append(f"  {mixing_of(self.corpus, self.shuffling, self.span_count, lanes)}")
         if all(map(reader.splits, self.files.shards)):

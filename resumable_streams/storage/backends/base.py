@@ -3,9 +3,11 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 from ...errors import DataChangedError
+from ..cache import BLOCK, Cache
 from ..settings import Shard, Store, redact
 
 T = TypeVar("T")
@@ -17,7 +19,8 @@ class Entry(NamedTuple):
     size: int
     tag: str = ""
     head: int | None = None
-    """As in `Shard`."""
+    version: str = ""
+    """These two are as in `Shard`."""
 
 
 @dataclass
@@ -34,10 +37,14 @@ class Backend:
 
     remote = True
     seeks = True
+    versions_are_hashes = False
+    """Whether a version tells the content by itself, whatever the file's URL."""
 
     def __init__(self, shard: Shard, store: Store) -> None:
         self.shard, self.store = shard, store
         self._version: Hashable = None
+        self.cache = store.cache if shard.version else None
+        """None too once the file has shown another version than its listing."""
 
     @classmethod
     def measure(cls, urls: Sequence[str], store: Store) -> dict[str, Entry]:
@@ -48,15 +55,46 @@ class Backend:
         """Ask the storage once. Set the reply's version, then append the bytes as they come."""
         raise NotImplementedError
 
-    def fetch(self, start: int, stop: int, parts: list[bytes]) -> None:
+    def fetch(self, start: int, stop: int, parts: list[bytes], *, is_retry: bool = False) -> None:
         """Append the bytes to `parts`, also those that came before a fault, so that a retry can go on from there."""
+        # A retry asks only for what is missing, since a connection that breaks often may never bring a whole block.
+        if self.cache and not is_retry:
+            self._fetch_blocks(self.cache, start, stop, parts)
+        else:
+            self._fetch(start, stop, parts)
+
+    def _fetch(self, start: int, stop: int, parts: list[bytes]) -> None:
         reply = Reply()
         try:
             self.request(start, stop, reply)
         finally:
             if reply.parts:
                 self.check_version(start, reply)
+                if reply.version != self.shard.version:
+                    self.cache = None
                 parts += reply.parts
+
+    def _fetch_blocks(self, cache: Cache, start: int, stop: int, parts: list[bytes]) -> None:
+        """Each run of blocks that the cache lacks takes one request."""
+        shard, edges = self.shard, range(start - start % BLOCK, stop, BLOCK)
+        file = f"{'' if self.versions_are_hashes else shard.url} {shard.version} {shard.size}"
+        blocks = [(edge, cache.get(f"{file} {edge}")) for edge in edges]
+        for is_missing, run in groupby(blocks, lambda block: block[1] is None):
+            own, found = zip(*run)
+            low, high, got = own[0], min(shard.size, own[-1] + BLOCK), list[bytes]()
+            try:
+                if is_missing or not self.cache:
+                    self._fetch(low, high, got)
+                else:
+                    self.check_version(low, reply := Reply(shard.version, list(found)))
+                    got = reply.parts
+            finally:
+                data = b"".join(got)
+                parts.append(data[max(0, start - low) : stop - low])
+            if len(data) < high - low:
+                raise ConnectionError
+            for edge in own if is_missing and self.cache else ():
+                cache.put(f"{file} {edge}", memoryview(data)[edge - low : edge - low + BLOCK])
 
     def check_version(self, start: int, reply: Reply) -> None:
         """Refuse bytes that belong to another version of the file than those before them."""

@@ -70,7 +70,7 @@ def retrying_listing(call: Callable[[], T], what: str, store: Store) -> T:
     return retrying(lambda: call_with_timeout(call, 20 * store.retry.stall), redact(what), store.retry)
 
 
-def measure_by_folder(urls: Sequence[str], store: Store, tag_of: Callable[[Details], str]) -> dict[str, Entry]:
+def measure_by_folder(urls: Sequence[str], store: Store, entry_of: Callable[[Details], Entry]) -> dict[str, Entry]:
     fs, folders = filesystem_of(urls[0], store), grouped(urls, posixpath.dirname)
 
     def list_afresh(folder: str) -> dict[str, Details]:
@@ -83,6 +83,6 @@ def measure_by_folder(urls: Sequence[str], store: Store, tag_of: Callable[[Detai
         except MissingError:
             return {}
         found = {url: listing.get(posixpath.basename(url)) for url in folders[folder]}
-        return {url: Entry(details["size"], tag_of(details)) for url, details in found.items() if details}
+        return {url: entry_of(details) for url, details in found.items() if details}
 
     return measure_in_parallel(measure, folders)

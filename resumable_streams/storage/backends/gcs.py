@@ -7,7 +7,7 @@ from fsspec import AbstractFileSystem
 
 from ..settings import Store
 from .base import Backend, Entry, Reply
-from .filesystems import filesystem_of, measure_by_folder
+from .filesystems import Details, filesystem_of, measure_by_folder
 from .http import Http
 
 
@@ -16,8 +16,7 @@ class Gcs(Http):
 
     @classmethod
     def measure(cls, urls: Sequence[str], store: Store) -> dict[str, Entry]:
-        # The checksum lets a state fit an object that has been restored, and so has a new generation.
-        return measure_by_folder(urls, store, lambda details: details.get("crc32c") or details.get("generation") or "")
+        return measure_by_folder(urls, store, _entry)
 
     def check_version(self, start: int, reply: Reply) -> None:
         Backend.check_version(self, start, reply)  # a new generation is always a write, so no bytes need comparing
@@ -38,3 +37,9 @@ class Gcs(Http):
 
     def _version_in(self, response: aiohttp.ClientResponse) -> str | None:
         return response.headers.get("x-goog-generation")  # the ETag also changes with the object's metadata
+
+
+def _entry(details: Details) -> Entry:
+    """The checksum lets a state fit an object that has been restored, and so has a new generation."""
+    generation = str(details.get("generation") or "")
+    return Entry(details["size"], details.get("crc32c") or generation, version=generation)

@@ -96,8 +96,10 @@ class Http(Timestamped):
                 raise StorageError(
                     f"The server of {redact(self.shard.url)} does not tell its size. Use another server."
                 )
-            head = await response.read() if response.status == 206 else b""
-            return Entry(size, head=head_hash(head) if len(head) == min(size, HEAD) else None)
+            if response.status != 206:  # a cache would hide that the server ignores Range, which decides the order
+                return Entry(size)
+            head, version = await response.read(), self._version_in(response) or ""
+            return Entry(size, head=head_hash(head) if len(head) == min(size, HEAD) else None, version=version)
 
     async def _get(self, start: int, stop: int, reply: Reply) -> None:
         response, at = await self._response_from(start, stop)

@@ -68,7 +68,7 @@ def _list_folder(urls: list[str], store: Store) -> dict[str, Entry]:
             page, pages = retrying(next_page, redact(posixpath.dirname(urls[0])), store.retry), pages + 1
             for item in page.get("Contents", []):
                 if url := wanted.pop(item["Key"], None):
-                    entries[url] = Entry(item["Size"], item.get("ETag", "").strip('"'))
+                    entries[url] = _entry(item["Size"], item.get("ETag", ""))
             if not page.get("NextContinuationToken"):
                 break
             arguments["ContinuationToken"] = page["NextContinuationToken"]
@@ -83,7 +83,11 @@ def _head(url: str, store: Store) -> dict[str, Entry]:
         )
     except MissingError:
         return {}
-    return {url: Entry(head["ContentLength"], head.get("ETag", "").strip('"'))}
+    return {url: _entry(head["ContentLength"], head.get("ETag", ""))}
+
+
+def _entry(size: int, etag: str) -> Entry:
+    return Entry(size, etag.strip('"'), version=etag.strip('"'))
 
 
 def _object(fs: AbstractFileSystem, url: str) -> dict[str, str]:

@@ -16,6 +16,8 @@ from .paths import split_url
 class Hub(Backend):
     """A file's version is what the Hub says when it resolves it. The CDN's ETags vary for the same bytes."""
 
+    versions_are_hashes = True
+
     def __init__(self, shard: Shard, store: Store) -> None:
         super().__init__(shard, store)
         self._account = account_of(store)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from itertools import islice
 
 from huggingface_hub import HfApi, HfFileSystem
-from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.hf_api import BlobLfsInfo, RepoFile
 
 from ...retry import MissingError
 from ...settings import Store
@@ -29,6 +29,11 @@ def measure_on_hub(urls: Iterable[str], store: Store) -> dict[str, Entry]:
         for repository, url_of in repositories.items()
         for path, entry in _Listing(repository, store).measure(url_of).items()
     }
+
+
+def _entry(size: int, tag: str, lfs: BlobLfsInfo | None) -> Entry:
+    """A large file of a repository is listed by the hash of its pointer, and resolves to that of its content."""
+    return Entry(size, tag, version=lfs.sha256 if lfs else tag)
 
 
 class _Listing:
@@ -57,7 +62,9 @@ class _Listing:
         wanted = {root + path for path in paths}
         folders = {posixpath.dirname(name) for name in wanted}
         return {
-            details["name"].removeprefix(root): Entry(details["size"], details.get("blob_id") or details["xet_hash"])
+            details["name"].removeprefix(root): _entry(
+                details["size"], details.get("blob_id") or details["xet_hash"], details.get("lfs")
+            )
             for fs in list(HfFileSystem._cache.values())
             if fs.endpoint.rstrip("/") == self._api.endpoint
             for folder in folders
@@ -73,7 +80,7 @@ class _Listing:
         wanted = set(paths)
         for item in islice(tree, len(paths) // _PATHS_A_CALL * _ENTRIES_A_PAGE):
             if isinstance(item, RepoFile) and item.path in wanted:
-                entries[item.path] = Entry(item.size, item.blob_id)
+                entries[item.path] = _entry(item.size, item.blob_id, item.lfs)
                 wanted.remove(item.path)
                 if not wanted:
                     return
@@ -83,10 +90,10 @@ class _Listing:
         kind, name, revision, _ = self._repository
         if kind == "bucket":
             for file in self._api.get_bucket_paths_info(name, paths):
-                entries[file.path] = Entry(file.size, file.xet_hash)
+                entries[file.path] = _entry(file.size, file.xet_hash, None)
             return
         for first in range(0, len(paths), _PATHS_A_CALL):
             batch = paths[first : first + _PATHS_A_CALL]
             for item in self._api.get_paths_info(name, batch, revision=revision, repo_type=kind):
                 if isinstance(item, RepoFile):
-                    entries[item.path] = Entry(item.size, item.blob_id)
+                    entries[item.path] = _entry(item.size, item.blob_id, item.lfs)
