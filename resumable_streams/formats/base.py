@@ -221,11 +221,10 @@ class Reader:
         extent = Extent(file.shard, lo, min(file.size, lo + CHUNK))
         for records in self.read_file(file, extent, None):
             rows += len(records.rows) + len(records.bad)
-            if rows and (records.consumed >= extent.hi or not records.anchor):
-                return Shape(
-                    row=(min(records.consumed, extent.hi if self.offsets_are_bytes else file.size) - lo) / rows
-                )
-        return None
+            # Bytes are read to the extent's end, because the size of a block depends on where the file is stored.
+            if rows and not self.offsets_are_bytes and (records.consumed >= extent.hi or not records.anchor):
+                return Shape(row=min(records.consumed, file.size) / rows)
+        return Shape(row=(extent.hi - lo) / rows) if rows else None
 
     def rows_from(self, whole: Extent, bytes_: Sequence[int], count: int) -> list[range]:
         """For each of these bytes of a file, the offsets between which the first `count` records from there on lie."""

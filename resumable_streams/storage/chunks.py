@@ -43,7 +43,7 @@ def raw_chunks(file: File, start: int, stop: int, *, aligned: bool = True) -> It
     """The file from `start` to its end. Past `stop` only the rest of one record is expected, so reads are small.
 
     A decompressor loses the whole chunk in which it meets damage. `aligned` chunks end at multiples of CHUNK, so a
-    resume loses the same bytes as an unbroken run. The others are fewer, which matters for a small slice.
+    resume loses the same bytes as an unbroken run. The others are twice as large, and so cost less.
     """
     overhang = 1 << 9
     while start < file.size:

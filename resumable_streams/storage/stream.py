@@ -83,7 +83,8 @@ class ByteStream:
 
     def _decompress(self, restart: Restart, stop: int) -> Iterator[Chunk]:
         if not self.codec:
-            return raw_chunks(self.file, restart["raw"], stop, aligned=not (self.plain and self.file.known))
+            is_cheap_to_read_again = self.file.known or not self.file.backend.remote
+            return raw_chunks(self.file, restart["raw"], stop, aligned=not (self.plain and is_cheap_to_read_again))
         self._feed = Feed(self.file, restart["raw"])
         if self.codec == "gzip":
             return self._inside_member(self._feed, restart)

@@ -8,6 +8,7 @@ from weakref import WeakSet
 import pytest
 
 import resumable_streams as rs
+from resumable_streams.sources.files.slicing import SLICES_A_WINDOW
 from resumable_streams.storage.file import FIRST_READ, PROCESS_BUDGET, File, ReadAhead
 from resumable_streams.storage.ranges import Ranges
 from resumable_streams.storage.settings import Shard, Store
@@ -58,7 +59,7 @@ def test_64_lanes_run_fewer_than_64_threads(server):
     assert sorted(ids(stream)) == list(range(256)) and 1 < max(counts) < 60
 
 
-@pytest.mark.parametrize(("slice_bytes", "requests"), [(0, 3 * 3), (None, 3 + 1.5 * 16)])
+@pytest.mark.parametrize(("slice_bytes", "requests"), [(0, 3 * 3), (None, 3 + 1.5 * SLICES_A_WINDOW)])
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
 def test_a_resume_asks_for_each_files_part_of_the_window_at_once(server, kind, slice_bytes, requests):
     window, length = 3000, 1600
