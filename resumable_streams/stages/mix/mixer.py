@@ -130,9 +130,8 @@ class Mixer:
         lengths = [len(each) for each in due]
         by_turn = np.argsort(np.concatenate(due), kind="stable")
         # The order is known up to the last row at hand of the source that runs out of those first.
-        is_last = np.zeros(len(by_turn), bool)
-        is_last[[stop - 1 for stop in accumulate(lengths)]] = True
-        by_turn = by_turn[: is_last[by_turn].argmax() + 1]
+        _, last = min((each[-1], stop - 1) for each, stop in zip(due, accumulate(lengths)))
+        by_turn = by_turn[: (by_turn == last).argmax() + 1]
         tokens = np.concatenate([each.tokens for each in sources])[by_turn]
         sizes = np.concatenate([each.sizes for each in sources])[by_turn]
         counts = np.concatenate(([self._count], sizes * self._lanes)).cumsum()

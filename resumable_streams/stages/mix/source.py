@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import lru_cache
 from itertools import repeat
-from operator import contains, itemgetter
+from operator import itemgetter
 from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
@@ -24,6 +24,7 @@ from ..mixture import SourcePlace
 
 _MOST_ROWS_AT_ONCE = 2048
 _USUAL_TOKENS = 256
+_ONES = np.ones(_MOST_ROWS_AT_ONCE, np.int64)
 UNKNOWN = -math.inf
 """When a source is due whose next row has not been looked at."""
 _MOST_EMPTY_ROWS = 10_000
@@ -41,12 +42,9 @@ class Unit(NamedTuple):
         try:
             return list(map(len, map(itemgetter(self.column), rows)))
         except (KeyError, TypeError, IndexError):
-            if (
-                self.by == "rows"
-                and set(map(type, rows)) == {dict}
-                and not any(map(contains, rows, repeat(self.column)))
-            ):
-                return [0] * len(rows)
+            with suppress(TypeError):  # for a row that is no dict
+                if self.by == "rows" and not any(map(dict.__contains__, rows, repeat(self.column))):
+                    return [0] * len(rows)
             counts = [self._tokens_in(row) for row in rows]
         if self.by == "tokens":
             counts = counts[: counts.index(None)]
@@ -174,11 +172,12 @@ class MixSource:
                 return False
         cursor = self.open()
         self._rows = cursor.look(self._wanted)
-        self.tokens = np.array(self._unit.tokens_in(self._rows), np.int64)
+        tokens = self._unit.tokens_in(self._rows)
+        self.tokens = np.array(tokens, np.int64) if any(tokens) else np.zeros(len(tokens), np.int64)
         if not (self.has_looked and len(self.tokens)):
             self._unit.check(self.name, self._rows[0], cursor.look_at_origins(1)[0])
             self.has_looked = True
-        self.sizes = self.tokens if self._unit.by == "tokens" else np.ones_like(self.tokens)
+        self.sizes = self.tokens if self._unit.by == "tokens" else _ONES[: len(self.tokens)]
         self._next = int(self.sizes[0])
         if not (self._has_given or self._next):
             check_source(self.name, self._node, self._unit)
@@ -195,7 +194,8 @@ class MixSource:
         origins = cursor.look_at_origins(count)
         cursor.advance(count)
         self._has_given = self._has_given or bool(self.sizes[:count].any())
-        self.ahead, self._wanted = float(self._ahead_before[count]), min(_MOST_ROWS_AT_ONCE, 2 * count + 2)
+        self.ahead = float(self._ahead_before[count])
+        self._wanted = min(_MOST_ROWS_AT_ONCE, max(2 * count + 2, self._wanted * 7 // 8))
         self._next = int(self.sizes[count]) if count < len(self.sizes) else None
         return self._rows, origins
 
