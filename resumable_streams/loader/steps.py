@@ -85,7 +85,7 @@ class Steps:
         return max(2, min(16, 256 // self._batch_size))
 
     def _chunk_rows(self) -> ChunkRows:
-        return ChunkRows(self._need(1), max(8, self._need(self._horizon // 2)))
+        return ChunkRows(self._need(1), max(8, self._need(self._horizon)))
 
     @property
     def batches_that_fit(self) -> int:
