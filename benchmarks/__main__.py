@@ -15,6 +15,8 @@ from . import harness
 
 NAMES = [
     "pipeline",
+    "tokens",
+    "same_ids",
     "stages",
     "zstd",
     "memory",

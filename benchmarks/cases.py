@@ -22,6 +22,13 @@ FILES, ROWS, TEXT, BUFFER = 12, 20_000, 1300, 10_000
 EVERYTHING = {"pipeline", "lanes", "files", "weights"}
 
 
+def forget_tokenizers():
+    """A resume is in a new process, which has neither a tokenizer's hash nor its engine."""
+    if fast := sys.modules.get("resumable_streams.stages.tokenize.fast"):
+        fast._last_defined.clear()
+        sys.modules["resumable_streams.stages.tokenize.accelerator"]._accelerators.clear()
+
+
 def reading(make, rows=None):
     return lambda: drain(islice(make(), rows))
 
@@ -30,6 +37,7 @@ def resuming(make, state_of, allow=()):
     """The state is made at the first call, which is not counted."""
 
     def first_batch():
+        forget_tokenizers()
         stream = make()
         stream.load_state_dict(state_of(), allow=allow)
         return list(islice(stream, 8))

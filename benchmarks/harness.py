@@ -54,20 +54,20 @@ def serving(latency=0.01, rate=100e6):
         yield manager.server(folder, latency, rate)
 
 
-def timed(call):
+def timed(call, clock=time.perf_counter):
     gc.collect()
-    start = time.perf_counter()
+    start = clock()
     result = call()
-    return time.perf_counter() - start, result
+    return clock() - start, result
 
 
 def median_time(call, runs=3):
     return statistics.median(timed(call)[0] for _ in range(runs))
 
 
-def side_by_side(calls, runs=5):
+def side_by_side(calls, runs=5, clock=time.perf_counter):
     """The median time of each call. They take turns, so that a slow spell of the machine hits all."""
-    times = [{name: timed(call)[0] for name, call in calls.items()} for _ in range(runs)]
+    times = [{name: timed(call, clock)[0] for name, call in calls.items()} for _ in range(runs)]
     return {name: statistics.median(each[name] for each in times) for name in calls}
 
 

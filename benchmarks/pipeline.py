@@ -1,23 +1,21 @@
 """What people run: shards, a shuffle buffer of 10,000, the gpt2 tokenizer and rows of 2,048 tokens."""
 
-import multiprocessing
 import os
 import pickle
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from importlib.util import find_spec
 from itertools import islice
-from pathlib import Path
 from unittest import mock
 
 from transformers import AutoTokenizer
 
 import resumable_streams as rs
-from resumable_streams.stages.tokenize.encoders import _FastTokenizer
+from resumable_streams.stages.tokenize.fast import FastTokenizer
 from tests.support.data import load
 
+from .cases import forget_tokenizers
 from .field import private_copy
-from .harness import drain, serving, shards, side_by_side, timed
+from .harness import drain, serving, shards, side_by_side
 from .peers import pipelines
 from .peers.pipelines import BUFFER, LENGTH
 from .resume import measure
@@ -50,7 +48,7 @@ def states_of(make, paths, **options):
     """At each share of the documents."""
     tokenizer, states = Hurrying(), []
     is_ours = make is pipelines.ours
-    with mock.patch.object(_FastTokenizer, "__call__", lambda self, texts, *_: tokenizer(texts)["input_ids"]):
+    with mock.patch.object(FastTokenizer, "__call__", lambda self, texts, *_: tokenizer(texts)["input_ids"]):
         rows, state_of = make(paths, gpt2() if is_ours else tokenizer, **options)()
         for share in SHARES:
             tokenizer.stop = share * FILES * ROWS
@@ -75,6 +73,7 @@ def states_by_rows(open_rows, paths):
 
 
 def first_batch(open_rows, state):
+    forget_tokenizers()
     rows, _ = open_rows(pickle.loads(state))
     return list(islice(rows, BATCH)), rows  # closing the iterator is not timed
 
@@ -99,43 +98,18 @@ def remote_resumes():
                 yield result
 
 
-def speed_and_memory(make, paths):
-    """Tokens a second over the rows of two shuffle windows, and the peak in MB. It runs in a new process."""
-    rows, count = make(paths, gpt2())()[0], 2 * BUFFER * TEXT // 2 // LENGTH
-    seconds, _ = timed(lambda: drain(islice(rows, count)))
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return count * LENGTH / seconds, int(status["VmHWM"].split()[0]) / 1e3
-
-
-def tokenizer_alone(paths):
-    texts = [row["text"] for row in islice(rs.resumable(load(paths)), 2 * BUFFER)]
-    batches = (gpt2()(texts[at : at + 1000], return_attention_mask=False) for at in range(0, len(texts), 1000))
-    seconds, tokens = timed(lambda: sum(len(ids) for batch in batches for ids in batch["input_ids"]))
-    return tokens / seconds
-
-
 def local():
     paths = shards("parquet", ROWS, TEXT, count=FILES + 1)[:FILES]
     makers = {"ours": pipelines.ours, "`datasets`": pipelines.of_datasets}
     makers |= {name: make for name, make in PEERS.items() if find_spec(name.lower())}
-    alone = tokenizer_alone(paths)
     for name, make in makers.items():
         files, _ = private_copy(paths, name)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-            speed, peak = pool.submit(speed_and_memory, make, files).result()
         open_rows = make(files, gpt2())
         states = states_by_rows(open_rows, paths) if name == "Zephon" else states_of(make, files)
         calls = {
             f"resume at {share:.0%}, s": partial(first_batch, open_rows, each) for share, each in zip(SHARES, states)
         }
-        times = side_by_side(calls, 3 if name == "ours" else 1)
-        yield {
-            "library": name,
-            **times,
-            "M tokens/s": speed / 1e6,
-            "of the tokenizer's own": f"{speed / alone:.0%}",
-            "peak MB": peak,
-        }
+        yield {"library": name, **side_by_side(calls, 3 if name == "ours" else 1)}
 
 
 def run():

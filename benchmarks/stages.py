@@ -1,6 +1,7 @@
-"""What a stage costs, beside the reading that it does."""
+"""What a stage or a reader costs in CPU time, beside the plainest code that reads the same."""
 
 import json
+import time
 from functools import partial
 
 import datasets
@@ -12,12 +13,12 @@ import resumable_streams as rs
 from tests.support.data import load
 
 from . import harness
-from .field import bare
+from .field import CASES, bare
 from .harness import drain, shards, side_by_side
 
 
 def compared(case, ours, baseline, name):
-    times = side_by_side({"ours": ours, "baseline": baseline})
+    times = side_by_side({"ours": ours, "baseline": baseline}, runs=7, clock=time.process_time)
     return {"case": case, "beside": name, "share of its speed": f"{times['baseline'] / times['ours']:.0%}"}
 
 
@@ -75,8 +76,9 @@ def wide_file():
 
 
 def readers():
-    (path,) = shards("jsonl.gz", 50_000)
-    yield compared("gzip JSONL", partial(drain, rs.resumable(load(path))), partial(bare, path), "isal and orjson")
+    for name, (kind, count, length, group) in CASES.items():
+        (path,) = shards(kind, count, length, group=group)
+        yield compared(name, partial(drain, rs.resumable(load(path))), partial(bare, path), "a bare loop")
     wide = wide_file()
 
     def by_orjson():

@@ -4,7 +4,7 @@
 """
 
 import os
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
@@ -88,5 +88,30 @@ def of_zephon(files, tokenizer):
         if state:
             pipeline.restore(state)
         return iter(pipeline), pipeline.checkpoint
+
+    return open_rows
+
+
+def fastokens_of(tokenizer):
+    import fastokens
+
+    return fastokens.Tokenizer.from_json_str(tokenizer.backend_tokenizer.to_str())
+
+
+def of_litdata(files, tokenizer):
+    """It has no stage that tokenizes or packs raw text, so this loop does, and its state has only the documents."""
+    from .litdata_peer import ParquetLoader, litdata, prepare
+
+    directory, engine = prepare(files, "parquet", ""), fastokens_of(tokenizer)
+
+    def packed(documents):
+        rest = np.zeros(0, np.int64)
+        while texts := [row["text"] for row in islice(documents, 100)]:
+            tokens = np.concatenate((rest, np.frombuffer(engine.encode_batch_flat(texts)[0], np.uint32)))
+            rest = tokens[len(tokens) // LENGTH * LENGTH :]
+            yield from ({"input_ids": row} for row in tokens[: len(tokens) - len(rest)].reshape(-1, LENGTH))
+
+    def open_rows():
+        return packed(iter(litdata.StreamingDataset(directory, item_loader=ParquetLoader(), shuffle=True))), None
 
     return open_rows
