@@ -20,7 +20,7 @@ from tests.support.data import load
 
 from . import harness
 
-ROWS = 20_000  # of 2,048 tokens; without gpt2
+ROWS = 20_000  # of 2,048 tokens
 
 
 def as_bytes(texts):
@@ -41,7 +41,7 @@ def linked(number, paths):
 def measured(files, uses_gpt2):
     logging.getLogger("resumable_streams").setLevel(logging.ERROR)
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2") if uses_gpt2 else as_bytes
-    datasets, process, count = list(map(load, files)), psutil.Process(), ROWS // (20 if uses_gpt2 else 1)
+    datasets, process = list(map(load, files)), psutil.Process()
     sizes = [process.memory_info().rss]
 
     def watch():
@@ -63,11 +63,11 @@ def measured(files, uses_gpt2):
 
     threading.Thread(target=watch, daemon=True).start()
     first, (stream, rows) = harness.timed(first_batch)
-    harness.drain(islice(rows, count // 2))
-    seconds, _ = harness.timed(lambda: harness.drain(islice(rows, count)))
+    harness.drain(islice(rows, ROWS // 2))
+    seconds, _ = harness.timed(lambda: harness.drain(islice(rows, ROWS)))
     peak, state = max(sizes) - sizes[0], stream.state_dict()
     rows.close()
-    return peak / 1e6, first, count * 2048 / seconds / 1e6, harness.timed(lambda: first_batch(state))[0]
+    return peak / 1e6, first, ROWS * 2048 / seconds / 1e6, harness.timed(lambda: first_batch(state))[0]
 
 
 def run():

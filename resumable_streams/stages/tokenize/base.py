@@ -6,7 +6,7 @@ They work row by row, so their positions are their parent's, and a resume tokeni
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, repeat
 from typing import ClassVar
 
@@ -19,6 +19,7 @@ from ...core.cursor import Cursor
 from ...core.lane import Lane
 from ...core.node import Node, Transparent, nodes_in
 from ...core.position import START
+from ...core.shuffling import MemoryPart
 from ...errors import ResumableError
 from ...formats.values import MisfitError, is_about_the_value
 from ...ledger.counters import TOKENIZED
@@ -71,6 +72,7 @@ class Tokenize(RowByRow):
 
     config: TokenizeConfig
     encoder: Encoder
+    most_rows: int = _MOST_ROWS
 
     def characters_in(self, row: Row) -> int:
         raise NotImplementedError
@@ -91,7 +93,7 @@ class Tokenize(RowByRow):
     def batches(self, blocks: Iterator[Block]) -> Iterator[list[Block]]:
         """They start at one row and grow by a quarter, so that little is tokenized beyond what the first step needs."""
         cursor, given = Cursor(blocks, START), 0
-        while batch := self._batch(cursor, max(1, min(given // 4, _MOST_ROWS))):
+        while batch := self._batch(cursor, max(1, min(given // 4, self.most_rows))):
             yield batch
             given += sum(len(block.rows) for block in batch)
 
@@ -127,6 +129,10 @@ class Tokenize(RowByRow):
         if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
             raise ResumableError(f"{self.encoder.name} must give a list of ids for each text, and gave {ids!r:.60}.")
         return array.astype(np.int64, copy=False)
+
+    def within_memory(self, part: MemoryPart) -> Node:
+        """Tokens take twice the memory of their text, so a batch is a small part of the source's window."""
+        return replace(self, parents=(self.parent.within_memory(part),), most_rows=max(16, part.rows // 8))
 
     @classmethod
     def stand_in(cls, config: TokenizeConfig, parents: tuple[Node, ...]) -> Node:
