@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -128,7 +128,10 @@ class LineReader(TextualReader):
                 return
         # An extent that ends inside the byte order mark still owns the first line.
         stop = extent.hi if anchor or extent.lo else max(extent.hi, stream.offset + 1)
-        for lines in record_blocks(stream, start, stop if stream.plain else None, self.starts_record):
+        blocks = record_blocks(stream, start, stop if stream.plain else None, self.starts_record)
+        for lines in blocks:
+            if lines.last:  # hundreds of slices may wait at their last block, each with its bytes twice
+                blocks.close()
             if not anchor:
                 yield Records([], anchor := stream.anchor(lines.offset), extent.lo)
             rows = self.parse_block(lines.data) if len(lines.data) <= self.store.limits.record_bytes else None
@@ -218,7 +221,7 @@ def _line_blocks(stream: ByteStream) -> Iterator[tuple[Lines, bytes]]:
 
 def record_blocks(
     stream: ByteStream, start: int | None, stop: int | None, starts_record: StartsRecord | None
-) -> Iterator[Lines]:
+) -> Generator[Lines, None, None]:
     """Whole records, from the first line at or after `start` that starts one, up to the first at or after `stop`.
 
     Without `start`, the stream is already at the start of a record. One extent's `stop` is the next one's `start`, and
