@@ -45,6 +45,11 @@ class Block(NamedTuple):
         rows, origins, between = self.rows[start:stop], self.origins[start:stop], self.between[start : stop - 1]
         return Block(rows, origins, self.position(start), self.position(stop), between)
 
+    def only(self, kept: Sequence[int], origins: list[Origin]) -> "Block":
+        """The rows at these places, with new origins. The position after each is just before the next."""
+        rows, between = [self.rows[index] for index in kept], [self.position(index) for index in kept[1:]]
+        return Block(rows, origins, self.start, self.end, between)
+
     def slices(self, size: int) -> Iterator["Block"]:
         if len(self.rows) <= size:
             return iter([self])

@@ -17,6 +17,7 @@ from ..core.position import START, Position, StageAnchor, at
 from ..core.progress import Reached
 from ..core.sample import Sample
 from ..core.size import Size
+from .laps import epochs_in, open_lap
 
 
 class RepeatAnchor(StageAnchor):
@@ -39,17 +40,20 @@ class Repeat(Stage):
     depends_on_values = False
 
     config: RepeatConfig
+    rounds_up: bool = False
+    """Whether 2.5 means 3, as in a run that began before format 3."""
 
     @property
-    def times(self) -> int | None:
-        return None if self.config.num_times is None else math.ceil(self.config.num_times)
+    def times(self) -> float | None:
+        times = self.config.num_times
+        return math.ceil(times) if times and self.rounds_up else times
 
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         return resume(self._blocks(self.lane_for(0, lane), cast(RepeatAnchor | None, position["at"])), position, lane)
 
     @cached_property
     def links(self) -> Sequence[Link]:
-        return [Link(has_laps=True, most_laps=self.times)]
+        return [Link(has_laps=True, most_laps=None if self.times is None else math.ceil(self.times))]
 
     def inputs(self, anchor: RepeatAnchor) -> list[Input]:
         return [Input(anchor["parent"], anchor["lap"])]
@@ -62,7 +66,7 @@ class Repeat(Stage):
         lap, position = (anchor["lap"], anchor["parent"]) if anchor else (lane.laps_under_way.start, START)
         last_with_rows = lap if anchor else lap - 1
         while self.times is None or lap < self.times:
-            for rows, origins, start, end, _ in countable(self.parent.open(lane.on_lap(lap), position)):
+            for rows, origins, start, end, _ in countable(open_lap(self.parent, lane, lap, self.times, position)):
                 if rows:
                     last_with_rows = lap
                     before, after = RepeatAnchor(lap=lap, parent=start), RepeatAnchor(lap=lap, parent=end)
@@ -75,11 +79,13 @@ class Repeat(Stage):
         rows, is_exact, is_endless = of_parents[0]
         if self.times is None:
             return Size(rows, is_endless=True)
-        return Size(rows * max(0, self.times), is_exact, is_endless and self.times > 0)
+        return Size(rows * max(0, self.times), is_exact and not self.times % 1, is_endless and self.times > 0)
 
     def sampled(self, of_parents: Sequence[Sample]) -> Sample:
         return of_parents[0].times(math.inf if self.times is None else max(0, self.times))
 
     def share(self, reached: Reached) -> float:
         (passes,) = reached.passes(self)
-        return min(1.0, passes) if self.times is None else passes / max(1, self.times)
+        if self.times is None:
+            return min(1.0, passes)
+        return epochs_in(passes, self.times) / self.times if self.times > 0 else 1.0

@@ -9,6 +9,7 @@ from ..sources.base import Pinned
 from ..sources.files.node import Files
 from .interleave.node import Interleave
 from .mix.node import Mix
+from .repeat import Repeat
 from .shard_by_row import ShardByRow, ShardByRowConfig
 from .take_in_order import Subset, TakeInOrder
 
@@ -30,6 +31,8 @@ def _as_released(node: Node, shuffles_pass_indices: bool) -> Node:
     node = replace(node, parents=tuple(_as_released(parent, shuffles_pass_indices) for parent in node.parents))
     if isinstance(node, ShardByRow):
         return replace(node, config=ShardByRowConfig())
+    if isinstance(node, Repeat):
+        return replace(node, rounds_up=True)
     if isinstance(node, Files):
         return replace(node, shuffling=None)
     if isinstance(node, (Mix, TakeInOrder)) or (isinstance(node, Interleave) and not node.config.by_size):

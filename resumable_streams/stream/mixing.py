@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -19,6 +18,7 @@ from ..run.shared import Epoch
 from ..sources.indexed import Indexed
 from ..stages.bad_rows import SkipBad
 from ..stages.convert import Convert
+from ..stages.laps import limit_of
 from ..stages.marks import widened
 from ..stages.mix.config import MixConfig
 from ..stages.mix.node import Mix, refuse_schedules
@@ -29,6 +29,7 @@ from .stream import ResumableStream
 from .wrapping import resumable
 
 T = TypeVar("T")
+MaxEpochs = float | Mapping[str, float | None] | None
 
 
 def mix(
@@ -37,7 +38,7 @@ def mix(
     *,
     by: Literal["rows", "tokens"] = "rows",
     column: str = "input_ids",
-    max_epochs: int | Mapping[str, int | None] | None = None,
+    max_epochs: MaxEpochs = None,
     lanes: int | None = None,
 ) -> ResumableStream:
     """Draw from named sources so that their rows, or their tokens, keep to the weights. One that ends starts again.
@@ -52,7 +53,7 @@ def mix(
         weights: By name, or a `Schedule` of them. They need not add up to 1.
         column: The column whose lengths count as tokens.
         max_epochs: For all sources or by name. After that many a source leaves, and the others share its weight.
-            The mix ends when all have left.
+            The mix ends when all have left. With 2.5, the third pass has half of the source's rows.
         lanes: As in `resumable`.
     """
     if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) and name for name in sources):
@@ -69,7 +70,7 @@ def mix(
         for name, stream in streams.items():
             stream.row_type.require(f"Counting the tokens of source {name!r}", [column])
     parents = tuple(_as_source(stream.run.plan.root, column) for stream in streams.values())
-    root = Mix(config=MixConfig(by, column, names, schedule.saved(), list(limits)), parents=parents)
+    root = Mix(config=MixConfig(by, column, names, schedule.saved(), limits), parents=parents)
     every_name = [name for node in nodes_in(root) for name in node.parent_names]
     if twice := [name for name in every_name if every_name.count(name) > 1]:
         raise ValueError(f"Two sources of these nested mixes have the name {twice[0]!r}. Rename one.")
@@ -86,16 +87,10 @@ def _refuse_unknown(argument: str, given: Iterable[str], names: list[str]) -> No
         raise ValueError(f"{argument} names {unknown[0]!r}, and the sources are {names}.")
 
 
-def _limits(max_epochs: int | Mapping[str, int | None] | None, names: list[str]) -> tuple[int | None, ...]:
+def _limits(max_epochs: MaxEpochs, names: list[str]) -> list[int | float | None]:
     given = max_epochs if isinstance(max_epochs, Mapping) else dict.fromkeys(names, max_epochs)
     _refuse_unknown("max_epochs", given, names)
-    for name, limit in given.items():
-        if limit is not None and not (isinstance(limit, Real) and float(limit) >= 1 and float(limit).is_integer()):
-            raise ValueError(
-                f"max_epochs of {name!r} must be a whole number of 1 or more, and is {limit!r}. For a part of a "
-                "source, use take."
-            )
-    return tuple(None if (limit := given.get(name)) is None else int(limit) for name in names)
+    return [None if given.get(name) is None else limit_of(f"max_epochs of {name!r}", given[name]) for name in names]
 
 
 def _wrapped(name: str, source: object) -> ResumableStream:

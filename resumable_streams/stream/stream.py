@@ -162,8 +162,8 @@ class ResumableStream(StatefulStream):
         """
         return self._then(select.skip(self._unformatted, n))
 
-    def repeat(self, num_times: int | None) -> "ResumableStream":
-        """Pass over the rows `num_times` times, or without an end for None.
+    def repeat(self, num_times: float | None) -> "ResumableStream":
+        """Pass over the rows `num_times` times, or without an end for None. With 2.5, the last has half of them.
 
         >>> [row["n"] for row in rs.resumable([{"n": 1}, {"n": 2}]).repeat(2)]
         [1, 2, 1, 2]

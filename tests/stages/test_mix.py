@@ -139,7 +139,7 @@ def test_token_files_and_other_columns(tmp_path):
         ({"a": 1}, {}, "'b' has no weight"),
         ({"a": 1, "b": 1}, {"max_epochs": {"c": 1}}, "max_epochs names 'c'"),
         ({"a": 1, "b": 1}, {"max_epochs": {"b": 0}}, "max_epochs of 'b'"),
-        ({"a": 1, "b": 1}, {"max_epochs": 1.5}, "whole number"),
+        ({"a": 1, "b": 1}, {"max_epochs": -1.5}, "above 0"),
         ({"a": 1, "b": 1}, {"by": "bytes"}, "by must be"),
         ({"a": 1, "b": 1}, {"by": "tokens"}, "source 'b' needs the column 'input_ids'"),
     ],

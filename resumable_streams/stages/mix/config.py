@@ -15,7 +15,7 @@ class MixConfig(Config, frozen=True, tag="mix"):
     names: list[str]
     """Sorted, so that the order in which the user wrote them does not matter."""
     schedule: SavedSchedule
-    max_epochs: list[int | None]
+    max_epochs: list[int | float | None]
 
     @property
     def mixture(self) -> object:

@@ -18,6 +18,7 @@ from ...ledger.counters import INNER_SOURCE, SOURCE
 from ...randomness import key_of
 from ...sources.base import corpora_in
 from ...storage.background import Task
+from ..laps import epochs_in
 from ..mixture import Mixture
 from ..tokenize.base import Tokenize
 from .config import MixConfig
@@ -95,7 +96,8 @@ class Mix(Mixture):
         return lane.on_branch(index, key_of(self.config.names[index]))
 
     def most_laps(self, index: int) -> int | None:
-        return self.config.max_epochs[index]
+        limit = self.config.max_epochs[index]
+        return None if limit is None else math.ceil(limit)
 
     def size(self, of_parents: Sequence[Size]) -> Size:
         last, sources = self.schedule.last_shares, zip(self.config.names, of_parents, self.config.max_epochs)
@@ -140,10 +142,11 @@ class Mix(Mixture):
         return replace(self, facts=saved.facts)
 
     def share(self, reached: Reached) -> float:
-        names, passes, most_passes = self.config.names, reached.passes(self), self.config.max_epochs
+        names, most_passes = self.config.names, self.config.max_epochs
+        passes = list(map(epochs_in, reached.passes(self), most_passes))
         if reached.has_run_out:  # a position after a source's last row need not show that it is the last
             final, sources = self.schedule.last_shares, zip(names, passes, most_passes)
-            passes = [max(round(done), most) if most and name in final else done for name, done, most in sources]
+            passes = [max(math.floor(done), most) if most and name in final else done for name, done, most in sources]
         reached.epochs.update(zip(names, map(float, passes)))
         given = [reached.given(name)[self.config.by == "tokens"] for name in names]
         sizes = self.filled_in([units / done if units and done else None for units, done in zip(given, passes)])

@@ -20,6 +20,7 @@ from ...core.shuffling import MemoryPart
 from ...errors import ResumableError, logger
 from ...ledger.origins import Origin, error_at
 from ...randomness import Indices, key_of, permute
+from ..laps import open_lap
 from ..mixture import SourcePlace
 
 _MOST_ROWS_AT_ONCE = 2048
@@ -111,7 +112,7 @@ class MixSource:
         name: str,
         node: Node,
         unit: Unit,
-        max_epochs: int | None,
+        max_epochs: float | None,
         counter: str,
         lane: Lane,
         anchor: SourceAnchor,
@@ -160,7 +161,9 @@ class MixSource:
         return UNKNOWN if size is None else (self.ahead + self._phase * size) / weight
 
     def open(self) -> Cursor:
-        self._cursor = self._cursor or self._node.cursor(self._lane.on_lap(self._lap), self._position)
+        if self._cursor is None:
+            blocks = open_lap(self._node, self._lane, self._lap, self._max_epochs, self._position)
+            self._cursor = Cursor(blocks, self._position)
         return self._cursor
 
     def look(self) -> bool:
