@@ -35,7 +35,7 @@ class Cache:
     max_bytes: int
 
     def __init__(self, folder: str | os.PathLike[str], *, max_bytes: float) -> None:
-        if not isinstance(folder, (str, os.PathLike)) or "://" in os.fspath(folder):
+        if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder) or "://" in os.fspath(folder):
             raise ValueError(f"A Cache needs the path of a folder on this machine, and got {folder!r:.60}.")
         if not (isinstance(max_bytes, Real) and _SMALLEST <= max_bytes < float("inf")):
             raise ValueError(f"max_bytes must be a number of at least {_SMALLEST:,}, and is {max_bytes!r:.60}.")
@@ -58,9 +58,9 @@ class Cache:
         try:
             os.makedirs(self.folder, 0o700, exist_ok=True)  # the data may be private
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-            self._make_room(int(os.path.basename(os.path.dirname(path)), 16))
             with open(path, "wb") as file:
                 file.writelines([_checksum(name, data), data])
+            self._make_room(int(os.path.basename(os.path.dirname(path)), 16))
         except OSError as error:
             with suppress(OSError):
                 os.unlink(path)
@@ -77,8 +77,8 @@ class Cache:
         with open(os.path.join(self.folder, f"written-{group}"), "ab", buffering=0) as tally:
             tally.write(b".")
             if tally.tell() * BLOCK >= _HEADROOM * size:
+                tally.truncate(0)  # first, so that what others write during the trim is counted
                 self._trim(range(group, _FOLDERS, groups), (1 - _HEADROOM) * size - BLOCK)
-                tally.truncate(0)
 
     def _trim(self, subfolders: range, size: float) -> None:
         found = []

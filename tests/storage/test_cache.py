@@ -158,7 +158,7 @@ def test_eight_processes_that_are_killed_share_a_cache_of_half_the_corpus(server
     assert 0.9 * cache.max_bytes < max(sizes) <= 1.1 * cache.max_bytes
 
 
-@pytest.mark.parametrize(("folder", "size"), [("s3://bucket/cache", 1e9), (None, 1e9), ("c", 200), ("c", "200GB")])
+@pytest.mark.parametrize(("folder", "size"), [("s3://b/c", 1e9), (None, 1e9), ("", 1e9), ("c", 200), ("c", "200GB")])
 def test_wrong_arguments_are_refused(folder, size):
     with pytest.raises(ValueError, match=r"folder on this machine|max_bytes must be"):
         rs.Cache(folder, max_bytes=size)

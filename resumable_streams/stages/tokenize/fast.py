@@ -83,7 +83,7 @@ class FastTokenizer(Encoder):
         if not self._allows_engine:
             return "engine=False"
         if not self._is_tested_kind:
-            return f"{engine.NAME} has not been shown to match its kind"
+            return f"{engine.NAME} has not been shown to match its kind, or its added tokens"
         return None if engine.is_installed() else f"{engine.NAME} is not installed"
 
     def explain(self, *, needs_spans: bool) -> str:
