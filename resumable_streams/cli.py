@@ -79,6 +79,7 @@ def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
         "total": progress.total,
         "bad_rows": progress.bad_rows,
         "bad_files": progress.bad_files,
+        "excluded": progress.excluded,
         "share": progress.share,
         "sources": list(map(_source, sources_in(root))),
         "mix": {name: source._asdict() for name, source in progress.sources.items()},
@@ -107,6 +108,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield step + "epoch {epoch}, {rows:,} rows, {share:.2%} read, world size {world_size}".format(**summary)
     if summary["bad_rows"] or summary["bad_files"]:
         yield f"skipped: {summary['bad_rows']:,} bad rows, and the rest of {summary['bad_files']:,} damaged files"
+    if summary["excluded"]:
+        yield f"excluded: {summary['excluded']:,} rows"
     for source in summary["sources"]:
         line = f"source: {source['format']}"
         if source["root"]:

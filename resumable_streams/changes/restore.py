@@ -171,6 +171,8 @@ class _Restoring:
         is_unexplained = all(each.only_warns or each.is_ahead or each.allowed_by == ("weights",) for each in found)
         if is_unexplained and old and new and old != new:
             found.append(in_features(old, new))
+        if self._plan.excluded != saved.excluded:
+            found.append(Difference("other rows are excluded", (), is_ahead=True))
         if self._lane_count != saved.lanes:
             hint = "" if "lanes" in self._allow else "Without lanes=, the stream takes the state's. "
             found.append(Difference(f"lanes was {saved.lanes} and is {self._lane_count} now", ("lanes",), hint=hint))
@@ -220,7 +222,7 @@ class _Restoring:
         present_rules = "pipeline" in self._allow
         if present_rules and any("pipeline" in each.allowed_by for each in differences):
             plan = with_present_rules(self._with_present_order if can_take_present_order(self._built) else plan)
-        has_same_stages = all(each.allowed_by in (("lanes",), ("weights",)) for each in differences)
+        has_same_stages = all(each.is_ahead or each.allowed_by in (("lanes",), ("weights",)) for each in differences)
         has_same_order = all(each.saved and each.saved.path == each.source.path for each in self._matching.matches)
         same_root = saved.root if has_same_stages and has_same_order else None
         root = with_sources_facts(plan.root, same_root, self._matching, (), present_rules=present_rules)

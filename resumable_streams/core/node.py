@@ -202,6 +202,11 @@ class Node:
         """Whether no node at or below it `depends_on_values`."""
         return not self.depends_on_values and all(parent.has_fixed_rows for parent in self.parents)
 
+    @cached_property
+    def has_exclusions(self) -> bool:
+        """Whether a source at or below it marks rows for `stream.exclude`."""
+        return any(parent.has_exclusions for parent in self.parents)
+
     def on_scratch(self) -> "Node":
         """With copies of the user's functions, so that a trial run leaves nothing behind in them."""
         if not self.functions:

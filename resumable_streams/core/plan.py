@@ -52,6 +52,8 @@ class Plan:
     """The format version of the run's first state, or 2 for an earlier one."""
     absent_files: Mapping[str, str] = field(default_factory=dict)
     """For the manifest: the lists of the sources that have left in this epoch."""
+    excluded: str | None = None
+    """A hash of the rows that `stream.exclude` names."""
 
     @property
     def unseeded(self) -> bool:
@@ -111,7 +113,8 @@ class Plan:
     @cached_property
     def fingerprint(self) -> str:
         """Equal on ranks that divide the same data in the same way."""
-        return digest([describe(self.root, on_any_rank=True), self.features, self.seed, self.lanes, self.rules.version])
+        root = describe(self.root, on_any_rank=True)
+        return digest([root, self.features, self.seed, self.lanes, self.rules.version, self.excluded])
 
     def explain(self) -> str:
         """Sources first, in the order in which rows travel."""

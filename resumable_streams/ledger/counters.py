@@ -22,10 +22,16 @@ SOURCE = "source "  # and the name of a source of the outermost mix
 INNER_SOURCE = "inner source "  # and the name of a source of a mix within a mix
 TOKENIZED, PACKED, PADDED, CUT, DROPPED = "tokenized", "packed", "padded", "cut", "dropped"
 UNCOLLATED = "uncollated"  # bad rows that a loader has left out of its batches
+EXCLUDED = "excluded"  # source rows that `stream.exclude` has left out
 NONE = (0.0, 0.0)
 
 # A batch of 1,000 rows can have as many outputs, and each of those would add it up again.
 _of_divided: WeakKeyDictionary[Divided, Counters] = WeakKeyDictionary()
+
+
+def beside_excluded(origin: Origin, left_out: list[Origin], count: int) -> Origin:
+    """When this row is handed on, those that were left out beside it are done, and `count` as excluded."""
+    return Counted(Numbered(left_out, origin, counts_inner=True), EXCLUDED, 0, count) if left_out else origin
 
 
 def amounts_of(origin: Origin) -> Amounts:

@@ -1,9 +1,10 @@
 """Where rows come from. Origins travel beside a block's rows, so no function of the user's ever sees them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import repeat
 from typing import NamedTuple, TypedDict, TypeVar, cast, overload
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _FEW_ROWS = 64
 class Place:
     """Consecutive rows that a source gave as one block. Map-style data has no file and no reader."""
 
-    __slots__ = ("_offsets", "file", "first", "reach", "reader", "row_bytes", "skips", "slice_id", "times")
+    __slots__ = ("_offsets", "excluded", "file", "first", "reach", "reader", "row_bytes", "skips", "slice_id", "times")
 
     def __init__(
         self,
@@ -41,6 +42,8 @@ class Place:
         self.row_bytes, self.file, self.reader, self.skips = row_bytes, file, reader, skips
         self.times: list[float] = []
         """Under a shuffle by slices, when each row is due: see `sources/files/by_bytes.py`."""
+        self.excluded: Collection[int] = ()
+        """Those of its rows that `stream.exclude` names."""
 
     def offsets(self) -> Sequence[int]:
         """Finding them takes time, and putting that off keeps the block's bytes in memory."""
@@ -171,6 +174,25 @@ def source_rows(origin: Origin) -> list[SourceRow]:
     if isinstance(origin, Part):
         return source_rows(origin.whole.origin)
     return source_rows(origin.inner) if isinstance(origin, (Numbered, Counted)) else [origin]
+
+
+# A batch of 1,000 rows can have as many outputs, and each of those would ask about all of them.
+_is_batch_excluded: WeakKeyDictionary[Divided, bool] = WeakKeyDictionary()
+
+
+def is_excluded(origin: Origin) -> bool:
+    """Whether any of its `source_rows` is."""
+    if isinstance(origin, (Counted, Numbered)):
+        return is_excluded(origin.inner)
+    if isinstance(origin, list):
+        return any(map(is_excluded, origin))
+    if not isinstance(origin, Part):
+        return origin[1] in origin[0].excluded
+    if origin.whole.is_document:
+        return is_excluded(origin.whole.origin)
+    if origin.whole not in _is_batch_excluded:
+        _is_batch_excluded[origin.whole] = is_excluded(origin.whole.origin)
+    return _is_batch_excluded[origin.whole]
 
 
 def recorded_row(origin: Origin) -> SourceRow:

@@ -133,6 +133,7 @@ class Peers(NoPeers):
                 "lanes": tag.plan.lanes,
                 "seed": tag.plan.seed,
                 "features": tag.plan.features,
+                "the hash of the excluded rows": tag.plan.excluded,
                 **tag.plan.description,
             }
             plans = self.exchange(dict.fromkeys(range(self.size), summary) if self.rank in (0, other) else {})

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..core.plan import Plan
 from ..core.progress import Counts, Reached, summed
-from ..ledger.counters import CUT, DROPPED, NONE, PACKED, PADDED, UNCOLLATED
+from ..ledger.counters import CUT, DROPPED, EXCLUDED, NONE, PACKED, PADDED, UNCOLLATED
 
 
 class SourceProgress(NamedTuple):
@@ -46,6 +46,8 @@ class Progress:
     sources: Mapping[str, SourceProgress]
     """By the names in `mix`."""
     pack: PackProgress
+    excluded: int = 0
+    """The source rows that `stream.exclude` has left out."""
 
     @property
     def share(self) -> float:
@@ -70,6 +72,7 @@ def progress_of(plan: Plan, rows: int, of_ranks: Iterable[Counts], *, is_over: b
         bad_files=round(counts.below("bad_files")),
         sources=sources,
         pack=PackProgress(*(round(counts.counters.get(name, NONE)[1]) for name in (PACKED, PADDED, CUT, DROPPED))),
+        excluded=round(counts.counters.get(EXCLUDED, NONE)[0]),
     )
 
 

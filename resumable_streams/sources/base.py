@@ -1,7 +1,8 @@
 """The roles in which the ledger and a change know a node: divisible, a source, or pinned."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from ..core.lane import Lane
@@ -15,6 +16,7 @@ from ..ledger.assignments import Assignment
 from ..ledger.slices import Slice, SliceId
 from ..ledger.turns import Hand
 from .config import ALL_ROWS, Rows, SourceConfig
+from .exclusions import Exclusions
 from .fetching import Fetcher
 from .files.corpus import Corpus
 from .files.file_list import FileList
@@ -95,6 +97,11 @@ class Source(Divisible):
     """A node without parents: files, or map-style data."""
 
     config: SourceConfig
+    exclusions: Exclusions = field(default_factory=Exclusions, repr=False)
+
+    @cached_property
+    def has_exclusions(self) -> bool:
+        return bool(self.exclusions)
 
     @property
     def depends_on_values(self) -> bool:

@@ -1,6 +1,6 @@
 """Going back from addresses to the whole rows of a source."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from ..core.block import Row
 from ..core.position import Position
@@ -18,6 +18,22 @@ class Fetcher:
     def rows(self, file: str, addresses: Collection[Address]) -> Iterator[tuple[Address, Row]]:
         """Those of the addresses in `file` that have a row. One comes once for each shard that has a row there."""
         raise NotImplementedError
+
+    def offsets(self, file: str, addresses: Sequence[Address]) -> list[int | None]:
+        """As a `Place` has them. None where it is plain, without reading, that no row has the address."""
+        raise NotImplementedError
+
+    def has_path(self, file: str) -> bool:
+        """Whether `file` means the same in any source."""
+        return False
+
+    def is_cheap(self, file: str) -> bool:
+        """Whether to read a few rows of `file` only to check their addresses."""
+        return False
+
+    def is_ambiguous(self, file: str) -> bool:
+        """Whether several of its rows can have one address."""
+        return False
 
     def lacks(self, address: Address) -> str:
         """Why there is no row at the address."""

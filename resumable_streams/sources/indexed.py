@@ -161,6 +161,7 @@ class Indexed(Source):
         anchor = self._after(lane, _anchor_of(position), position.get("skip", 0), lane.rebuilt)
         loader = self.loader(lane)
         for place, rows in self._unread_rows(lane, anchor):
+            self.exclusions.mark(place)
             while rows:
                 part, offsets = rows[: loader.count], place.offsets()
                 is_run = isinstance(part, range)

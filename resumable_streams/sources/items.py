@@ -71,6 +71,9 @@ class ItemFetcher(Fetcher):
                     item = self._dataset[address.offset]
                 yield address, item
 
+    def offsets(self, file: str, addresses: Sequence[Address]) -> list[int | None]:
+        return [each.offset if each.batch is None and each.offset < self._items else None for each in addresses]
+
     def lacks(self, address: Address) -> str:
         return f"the map-style data has {self._items:,} items"
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, TypeVar
 
 from ..core.arguments import optional_number
@@ -26,7 +26,8 @@ from ..core.scratch import scratch_copy, state_of, with_generators
 from ..core.size import Size
 from ..errors import BadDataError, ResumableError
 from ..formats.values import MisfitError
-from ..ledger.origins import error_at
+from ..ledger.counters import beside_excluded
+from ..ledger.origins import error_at, is_excluded
 from ..randomness import seeded
 from .alignment import ROWS_TO_TRY, Trial, has_moved_values
 from .shard_by_row import FixedRows, ShardByRowConfig
@@ -141,6 +142,25 @@ class Map(Blockwise):
     def _block(self, lane: Lane, inputs: Taken, anchor: BlockwiseAnchor) -> Built:
         if self.drops_batch(inputs):
             return Built([], None)
+        if "regroups" in anchor:
+            self._leave_out_excluded(inputs)
+        built = self._built(lane, inputs, anchor)
+        if built.origins is None and self._leave_out_excluded(inputs):
+            anchor["regroups"] = True
+            return self._built(lane, inputs, anchor)
+        return built
+
+    def _leave_out_excluded(self, inputs: Taken) -> bool:
+        """Of a batch whose outputs cannot be told apart later. If all its rows are excluded, so are its outputs."""
+        keeps = [not is_excluded(origin) for origin in inputs.origins] if self.has_exclusions else []
+        if all(keeps) or not any(keeps):
+            return False
+        left_out = [origin for origin, is_kept in zip(inputs.origins, keeps) if not is_kept]
+        inputs.rows[:], inputs.origins[:] = compress(inputs.rows, keeps), compress(inputs.origins, keeps)
+        inputs.origins[0] = beside_excluded(inputs.origins[0], left_out, len(left_out))
+        return True
+
+    def _built(self, lane: Lane, inputs: Taken, anchor: BlockwiseAnchor) -> Built:
         is_undecided = self.config.batched and "regroups" not in anchor and anchor.get("traced", 0) < ROWS_TO_TRY
         trial = Trial(inputs.rows) if is_undecided and len(inputs.rows) > 1 else None
         rows = self.run(self._mapped, inputs, lane, anchor["row"])

@@ -7,7 +7,7 @@ from ..errors import StateMismatchError
 from .schema import LaneState, State, checked, sealed
 from .upgrade import saved_snapshot
 
-_OF_THE_PLAN = ("plan", "features", "seed", "lane_count", "rules")
+_OF_THE_PLAN = ("plan", "features", "seed", "lane_count", "rules", "excluded")
 
 
 def as_one(state: object) -> State:

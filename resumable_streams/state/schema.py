@@ -53,6 +53,8 @@ class State(_SinceVersion1, total=False):
     """The version of the rules that decide the order. Without it, 1."""
     began: int
     """As in `Plan`. Without it, 2."""
+    excluded: str
+    """As in `Plan`."""
     windows: Windows
     """Outside the checksum: any of them may be missing, and its name shows whether one is damaged."""
 

@@ -95,6 +95,7 @@ class Snapshot:
                 "began": plan.began,
                 "features": plan.features,
                 "plan": plan.description,
+                **({"excluded": plan.excluded} if plan.excluded else {}),
                 "lanes": lanes,
                 "windows": windows,
             }

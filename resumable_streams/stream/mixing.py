@@ -18,6 +18,7 @@ from ..run.shared import Epoch
 from ..sources.indexed import Indexed
 from ..stages.bad_rows import SkipBad
 from ..stages.convert import Convert
+from ..stages.exclude import with_exclude_on_top
 from ..stages.laps import limit_of
 from ..stages.marks import widened
 from ..stages.mix.config import MixConfig
@@ -69,7 +70,7 @@ def mix(
     if by == "tokens":
         for name, stream in streams.items():
             stream.row_type.require(f"Counting the tokens of source {name!r}", [column])
-    parents = tuple(_as_source(stream.run.plan.root, column) for stream in streams.values())
+    parents = tuple(_as_source(stream.stages, column) for stream in streams.values())
     root = Mix(config=MixConfig(by, column, names, schedule.saved(), limits), parents=parents)
     every_name = [name for node in nodes_in(root) for name in node.parent_names]
     if twice := [name for name in every_name if every_name.count(name) > 1]:
@@ -78,7 +79,7 @@ def mix(
     each = list(streams.values())
     plan = Plan(root, origin_column=_common("origin_column", [stream.run.plan.origin_column for stream in each]))
     lanes = lanes or _common("lanes", [stream.run.lanes for stream in each])
-    run = Run(plan, lanes, Epoch(max(stream.run.epoch.get() for stream in each), None))
+    run = Run(with_exclude_on_top(plan), lanes, Epoch(max(stream.run.epoch.get() for stream in each), None))
     return ResumableStream(run, _common("rank and world_size", [stream.place for stream in each]), _row_type(streams))
 
 

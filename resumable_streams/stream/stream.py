@@ -26,6 +26,7 @@ from ..run.shared import Epoch
 from ..stages import select
 from ..stages.bad_rows import Transform
 from ..stages.convert import Convert, ConvertConfig
+from ..stages.exclude import with_exclude_on_top, without_exclude
 from ..stages.filter import Filter, FilterConfig
 from ..stages.map import Batch, Map, MapConfig, batch_of, block_size_for
 from ..stages.marks import LABELS, MARKS
@@ -39,6 +40,7 @@ from ..stages.tokenize.chat import tokenize_chat
 from ..stages.tokenize.conversations import MESSAGES, TOOLS, ChatColumn, TrainOn, columns_in
 from ..stages.tokenize.text import tokenize
 from .base import StatefulStream
+from .excluding import excluding
 from .packing import IDS, features_of, pack, special_tokens_below
 from .row_type import RowType
 
@@ -79,7 +81,7 @@ class ResumableStream(StatefulStream):
         size = block_size_for(batched, batch_size, function)
         stage = Map(
             config=MapConfig.of(function or dict, size, batched, with_indices, drop_last_batch),
-            parents=(self.run.plan.root,),
+            parents=(self.stages,),
             to_batch=self._to_batch,
             function=function or dict,
             input_columns=_names(input_columns),
@@ -105,7 +107,7 @@ class ResumableStream(StatefulStream):
         size = block_size_for(batched, batch_size, function)
         stage = Filter(
             config=FilterConfig.of(function or bool, size, batched, with_indices),
-            parents=(self.run.plan.root,),
+            parents=(self.stages,),
             to_batch=self._to_batch,
             function=function or bool,
             input_columns=_names(input_columns),
@@ -353,6 +355,19 @@ class ResumableStream(StatefulStream):
         self.row_type.require("pack", [column, *(name for name in stage.packing.columns if name not in MARKS)])
         return self._then(stage, self.row_type.with_features(features_of(stage.packing)))
 
+    def exclude(self, origins: object) -> "ResumableStream":
+        """Leave these source rows out. The others keep their order, and the list may change at any resume.
+
+        >>> list(rs.resumable([{"n": 1}, {"n": 2}]).exclude([{"file": "", "offset": 0}]))
+        [{'n': 2}]
+
+        Args:
+            origins: What `origin_column` holds or `documents` gives, or any lists of that.
+        """
+        stream = self._then(excluding(self._unformatted, origins))
+        stream.run.plan = replace(stream.run.plan, features=self.run.plan.features)
+        return stream
+
     def fetch(self, origins: object, *, source: str | None = None) -> Any:
         """The whole source rows behind `origins`, in their shape: a row for an origin, and a list for a list.
 
@@ -407,13 +422,17 @@ class ResumableStream(StatefulStream):
 
     def converted(self, transform: Transform) -> "ResumableStream":
         """For integrations: a step that a state does not record, so runs that were saved without it go on."""
-        return self.with_root(self._convert(self.run.plan.root, transform, ""))
+        return self.with_root(self._convert(self.stages, transform, ""))
+
+    @property
+    def stages(self) -> Node:
+        """For integrations: what a further stage goes onto. The step of `exclude` always stays on top."""
+        return without_exclude(self.run.plan.root)
 
     @property
     def _unformatted(self) -> Node:
-        """The plan without the step of `with_format`, which always stays on top."""
-        root = self.run.plan.root
-        return root.parents[0] if self.row_type.format_type else root
+        """`stages` without the step of `with_format`, which stays on top of the others."""
+        return self.stages.parents[0] if self.row_type.format_type else self.stages
 
     @property
     def _to_batch(self) -> Callable[[list[Row]], Any]:
@@ -424,7 +443,7 @@ class ResumableStream(StatefulStream):
             raise ResumableError("This stream holds a loaded state, which a new stage would lose. Load it last.")
         row_type = row_type or self.row_type
         root = formatted(root, row_type.format_type) if row_type.format_type else root
-        plan = replace(self.run.plan, root=root, features=features_summary(row_type.features))
+        plan = with_exclude_on_top(replace(self.run.plan, root=root, features=features_summary(row_type.features)))
         run = Run(plan, self.run.lanes, Epoch(self.run.epoch.get(), self.run.epoch.of_dataset))
         return ResumableStream(run, self.place, row_type)
 

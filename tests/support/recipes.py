@@ -25,6 +25,10 @@ def part_of(row, index, parts):
     return (row * _PARTS + index) * _PARTS + parts
 
 
+def row_of(token):
+    return int(token) // _PARTS**2
+
+
 def generate(shards):
     for shard in shards:
         yield from ({"id": row} for row in shard)

@@ -319,6 +319,8 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
             logs.update(data_rows=progress.rows, data_share=round(progress.share, 6))
             for name, source in progress.sources.items():
                 logs.update({f"data_{field}/{name}": value for field, value in source._asdict().items()})
+            if progress.excluded:
+                logs.update(data_excluded=progress.excluded)
             if progress.pack.packed:
                 logs.update({f"data_tokens_{field}": value for field, value in progress.pack._asdict().items()})
         super().log(logs, *args, **kwargs)

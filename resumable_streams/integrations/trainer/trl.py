@@ -100,7 +100,7 @@ class TrlStreams(StreamCollation):
             return ResumableStream(source.run, stream.place, source.row_type)
 
         whole = _whole(stream)
-        formats = formats_in(whole.run.plan.root)
+        formats = formats_in(whole.stages)
         if len(set(formats.values())) < 2:
             return finished(prepared(whole))
         has_packed_source = "packed" in formats.values()
@@ -111,9 +111,9 @@ class TrlStreams(StreamCollation):
             if is_packed(node):
                 return node
             source = prepared(whole.with_root(node))
-            return (self._packed(source, args) if packing and has_packed_source else source).run.plan.root
+            return (self._packed(source, args) if packing and has_packed_source else source).stages
 
-        mixed = whole.with_root(each_prepared(whole.run.plan.root, prepare_source, formats))
+        mixed = whole.with_root(each_prepared(whole.stages, prepare_source, formats))
         return ResumableStream(mixed.run, stream.place, mixed.row_type) if has_packed_source else finished(mixed)
 
     def _packed(self, stream: ResumableStream, args: Any) -> ResumableStream:

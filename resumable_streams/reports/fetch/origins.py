@@ -28,13 +28,16 @@ def named_sources(node: Node, names: tuple[str, ...] = ()) -> Iterator[NamedSour
         yield from named_sources(parent, (*names, *node.parent_names[index : index + 1]))
 
 
+def called(sources: list[NamedSource], name: str | None) -> list[NamedSource]:
+    """All of them, without a name."""
+    names = sorted({each for source in sources for each in source.names})
+    if name is not None and name not in names:
+        raise ValueError(f"source is {name!r}, and the stream's mix has the sources {names}.")
+    return [source for source in sources if name is None or name in source.names]
+
+
 def fetch(root: Node, origins: object, name: str | None) -> object:
-    sources = list(named_sources(root))
-    if name is not None:
-        names = sorted({each for source in sources for each in source.names})
-        if name not in names:
-            raise ValueError(f"source is {name!r}, and the stream's mix has the sources {names}.")
-        sources = [source for source in sources if name in source.names]
+    sources = called(list(named_sources(root)), name)
     addresses: list[Address] = []
     mapped(origins, addresses.append)
     rows = rows_of(sources, addresses)
@@ -51,7 +54,7 @@ def rows_of(sources: Sequence[NamedSource], addresses: Iterable[Address]) -> dic
     by_file: dict[str, set[Address]] = {}
     for address in addresses:
         by_file.setdefault(address.file, set()).add(address)
-    owners = {file: _owners(sources, file) for file in by_file}
+    owners = {file: owners_of(sources, file) for file in by_file}
     rows: dict[Address, Row] = {}
     for file, wanted in by_file.items():
         for source in owners[file]:
@@ -60,15 +63,18 @@ def rows_of(sources: Sequence[NamedSource], addresses: Iterable[Address]) -> dic
                     raise _ambiguous(address, owners[file])
                 rows[address] = row
         if missing := next((address for address in wanted if address not in rows), None):
-            why = owners[file][0].fetcher.lacks(missing)
-            raise ResumableError(
-                f"The origin {missing} is not a row's: {why}. If the file has changed since "
-                "the run read it, restore it. Otherwise pass origins unchanged, to a stream with the run's options."
-            )
+            raise no_row(missing, owners[file][0])
     return rows
 
 
-def _owners(sources: Sequence[NamedSource], file: str) -> list[NamedSource]:
+def no_row(address: Address, source: NamedSource) -> ResumableError:
+    return ResumableError(
+        f"The origin {address} is not a row's: {source.fetcher.lacks(address)}. If the file has changed since "
+        "the run read it, restore it. Otherwise pass origins unchanged, to a stream with the run's options."
+    )
+
+
+def owners_of(sources: Sequence[NamedSource], file: str) -> list[NamedSource]:
     if owners := [source for source in sources if file in source.fetcher.files]:
         return owners
     if not file:

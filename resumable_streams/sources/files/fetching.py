@@ -1,7 +1,7 @@
 """The whole rows of a source of files, by their addresses."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -53,6 +53,18 @@ class FilesFetcher(Fetcher):
         for shard in self.files[file]:
             rows = self._of_file(file, shard, wanted) if shard.url else self._of_code(shard, wanted)
             yield from ((offsets[offset], self.decoded(row, offsets[offset])) for offset, row in rows.items())
+
+    def offsets(self, file: str, addresses: Sequence[Address]) -> list[int | None]:
+        return [self._given_reader.offset_of(each.offset, each.batch) for each in addresses]
+
+    def has_path(self, file: str) -> bool:
+        return bool(self.files[file][0].url)
+
+    def is_cheap(self, file: str) -> bool:
+        return all(map(self._given_reader.splits, self.files[file]))
+
+    def is_ambiguous(self, file: str) -> bool:
+        return len(self.files[file]) > 1 and not self._given_reader.seeks
 
     def _of_file(self, file: str, shard: Shard, offsets: list[int]) -> dict[int, Row]:
         """Columns that the stream never reads may be damaged, where the others are sound."""

@@ -140,10 +140,15 @@ class Files(Source):
             lane.open_files.add(read_ahead := ReadAhead(len(spans), resumed=bool(anchor["streams"])))
             clock = Clock(slice_bytes, (number + phase) / len(spans)) if slice_bytes else None
             blocks = SpanReader(span, lane, read_ahead, self._skips, clock).open(position, rows_each)
-            cursors[number] = Cursor(blocks, position)
+            cursors[number] = Cursor(map(self._marked, blocks) if self.exclusions else blocks, position)
         if slice_bytes:
             return blocks_by_bytes(anchor, ByBytes(cursors))
         return blocks_in_turn(anchor, RoundRobin(cursors, anchor["turn"]), self.found.get("limit"))
+
+    def _marked(self, block: Block) -> Block:
+        if block.rows:
+            self.exclusions.mark(block.origins.place)
+        return block
 
     def own_assignment(self, lane: Lane) -> Assignment:
         if self.slice_bytes:

@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 from typing import cast
 
 from ...core.block import Block, resume
@@ -13,7 +13,9 @@ from ...core.lane import Lane
 from ...core.node import Node, nodes_in
 from ...core.position import START, Position, at
 from ...errors import warn
-from ...ledger.origins import end_of
+from ...ledger.bits import Bits
+from ...ledger.counters import beside_excluded
+from ...ledger.origins import Origin, end_of, is_excluded
 from ...randomness import key_of, stratified_permutation
 from ..mix.node import Mix
 from .base import Pack, PackAnchor
@@ -29,9 +31,28 @@ def default_window(length: int) -> int:
     return min(_MOST_ROWS, max(_FEWEST_ROWS, _WINDOW_TOKENS // length))
 
 
-class BestFitAnchor(PackAnchor):
+class _WithExclusions(PackAnchor, total=False):
+    excluded: str
+    """As `Bits`, the window's documents that were excluded when it was packed. Those excluded since leave holes."""
+
+
+class BestFitAnchor(_WithExclusions):
     row: int
     """How many documents come before this window."""
+
+
+class _Excluded:
+    """Tells which documents of one window to leave out, and notes them."""
+
+    def __init__(self, saved: str | None) -> None:
+        """`saved` is for a window that is built again."""
+        self._saved = None if saved is None else set(Bits.parse(saved).numbers().tolist())
+        self.numbers: list[int] = []
+
+    def has(self, number: int, origin: Origin) -> bool:
+        if found := is_excluded(origin) if self._saved is None else number in self._saved:
+            self.numbers.append(number)
+        return found
 
 
 class Bins:
@@ -77,9 +98,8 @@ class BestFit(Pack):
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = cast(BestFitAnchor | None, position["at"]) or BestFitAnchor(parent=START, row=0)
         parent = self.documents(lane, anchor["parent"])
-        return self._reading_ahead(
-            resume(self._windows(lane, parent, anchor), position, lane, functions=self.functions), parent
-        )
+        windows = self._windows(lane, parent, anchor, anchor.get("excluded", "") if "of" in position else None)
+        return self._reading_ahead(resume(windows, position, lane, functions=self.functions), parent)
 
     def _reading_ahead(self, windows: Iterator[Block], parent: Cursor) -> Iterator[Block]:
         """Fill the next window as this one drains, so that no step waits for a whole window."""
@@ -89,11 +109,14 @@ class BestFit(Pack):
                 parent.read_ahead(documents * number * _ROWS_A_PART // max(1, rows))
                 yield part
 
-    def _windows(self, lane: Lane, parent: Cursor, anchor: BestFitAnchor) -> Iterator[Block]:
+    def _windows(self, lane: Lane, parent: Cursor, anchor: BestFitAnchor, saved: str | None) -> Iterator[Block]:
         watch, fragmenter = DropWatch(lane, self.kind), Fragmenter(self.packing, lane)
         while parent.ready():
             start: BestFitAnchor = {**anchor, "parent": parent.position()}
-            documents, bins, dropped = self._fill(lane, parent, fragmenter)
+            excluded, saved = _Excluded(saved), None
+            documents, bins, dropped = self._fill(lane, parent, fragmenter, excluded)
+            if excluded.numbers:
+                start["excluded"] = Bits.of(excluded.numbers).text()
             rows = []
             for fragments in self._rows(documents, bins, self.order_key(lane, lane.identity, start["row"])):
                 if is_worth_making(self.packing, fragments):
@@ -107,19 +130,36 @@ class BestFit(Pack):
                 anchor["dropped"] = dropped
             # Other lengths would give other rows, even if as many.
             shape = [len(documents), len(rows), key_of(*map(len, documents)) >> 32, end_of(documents[-1].whole.origin)]
-            origins = [origin_of(self.packing, each, 0 if number else dropped) for number, each in enumerate(rows)]
-            yield Block(packed_rows(self.packing, rows), origins, {"at": start, "of": shape}, at(anchor))
+            counts = chain([(dropped, len(excluded.numbers))], repeat((0, 0)))
+            made = [self._with_holes(fragments, *own) for fragments, own in zip(rows, counts)]
+            packed, origins = packed_rows(self.packing, [each for each, _ in made]), [origin for _, origin in made]
+            yield Block(packed, origins, {"at": start, "of": shape}, at(anchor))
         position = at({**anchor, "parent": parent.position()})
         yield Block([], [], position, position)
 
-    def _fill(self, lane: Lane, parent: Cursor, fragmenter: Fragmenter) -> tuple[list[Fragment], Bins, int]:
+    def _with_holes(self, fragments: list[Fragment], dropped: int, excluded: int) -> tuple[list[Fragment], Origin]:
+        """A row that would have nothing to learn stays as it is, and the stage `Exclude` drops it."""
+        holes = [each for each in fragments if is_excluded(each.whole.origin)] if self.has_exclusions else []
+        rest = [each for each in fragments if each not in holes] if holes else []
+        if not (rest and is_worth_making(self.packing, rest)):
+            return fragments, origin_of(self.packing, fragments, dropped, excluded)
+        parts: list[Origin] = [part for each in holes for part in each]
+        count = sum(not each.start for each in holes)
+        return rest, beside_excluded(origin_of(self.packing, rest, dropped, excluded), parts, count)
+
+    def _fill(
+        self, lane: Lane, parent: Cursor, fragmenter: Fragmenter, excluded: _Excluded
+    ) -> tuple[list[Fragment], Bins, int]:
         """The window's documents, their places, and the number of dropped tokens."""
         length = self.packing.length
         documents: list[Fragment] = []
         bins, dropped = Bins(length), 0
 
         def look() -> tuple[list[Fragment], int]:
-            return fragmenter.fragments(cast(Document, parent.look(1)[0]), parent.look_at_origins(1)[0])
+            document, origin = cast(Document, parent.look(1)[0]), parent.look_at_origins(1)[0]
+            if excluded.has(len(documents), origin):
+                return fragmenter.nothing(document, origin), 0
+            return fragmenter.fragments(document, origin)
 
         def take(fragments: list[Fragment], lost: int) -> int:
             nonlocal dropped
@@ -137,6 +177,9 @@ class BestFit(Pack):
         # The last row would be half empty on average, so the next documents join for as long as they fit.
         while parent.ready():
             fragments, lost = look()
+            if len(documents) in excluded.numbers[-1:]:
+                take(fragments, lost)
+                continue
             if len(fragments) > 1 or not (0 < len(fragments[0]) <= length and bins.has_room(len(fragments[0]))):
                 break
             bins.add(len(documents), len(fragments[0]))

@@ -9,7 +9,7 @@ from ...core.cursor import Cursor
 from ...core.dropping import DropWatch
 from ...core.lane import Lane
 from ...core.position import START, Position, StageAnchor, at
-from ...ledger.origins import Origin, end_of
+from ...ledger.origins import Origin, end_of, is_excluded
 from .base import Pack, PackAnchor
 from .documents import Document, Fragment, Fragmenter
 from .packing import Packing
@@ -25,7 +25,8 @@ class Concatenate(Pack):
     def open(self, lane: Lane, position: Position) -> Iterator[Block]:
         anchor = cast(PackAnchor | None, position["at"]) or PackAnchor(parent=START)
         parent = self.documents(lane, anchor["parent"])
-        return _Packer(self.packing, lane, parent, position, anchor.get("dropped", 0)).blocks(self.functions)
+        packer = _Packer(self.packing, lane, parent, position, anchor.get("dropped", 0))
+        return packer.blocks(self.functions, has_exclusions=self.has_exclusions)
 
     def explain(self, lanes: int) -> str | None:
         return "pack: a resume enters the document in hand at its next token"
@@ -39,14 +40,14 @@ class _Packer:
     def __init__(self, packing: Packing, lane: Lane, parent: Cursor, position: Position, dropped: int) -> None:
         self._packing, self._lane, self._parent = packing, lane, parent
         self._fragmenter, self._watch = Fragmenter(packing, lane), DropWatch(lane, "pack")
-        self._dropped = dropped
+        self._dropped, self._excluded = dropped, 0
         self._rows: list[list[Fragment]] = []
         """Full ones, which wait for their block. The next two lists have an item for each."""
         self._origins: list[Origin] = []
         self._ends: list[Position] = []
         self._start = position
 
-    def blocks(self, functions: str) -> Iterator[Block]:
+    def blocks(self, functions: str, *, has_exclusions: bool) -> Iterator[Block]:
         """A block has the rows that the documents at hand fill, so nothing is tokenized for its sake."""
         packing, parent, begun = self._packing, self._parent, self._begun_document(functions)
         row: list[Fragment] = []
@@ -54,6 +55,8 @@ class _Packer:
         while count := parent.ready():
             block, first = parent.in_hand()
             for index, document, origin in zip(range(first, first + count), parent.look(count), block.origins[first:]):
+                if has_exclusions and is_excluded(origin):
+                    begun = self._left_out(begun)
                 (fragments, size, used), begun = begun or self._unpacked(document, origin), None
                 if not size:
                     yield from self._block()  # a drop may raise, or count in the ledger, only after the rows before it
@@ -98,6 +101,13 @@ class _Packer:
         rest = [block.rows for block in resume(blocks(), self._start, self._lane, functions=functions)]
         return (rest, sizes[0], sizes[0] - sum(map(len, rest))) if sizes else None
 
+    def _left_out(self, begun: _Unpacked | None) -> _Unpacked:
+        """The document in hand may have been excluded since the save."""
+        if begun:
+            drop(begun[0], self._lane)
+        self._excluded += 1
+        return [], 0, 0
+
     def _unpacked(self, document: Document, origin: Origin) -> _Unpacked:
         """A truncated document counts its dropped tokens in the row where it begins."""
         fragments, dropped = self._fragmenter.fragments(document, origin)
@@ -109,9 +119,9 @@ class _Packer:
         if not is_worth_making(self._packing, row):
             return False
         self._rows.append(row)
-        self._origins.append(origin_of(self._packing, row, self._dropped))
+        self._origins.append(origin_of(self._packing, row, self._dropped, self._excluded))
         self._ends.append(end)
-        self._dropped = 0
+        self._dropped = self._excluded = 0
         return True
 
     def _drop(self, row: list[Fragment]) -> Iterator[Block]:

@@ -161,6 +161,10 @@ class Fragmenter:
         whole.left = sum(map(len, rest))
         return rest, 0
 
+    def nothing(self, document: Document, origin: Origin) -> list[Fragment]:
+        """For a document that is excluded."""
+        return [Fragment(document, None, Divided(origin, 0, is_document=True), 0, 0)]
+
     def _used_of(self, origin: Origin) -> UsedTokens | None:
         place, row = recorded_row(origin)
         return self._used.get((place.slice_id, place.first + row)) if is_one_row(origin) else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...core.block import Row
 from ...core.lane import Lane
-from ...ledger.counters import CUT, DROPPED, PACKED, PADDED
+from ...ledger.counters import CUT, DROPPED, EXCLUDED, PACKED, PADDED
 from ...ledger.origins import Counted, Origin, Part
 from ..marks import IGNORED_LABEL, LABELS, Array
 from .documents import Document, Fragment
@@ -80,8 +80,8 @@ def _padding(packing: Packing) -> Document:
     return Document(filled(packing.padding_token), filled(label), others)
 
 
-def origin_of(packing: Packing, fragments: Sequence[Fragment], dropped: int) -> Origin:
-    """Of a packed row. It also counts `dropped` tokens, which have no row of their own."""
+def origin_of(packing: Packing, fragments: Sequence[Fragment], dropped: int, excluded: int = 0) -> Origin:
+    """Of a packed row. It also counts `dropped` tokens and `excluded` documents, which have no row of their own."""
     parts: list[Origin] = []
     size = cut = documents = 0
     for fragment in fragments:
@@ -96,4 +96,6 @@ def origin_of(packing: Packing, fragments: Sequence[Fragment], dropped: int) -> 
     for counter, tokens in ((PADDED, packing.length - size), (CUT, cut), (DROPPED, dropped)):
         if tokens:
             origin = Counted(origin, counter, tokens, 0)
+    if excluded:
+        origin = Counted(origin, EXCLUDED, 0, excluded)
     return Counted(origin, PACKED, size, documents)
