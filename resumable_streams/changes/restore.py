@@ -13,12 +13,14 @@ from ..core.position import for_edited_functions
 from ..errors import StateMismatchError, logger, warn
 from ..sources.base import corpora_in, open_files
 from ..sources.files.span_reader import SpanAnchor
+from ..stages.mix.steered import steerable_names, steered
 from ..stages.version2 import can_take_present_order
 from ..state.defaults import report_kept_defaults, with_order, with_present_rules, with_saved_defaults
 from ..state.lane_snapshot import LaneSnapshot
 from ..state.merging import as_one, missing_lanes
 from ..state.schema import State, window_names
 from ..state.snapshot import Snapshot
+from ..state.steering import with_weights
 from ..state.upgrade import has_windows_in_its_body, saved_snapshot
 from ..state.window_files import WindowFiles
 from ..state.windows import Attacher, hinted_window
@@ -107,6 +109,10 @@ class _Restoring:
         self._lane_count = wanted.lanes or (wanted.default_lanes if "lanes" in allow else saved.plan.lanes)
         self._is_whole = len(saved.lanes) == saved.plan.lanes
         self._built, plan = plan, with_saved_defaults(plan, saved.plan)
+        before, now = outermost_mix(saved.plan.root), outermost_mix(plan.root)
+        self._keeps_weights = bool(before and now and before.schedule == now.schedule)
+        if saved.plan.weights is not None and before and steerable_names(plan.root) == before.names:
+            plan = steered(plan, saved.plan.weights)
         self._with_present_order = replace(plan, seed=saved.plan.seed, seed_is_shared=True, lanes=saved.plan.lanes)
         self._plan = plan = with_order(self._with_present_order, saved.plan.rules.version)
         _refuse_hidden_sources(plan.root, saved.plan.root)
@@ -115,7 +121,7 @@ class _Restoring:
         self._attacher = Attacher(state.get("windows", {}), windows.read if windows else None)
 
     def snapshot(self) -> Snapshot:
-        snapshot = self._fitted()
+        snapshot = self._with_weights_in_force(self._fitted())
         report_kept_defaults(self._built, snapshot.plan)
         if not (self._has_hints or has_windows_in_its_body(self._state)):
             return snapshot
@@ -129,6 +135,16 @@ class _Restoring:
             files = {hinted_window(each["place"].get("restart", {})): each["file"] for each in self._open_files()}
             _warn_of_lacking(sorted({files.get(window, window) for window in lacking}), self._window_files)
         return snapshot
+
+    def _with_weights_in_force(self, snapshot: Snapshot) -> Snapshot:
+        """Those of `set_weights` hold until the script's own weights or sources are edited."""
+        if not (weights := self._saved.plan.weights):
+            return snapshot
+        if self._keeps_weights and snapshot.plan.weights:
+            logger.info("The mix goes on with the weights that were set last: %s.", weights)
+            return snapshot
+        logger.warning("The mix has been edited, so its own weights hold in place of those that were set: %s.", weights)
+        return with_weights(snapshot, {}) if snapshot.plan.weights else snapshot
 
     def _with_windows(self, snapshot: Snapshot, opened: Iterable[int]) -> Snapshot:
         """`snapshot`, with the windows of the lanes that will be opened."""

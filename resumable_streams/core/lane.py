@@ -12,6 +12,8 @@ from ..randomness import key_of
 from ..storage.file import ReadAhead
 from .rebuilding import Rebuilding
 from .rules import Rules
+from .steering import Probe, Switch
+from .tapes import Tapes
 
 _EMPTY_CYCLES = 20  # a filter that draws random numbers can empty a few cycles by chance
 
@@ -49,6 +51,10 @@ class Lane:
     rebuilding: Rebuilding = field(default_factory=Rebuilding, compare=False)
     open_files: WeakSet[ReadAhead] = field(default_factory=WeakSet, compare=False)
     """Sources add their files here, so that closing the lane closes them at once."""
+    switches: Sequence[Switch] = field(default=(), compare=False)
+    probe: Probe | None = field(default=None, compare=False)
+    tapes: Tapes | None = field(default=None, compare=False)
+    """These three are for the outermost mix, which does not pass them on."""
 
     @property
     def share(self) -> int:

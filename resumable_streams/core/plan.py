@@ -54,6 +54,10 @@ class Plan:
     """For the manifest: the lists of the sources that have left in this epoch."""
     excluded: str | None = None
     """A hash of the rows that `stream.exclude` names."""
+    weights: Mapping[str, float] | None = None
+    """The last that `loader.set_weights` was given. Empty if it has gone back to the schedule."""
+    calls: int = 0
+    """How often that has been called since the last load."""
 
     @property
     def unseeded(self) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple, TypedDict, TypeVar, cast
 
+from .steering import SavedSteering
+
 
 class _AtAnchor(TypedDict):
     at: object
@@ -25,6 +27,8 @@ class Position(_AtAnchor, total=False):
     """A digest of a few values that a map has made for that block. Other values would move no row."""
     bad: int
     """How many rows have been skipped because a cast or a decoder failed."""
+    weights: SavedSteering
+    """At the top of a lane, once `loader.set_weights` has been called."""
     changed: bool
     """In version-1 states: whether files have changed since the block at the anchor was built."""
 

@@ -50,7 +50,7 @@ class Collator:
     def __init__(
         self, inputs: ModelInputs, origins: OriginColumn | None, workers: Workers, pin: bool, timings: Timings
     ) -> None:
-        self._collate, self._custom, self._workers = partial(collate, inputs, origins), bool(inputs.function), workers
+        self._collate, self.is_custom, self._workers = partial(collate, inputs, origins), bool(inputs.function), workers
         self.origins, self._timings = origins, timings
         self._pin = pin and torch.cuda.is_available()
         self._owner, self._submitted = os.getpid(), 0
@@ -80,7 +80,7 @@ class Collator:
         """A user's function gets processes, each with a thread that waits for it. Run on a thread, it would share
         the global random generators with the model. The default collation draws no numbers, so a thread will do."""
         functions: list[_SeededCollate] = [self._collate]
-        if self._custom:
+        if self.is_custom:
             self._children = Children(self._workers.context)
             functions = [_CollateProcess(self._children, self._collate) for _ in range(self._workers.count)]
         use_device = partial(torch.cuda.set_device, torch.cuda.current_device()) if self._pin else None

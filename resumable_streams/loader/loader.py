@@ -13,11 +13,13 @@ from ..core.arguments import whole_number
 from ..core.process_group import in_process_group
 from ..core.progress import Counts
 from ..core.ramp import BatchSize, Ramp
-from ..errors import ResumableError, warn
+from ..errors import ResumableError, logger, warn
 from ..ledger.origins import RowOrigin
 from ..reports.progress import Progress, progress_of
 from ..run.lane_reader import LaneReader
 from ..run.run import Layout, Stopped
+from ..stages.mix.schedule import Weights
+from ..stages.mix.steered import has_schedule
 from ..stages.pack.base import with_labels
 from ..state import checkpoint
 from ..state.counts import counts_in
@@ -37,6 +39,7 @@ from .running import NO_BATCH, Reached, Running, batch_seed
 from .saving import try_to_save
 from .steps import LaneFailed, LastRows
 from .supply import Workers
+from .weights import Calls, agreed_weights
 
 _MOST_GATHERED = 64 << 20  # bytes of windows
 _MERGE = "For another layout, load the whole job's state: that of save(), gather_state() or rs.merge_states."
@@ -45,7 +48,7 @@ _MERGE = "For another layout, load the whole job's state: that of save(), gather
 class ResumableLoader:
     """Batches in one global order, which depends on the stream's lanes and not on ranks, workers or batch size.
 
-    Iteration, `save`, `skip` and `gather_state` are collective. Everything else is local.
+    Iteration, `save`, `skip`, `set_weights` and `gather_state` are collective. Everything else is local.
 
     >>> list(rs.ResumableLoader([{"n": 1}, {"n": 2}, {"n": 3}], batch_size=2))
     [{'n': tensor([1, 2])}, {'n': tensor([3])}]
@@ -104,6 +107,7 @@ class ResumableLoader:
         self._others_counts: tuple[int, list[Counts]] = (0, [])
         """An epoch, and the other ranks' counts in it when this loader last stopped or loaded."""
         self._release: Callable[[], object] | None = None
+        self._calls = Calls()
 
     @property
     def _place(self) -> tuple[int, int, NoPeers]:
@@ -208,11 +212,15 @@ class ResumableLoader:
 
     def rewind(self, snapshot: Snapshot | None = None) -> None:
         """For integrations: go back to an earlier `snapshot()`, or else to the start of the epoch."""
+        snapshot = snapshot and self._with_later_calls(snapshot)
         self._stop()
         self._run.read_by(Stopped(snapshot or self._run.fresh(self._layout)))
 
+    def _with_later_calls(self, snapshot: Snapshot) -> Snapshot:
+        return self._calls.noted_in(snapshot, self._run.plan_for(self._layout).calls)
+
     def _to_save(self) -> Snapshot:
-        return self.trained_up_to() if self.trained_up_to else self.snapshot()
+        return self._with_later_calls(self.trained_up_to()) if self.trained_up_to else self.snapshot()
 
     def _next_pass(self) -> Snapshot:
         """Like `snapshot`, but after the end of a pass it is the start of the next epoch."""
@@ -257,7 +265,8 @@ class ResumableLoader:
                     self._stop()
                     self._running = self._start(self.snapshot(), peers)
                 batch, reached = self._running.next_batch()
-                self._timings.add_batch(asked_at, perf_counter(), reached.batches == 1)
+                is_start = reached.batches == 1 and not self._running.has_gone_back
+                self._timings.add_batch(asked_at, perf_counter(), is_start)
                 return batch, self._running, reached
         except StopIteration:
             had_finished = self._running is not None and self._running.snapshot().finished
@@ -334,6 +343,42 @@ class ResumableLoader:
         1
         """
         self.dataset.set_epoch(epoch)
+
+    def set_weights(self, weights: Mapping[str, float] | None) -> None:
+        """Give the outermost mix these weights from here on, in place of its own. None goes back to those.
+
+        Call it on all ranks, between the same two steps. A state keeps them, and a refusal changes nothing.
+
+        >>> loader = rs.ResumableLoader(rs.mix({"a": ["a"], "b": ["b"]}, {"a": 1, "b": 0}), 4, collate_fn="".join)
+        >>> batches = iter(loader)
+        >>> next(batches)
+        'aaaa'
+        >>> loader.set_weights({"a": 0, "b": 1})
+        >>> next(batches), next(batches)
+        ('aabb', 'bbbb')
+        """
+        with self._together() as peers:
+            snapshot = self.snapshot()
+            agreed = agreed_weights(snapshot, weights, peers, self._tag("set_weights", snapshot))
+            if not isinstance(agreed, Exception) and agreed != (snapshot.plan.weights or {}):
+                self._steer(snapshot, agreed)
+        if isinstance(agreed, Exception):  # outside the block above, which would disconnect the ranks
+            raise agreed
+
+    def _steer(self, snapshot: Snapshot, weights: Weights) -> None:
+        if weights and not snapshot.plan.weights and has_schedule(snapshot.plan.root) and not self.rank:
+            logger.warning("These weights hold in place of the mix's Schedule, until set_weights(None).")
+        snapshot = self._calls.make(snapshot, weights)
+        self._run.steer(snapshot.plan)
+        if self._running:
+            self._running.go_back(snapshot)
+        else:
+            self._run.read_by(Stopped(snapshot))
+
+    @property
+    def weights(self) -> dict[str, float] | None:
+        """What `set_weights` was given last, also before a resume. None while the mix has its own."""
+        return dict(self.snapshot().plan.weights or {}) or None
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's lanes, after the last batch that was yielded. It loads on the same rank of the same world.

@@ -17,7 +17,7 @@ from ..state.snapshot import Snapshot
 from . import wire
 from .connecting import REASON, meet, open_group
 
-_OPERATIONS = ("iterate", "save", "skip", "gather_state", "resize")
+_OPERATIONS = ("iterate", "save", "skip", "gather_state", "resize", "set_weights")
 _NOTE = "note"
 _T = TypeVar("_T")
 
@@ -127,7 +127,7 @@ class Peers(NoPeers):
             )
         if operation != theirs[0]:
             calls = f"Rank 0 called {_OPERATIONS[operation]} while rank {other} called {_OPERATIONS[theirs[0]]}"
-            return f"{calls}. Iteration, save(), skip() and gather_state() are collective: call them on every rank."
+            return f"{calls}. These calls are collective: make them on every rank."
         if plan != theirs[1]:
             summary = {
                 "lanes": tag.plan.lanes,

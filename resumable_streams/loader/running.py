@@ -17,9 +17,9 @@ from ..state.counts import counts_in
 from ..state.snapshot import Snapshot
 from .bad_rows import BadRowsInBatches
 from .collate import Collator, Seed
+from .missed_calls import MissedCall, announce
 from .peers import NoPeers, Tag
 from .profile import Timings
-from .resizing import MissedResize
 from .steps import LaneFailed, LastRows, Step, Steps
 from .supply import Workers
 
@@ -30,6 +30,7 @@ NO_BATCH = object()
 class Reached(NamedTuple):
     """How far the yielded batches have come. It is replaced whole, so a snapshot is right at any moment."""
 
+    start: Snapshot
     step: Step | None
     batches: int
     used: Mapping[int, tuple[int, Block, int]]
@@ -65,19 +66,31 @@ class Running:
         skips_bad: bool,
     ) -> None:
         self._bad_rows = BadRowsInBatches(skips_bad)
-        self._start, self._rank, self._peers, self._collator = snapshot, rank, peers, collator
+        self._rank, self._peers, self._collator = rank, peers, collator
         collating = workers.count if workers.collate_in == "workers" else 1
         self._depth = _Depth(collating, max(2, workers.count)) if workers.count else _Depth(0, 0)
-        self.reached = Reached(None, 0, {})
+        self.reached = Reached(snapshot, None, 0, {})
+        self.has_gone_back = False
         self._ahead: deque[tuple[Step, Callable[[], _Collated]]] = deque()
         self._ending: Exception | None = None
-        self.ramp, self._missed_resize = ramp, MissedResize(peers)
+        self.ramp, self._missed_call = ramp, MissedCall(peers)
         self._shown: Step | None = None
         """The last step whose rows the user's code has had in this process, and may have changed."""
         self._steps = Steps(
-            snapshot, ramp, last_rows, peers, workers, timings, lambda: (self._depth, self.own_counts())
+            snapshot, ramp, last_rows, peers, workers, timings, self._gossip, self._trained, collator.is_custom
         )
         self._upcoming = iter(self._steps)
+
+    @property
+    def _start(self) -> Snapshot:
+        return self.reached.start
+
+    def _gossip(self) -> tuple[_Depth, Counts]:
+        return self._depth, self.own_counts()
+
+    def _trained(self) -> dict[int, int]:
+        start, _, _, used, *_ = self.reached
+        return {number: lane.rows + (used[number][0] if number in used else 0) for number, lane in start.lanes.items()}
 
     def next_batch(self) -> tuple[object, Reached]:
         """The batch counts once the caller has set `reached`. Raises StopIteration, or LaneFailed at a lane's error."""
@@ -102,11 +115,11 @@ class Running:
             _, block, place = rows[-1]
             used[lane] = (len(rows) + (used[lane][0] if lane in used else 0), block, place)
         self._shown = step
-        self._missed_resize.had_step(step.rows_before)
+        self._missed_call.had_step(step.rows_before)
         column = self._collator.origins
         origins = column.of(step.rows) if column and step.rows else reached.origins
         batch, skipped = make_batch()
-        return batch, Reached(step, reached.batches + 1, used, origins, reached.skipped + skipped)
+        return batch, Reached(reached.start, step, reached.batches + 1, used, origins, reached.skipped + skipped)
 
     def _submit(self, step: Step) -> Callable[[], _Collated]:
         if not step.rows:
@@ -132,13 +145,20 @@ class Running:
             return True
         unused = [step for step, _ in self._ahead]
         tag = Tag.of("resize", self.snapshot(), ramp)
-        self._missed_resize.announce(tag.rows, tag.batch_size)
+        announce(self._peers, tag.rows, f"batch_size={tag.batch_size}")
         if any(self._peers.gather(tag, any(step is self._shown for step in unused))):
             return False
         self._steps.take_back(unused, ramp)
         self._ahead.clear()
         self.ramp, self._upcoming, self._ending = ramp, iter(self._steps), None
         return True
+
+    def go_back(self, snapshot: Snapshot) -> None:
+        """Drop what was made ahead. `snapshot` is the present one, with a call of `set_weights`."""
+        self.reached, self.has_gone_back = Reached(snapshot, None, 0, {}, self.reached.origins), True
+        self._ahead.clear()
+        self._steps.go_back(snapshot)
+        self._upcoming, self._ending = iter(self._steps), None
 
     @property
     def _batches_ahead(self) -> int:
@@ -156,7 +176,7 @@ class Running:
         return lambda: make_batch()[0]
 
     def snapshot(self) -> Snapshot:
-        start, (last, batches, used, _, skipped) = self._start, self.reached
+        start, last, batches, used, _, skipped = self.reached
         if last is None:
             return start
         lanes = dict(start.lanes)
@@ -182,7 +202,7 @@ class Running:
         self._steps.collect_times()
 
     def close(self) -> None:
-        self._missed_resize.close()
+        self._missed_call.close()
         self._steps.close()
         self._collator.close()
 

@@ -14,9 +14,10 @@ from ..errors import ResumableError, logger
 from ..randomness import Indices
 from ..state.snapshot import Snapshot
 from . import order
+from .lanes import Need
 from .peers import NoPeers, Tag
 from .profile import EXCHANGE, OTHER_RANKS, Timings
-from .supply import AHEAD_BYTES, ChunkRows, HeldRow, Need, Supply, Workers, WorkerSupply
+from .supply import AHEAD_BYTES, ChunkRows, HeldRow, RowsByLane, Supply, Workers, WorkerSupply
 
 LastRows = Literal["drop", "even", "uneven"]
 """What becomes of rows that are too few for a full step. "even" gives every rank a batch, and "uneven" may not."""
@@ -52,12 +53,24 @@ class Steps:
         workers: Workers,
         timings: Timings,
         gossip: Callable[[], Any],
+        trained: RowsByLane,
+        collates_own_way: bool,
     ) -> None:
-        self._snapshot, self._ramp, self._peers = snapshot, ramp.in_epoch(snapshot.epoch), peers
+        self._ramp, self._peers = ramp.in_epoch(snapshot.epoch), peers
         self._last_rows, self._timings, self._gossip = last_rows, timings, gossip
         self.heard: list[Any] = []
         """What `gossip` gave on each rank at the last agreement."""
-        self._turn, self._rows = snapshot.turn, snapshot.rows
+        self._row_bytes = 0
+        """The mean size of a row in the lane that has the largest, over all ranks."""
+        self._begin_at(snapshot)
+        if workers.count and snapshot.lanes:
+            first, rows = self._first_needs(), self._chunk_rows()
+            self._supply: Supply = WorkerSupply(snapshot, timings, trained, workers, first, rows)
+        else:
+            self._supply = Supply(snapshot, timings, trained, rows_may_be_changed=collates_own_way)
+
+    def _begin_at(self, snapshot: Snapshot) -> None:
+        peers, self._snapshot, self._turn, self._rows = self._peers, snapshot, snapshot.turn, snapshot.rows
         self._batch_size = self._ramp.size_at(self._rows)
         """Of the steps that are dealt next."""
         self._dealt: deque[Step] = deque()
@@ -68,12 +81,12 @@ class Steps:
         self._sizes = np.full(snapshot.plan.lanes, ENDLESS if peers.size > 1 else 0)
         """The rows that each lane had left at the last agreement, if it is known to have ended."""
         self._sizes[list(snapshot.lanes)] = ENDLESS
-        self._row_bytes = 0
-        """The mean size of a row in the lane that has the largest, over all ranks."""
-        if workers.count and snapshot.lanes:
-            self._supply: Supply = WorkerSupply(snapshot, timings, workers, self._first_needs(), self._chunk_rows())
-        else:
-            self._supply = Supply(snapshot, timings)
+
+    def go_back(self, snapshot: Snapshot) -> None:
+        """As `Supply.go_back`. A new iteration goes on from there."""
+        self._begin_at(snapshot)
+        self._supply.go_back(snapshot, self._first_needs())
+        self._supply.expect(self._chunk_rows())
 
     @property
     def _step_rows(self) -> int:

@@ -1,8 +1,9 @@
 """Rows of a rank's lanes, made in this process or in workers. Nothing here decides an order."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.context import BaseContext
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
@@ -11,13 +12,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..core.block import Block, Row
-from ..core.cursor import Cursor
-from ..core.meter import Meter
-from ..core.row_size import size_of_all
+from ..core.steering import SavedSteering
 from ..state.lazy_ledger import LedgerTracker
 from ..state.snapshot import Snapshot
 from . import order, wire
 from .children import Children, ignore_sigterm, portable
+from .lanes import Chunk, Need, OpenLane
 from .profile import SEND, Timings
 
 AHEAD_BYTES = 32 << 20
@@ -40,23 +40,6 @@ class Workers:
             raise ValueError(f'collate_in must be "main" or "workers", and is {self.collate_in!r}.')
         if self.collate_in == "workers" and not self.count:
             raise ValueError('collate_in="workers" needs num_workers >= 1.')
-
-
-class Chunk(NamedTuple):
-    """Consecutive rows of one lane, and whether the lane goes on, has ended or has failed after them."""
-
-    blocks: list[Block]
-    sizes: list[int]
-    """About how many bytes each block's rows take."""
-    status: int
-    error: Exception | None = None
-
-
-class Need(NamedTuple):
-    """Rows of one lane: `least` whatever their size, and up to `most` as far as the bound in bytes allows."""
-
-    least: int
-    most: int
 
 
 HeldRow = tuple[Row, Block, int]
@@ -105,31 +88,6 @@ class Buffer:
         return order.report(min(most, len(self.rows)), self.status if len(self.rows) <= most else order.LIVE)
 
 
-def _read_chunk(cursor: Cursor, need: Need, room: int) -> Chunk:
-    """`room` is in bytes."""
-    blocks: list[Block] = []
-    sizes: list[int] = []
-    count = 0
-    try:
-        while count < need.least or (count < need.most and room > 0):
-            if not (at_hand := min(cursor.ready(), need.most - count)):
-                return Chunk(blocks, sizes, order.ENDED)
-            size = size_of_all(cursor.look(at_hand))
-            fitting = min(at_hand, max(1, need.least - count, at_hand * room // max(1, size)))
-            block = cursor.next_block(fitting)
-            assert block is not None
-            blocks.append(block)
-            sizes.append(size * fitting // at_hand)
-            count, room = count + fitting, room - sizes[-1]
-    except Exception as error:
-        return Chunk(blocks, sizes, order.FAILED, error)
-    return Chunk(blocks, sizes, order.LIVE)
-
-
-def _open(snapshot: Snapshot, meters: Mapping[int, Meter]) -> dict[int, Cursor]:
-    return {lane: snapshot.open(lane, meter=meters[lane]) for lane in snapshot.lanes}
-
-
 class ChunkRows(NamedTuple):
     """How many rows of each lane a worker's messages have, after the first."""
 
@@ -138,37 +96,59 @@ class ChunkRows(NamedTuple):
     most: int
 
 
+RowsByLane = Callable[[], Mapping[int, int]]
+"""How many rows of each lane have been in batches that were handed out."""
+
+
+def _steering_of(snapshot: Snapshot) -> dict[int, SavedSteering]:
+    return {number: lane.position["weights"] for number, lane in snapshot.lanes.items()}
+
+
 class Supply:
     """Reads the lanes in the calling process."""
 
-    def __init__(self, snapshot: Snapshot, timings: Timings) -> None:
-        capacity = AHEAD_BYTES // max(1, len(snapshot.lanes))
-        self.buffers = {lane: Buffer(snapshot.ledger_tracker(lane), capacity) for lane in snapshot.lanes}
-        self._snapshot, self._timings = snapshot, timings
-        self._cursors: dict[int, Cursor] = {}
-        self._meters: defaultdict[int, Meter] = defaultdict(Meter)
+    def __init__(self, snapshot: Snapshot, timings: Timings, trained: RowsByLane, rows_may_be_changed: bool) -> None:
+        self.buffers: dict[int, Buffer] = {}
+        self._snapshot, self._timings, self._trained = snapshot, timings, trained
+        self._open = partial(OpenLane, rows_may_be_changed=rows_may_be_changed)
+        self._lanes: dict[int, OpenLane] = {}
+        self._empty_buffers()
+
+    def _empty_buffers(self) -> None:
+        capacity = AHEAD_BYTES // max(1, len(self._snapshot.lanes))
+        for lane in self._snapshot.lanes:
+            self.buffers[lane] = Buffer(self._snapshot.ledger_tracker(lane), capacity)
 
     def fill(self, needs: Mapping[int, Need]) -> None:
         """Read until each lane's buffer has what is needed of it, or the lane has ended or failed."""
-        self._cursors = self._cursors or _open(self._snapshot, self._meters)
+        self._lanes = self._lanes or {lane: self._open(self._snapshot, lane) for lane in self.buffers}
+        trained = self._trained()
         for lane, buffer in self.buffers.items():
             if buffer.lacks(need := needs[lane]):
                 lacking = Need(need.least - len(buffer.rows), need.most - len(buffer.rows))
-                buffer.add(_read_chunk(self._cursors[lane], lacking, buffer.room()))
+                self._lanes[lane].trained_on(trained[lane])
+                buffer.add(self._lanes[lane].read(lacking, buffer.room()))
+
+    def go_back(self, snapshot: Snapshot, first: Mapping[int, Need]) -> None:
+        """To where the training stands. `snapshot` is that place, with a call of `set_weights`."""
+        self._snapshot, steering = snapshot, _steering_of(snapshot)
+        self._empty_buffers()
+        for number, lane in self._lanes.items():
+            lane.trained_on(snapshot.lanes[number].rows)
+            lane.go_back(steering[number])
 
     def expect(self, rows: ChunkRows) -> None:
         """The batch size has changed. Only workers read before they are asked."""
 
     def collect_times(self) -> None:
         """Bring the timings up to date. Workers send theirs with their rows."""
-        for meter in self._meters.values():
-            self._timings.add_lane(meter.take_seconds())
+        for lane in self._lanes.values():
+            self._timings.add_lane(lane.meter.take_seconds())
 
     def close(self) -> None:
         self.collect_times()
-        self._meters.clear()
-        while self._cursors:
-            self._cursors.popitem()[1].close()
+        while self._lanes:
+            self._lanes.popitem()[1].close()
 
 
 class WorkerSupply(Supply):
@@ -180,14 +160,20 @@ class WorkerSupply(Supply):
     """
 
     def __init__(
-        self, snapshot: Snapshot, timings: Timings, workers: Workers, first: Mapping[int, Need], rows: ChunkRows
+        self,
+        snapshot: Snapshot,
+        timings: Timings,
+        trained: RowsByLane,
+        workers: Workers,
+        first: Mapping[int, Need],
+        rows: ChunkRows,
     ) -> None:
         """`first` has each lane's rows in the first message."""
-        super().__init__(snapshot, timings)
-        self._children, self._requests = Children(workers.context), _Requests(self.buffers, first, rows)
+        super().__init__(snapshot, timings, trained, rows_may_be_changed=False)
+        self._children, self._requests = Children(workers.context), _Requests(self.buffers, trained, first, rows)
         self._receivers = {lane: wire.Receiver() for lane in snapshot.lanes}
         loader = DataLoader(
-            _Lanes(snapshot, first, workers.prefetch_factor),
+            _Lanes(snapshot, workers.prefetch_factor),
             batch_size=None,
             sampler=self._requests,
             collate_fn=bytes,
@@ -204,11 +190,18 @@ class WorkerSupply(Supply):
         self._requests.needs = needs
         while any(buffer.lacks(needs[lane]) for lane, buffer in self.buffers.items()):
             message, start = self._next_message(needs), perf_counter()
-            chunks, times, sending_seconds = wire.loads(message)
+            number, chunks, times, sending_seconds = wire.loads(message)
             for lane, sent in chunks.items():
-                self.buffers[lane].add(sent.chunk(self._receivers[lane]))
+                chunk = sent.chunk(self._receivers[lane])
+                if number == self._requests.start.number:
+                    self.buffers[lane].add(chunk)
             self._timings.add_lane(times)
             self._timings.add(SEND, sending_seconds + perf_counter() - start)
+
+    def go_back(self, snapshot: Snapshot, first: Mapping[int, Need]) -> None:
+        """The messages that are under way are dropped when they come."""
+        super().go_back(snapshot, first)
+        self._requests.start = _Start(self._requests.start.number + 1, first, _steering_of(snapshot))
 
     def _next_message(self, needs: Mapping[int, Need]) -> bytes:
         try:
@@ -230,22 +223,36 @@ class WorkerSupply(Supply):
         self._messages = iter(())  # torch closes its queues when its iterator is dropped
 
 
+class _Start(NamedTuple):
+    """The first, or one after a call of `set_weights`."""
+
+    number: int
+    needs: Mapping[int, Need]
+    """Each lane's rows in the first message."""
+    steering: Mapping[int, SavedSteering]
+
+
 class _Request(NamedTuple):
     left_out: Collection[int]
     """Lanes."""
     rows: ChunkRows
+    trained: Mapping[int, int]
+    start: _Start
 
 
 class _Requests:
     """The DataLoader's sampler. It runs in the parent, and each "index" is a request for a message."""
 
-    def __init__(self, buffers: Mapping[int, Buffer], needs: Mapping[int, Need], rows: ChunkRows) -> None:
-        self._buffers, self.needs, self.rows = buffers, needs, rows
+    def __init__(
+        self, buffers: Mapping[int, Buffer], trained: RowsByLane, needs: Mapping[int, Need], rows: ChunkRows
+    ) -> None:
+        self._buffers, self._trained, self.needs, self.rows = buffers, trained, needs, rows
+        self.start = _Start(0, needs, {})
 
     def __iter__(self) -> Iterator[_Request]:
         while True:
             full = {lane for lane, buffer in self._buffers.items() if buffer.is_full(self.needs[lane].least)}
-            yield _Request(full, self.rows)
+            yield _Request(full, self.rows, self._trained(), self.start)
 
 
 class _SentChunk(NamedTuple):
@@ -272,43 +279,43 @@ class _SentChunk(NamedTuple):
 class _Lanes(Dataset[bytes]):
     """A worker's copy reads that worker's lanes, and answers each request with their next rows."""
 
-    def __init__(self, snapshot: Snapshot, first: Mapping[int, Need], prefetch_factor: int) -> None:
-        self._snapshot, self._first, self._prefetch_factor = snapshot, first, prefetch_factor
+    def __init__(self, snapshot: Snapshot, prefetch_factor: int) -> None:
+        self._snapshot, self._prefetch_factor = snapshot, prefetch_factor
         self._room = AHEAD_BYTES // (len(snapshot.lanes) * prefetch_factor)
-        self._most = 0
-        self._cursors: dict[int, Cursor] | None = None
-        self._meters: defaultdict[int, Meter] = defaultdict(Meter)
+        self._most, self._start = 0, -1
+        self._lanes: dict[int, OpenLane] = {}
         self._sending_seconds = 0.0
         """What the last message took to pack, which the next one tells."""
         self._senders = {lane: wire.Sender() for lane in snapshot.lanes}
 
     def __getitem__(self, request: _Request) -> bytes:
-        left_out, rows = request
-        if self._cursors is None:
-            ignore_sigterm()  # torch has installed a handler of its own since the process started
-            self._cursors = _open(self._own_part(), self._meters)
-            needs = {lane: need for lane in self._cursors if (need := self._first[lane]).most}
+        left_out, rows, trained, start = request
+        self._lanes = self._lanes or self._own_lanes()
+        for number, lane in self._lanes.items():
+            lane.trained_on(trained[number])
+            if start.number != self._start and start.steering:
+                lane.go_back(start.steering[number])
+        if start.number != self._start:
+            self._most, self._start = 0, start.number
+            needs = {lane: need for lane in self._lanes if (need := start.needs[lane]).most}
         else:
             self._most = min(2 * max(self._most, rows.step), rows.most)
             # However large the rows are, the messages that are under way hold the next step.
             need = Need(-(-rows.step // self._prefetch_factor), self._most)
-            needs = {lane: need for lane in self._cursors if lane not in left_out}
-        chunks = {lane: _read_chunk(self._cursors[lane], need, self._room) for lane, need in needs.items()}
-        for lane, chunk in chunks.items():
-            if chunk.status != order.LIVE:
-                del self._cursors[lane]
-        return self._message(chunks)
+            needs = {number: need for number, lane in self._lanes.items() if lane.is_live and number not in left_out}
+        return self._message({lane: self._lanes[lane].read(need, self._room) for lane, need in needs.items()})
 
     def _message(self, chunks: Mapping[int, Chunk]) -> bytes:
         start = perf_counter()
         sent = {lane: _SentChunk.of(chunk, self._senders[lane]) for lane, chunk in chunks.items()}
-        times = [each for lane in chunks for each in self._meters[lane].take_seconds()]
-        message = wire.dumps((sent, times, self._sending_seconds))
+        times = [each for lane in chunks for each in self._lanes[lane].meter.take_seconds()]
+        message = wire.dumps((self._start, sent, times, self._sending_seconds))
         self._sending_seconds = perf_counter() - start
         return message
 
-    def _own_part(self) -> Snapshot:
+    def _own_lanes(self) -> dict[int, OpenLane]:
+        ignore_sigterm()  # torch has installed a handler of its own since the process started
         worker = get_worker_info()
         assert worker is not None
-        own = sorted(self._snapshot.lanes.items())[worker.id :: worker.num_workers]
-        return replace(self._snapshot, lanes=dict(own))
+        own = sorted(self._snapshot.lanes)[worker.id :: worker.num_workers]
+        return {number: OpenLane(self._snapshot, number, rows_may_be_changed=False) for number in own}

@@ -62,6 +62,7 @@ class Run:
         self._status = SharedStatus(Beginning.most_bytes(plan))
         self._resolved: dict[tuple[int, bytes], Plan] = {}
         self._restored: Plan | None = None
+        self._steered: Plan | None = None
         self._loaded: Snapshot | None = None
         self._is_workers_own, self._passes = False, 0
         self._reading: Reading | None = None
@@ -89,6 +90,8 @@ class Run:
 
     def plan_for(self, layout: Layout) -> Plan:
         """The plan of the last state that was loaded, or else one for a first start on `layout`."""
+        if self._steered:
+            return self._steered
         if self._stream_run:
             return self._stream_run.plan_for(layout)
         if self._restored:
@@ -103,6 +106,10 @@ class Run:
     def present_plan(self) -> Plan:
         """That of the last state that was loaded, or else the plan as it was built. Asking reads nothing."""
         return self._stream_run.present_plan if self._stream_run else self._restored or self.plan
+
+    def steer(self, plan: Plan) -> None:
+        """A loader's later epochs have this plan's weights too."""
+        self._steered = plan
 
     def restore(
         self,
@@ -132,7 +139,7 @@ class Run:
 
     def _hold(self, snapshot: Snapshot) -> None:
         self._restored, self._loaded, self.loads = snapshot.plan, snapshot, self.loads + 1
-        self._is_workers_own, self._passes = get_worker_info() is not None, 0
+        self._is_workers_own, self._passes, self._steered = get_worker_info() is not None, 0, None
         self._status.loaded_epoch = snapshot.epoch
         self._status.beginning = Beginning.of(snapshot.plan).encoded()
         if self._is_workers_own:

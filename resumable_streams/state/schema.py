@@ -54,7 +54,8 @@ class State(_SinceVersion1, total=False):
     began: int
     """As in `Plan`. Without it, 2."""
     excluded: str
-    """As in `Plan`."""
+    weights: Mapping[str, float]
+    """These two are as in `Plan`."""
     windows: Windows
     """Outside the checksum: any of them may be missing, and its name shows whether one is damaged."""
 

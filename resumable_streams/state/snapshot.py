@@ -96,6 +96,7 @@ class Snapshot:
                 "features": plan.features,
                 "plan": plan.description,
                 **({"excluded": plan.excluded} if plan.excluded else {}),
+                **({} if plan.weights is None else {"weights": plan.weights}),
                 "lanes": lanes,
                 "windows": windows,
             }

@@ -58,6 +58,7 @@ def saved_snapshot(state: State) -> Snapshot:
         rules={1: version1.RULES, 2: version2.RULES}.get(state.get("rules", 1), Rules()),
         began=state.get("began", 2),
         excluded=state.get("excluded"),
+        weights=state.get("weights"),
     )
     lanes = {int(number): LaneSnapshot.of(lane) for number, lane in state["lanes"].items()}
     order = (state["turn"], state["rows"], state["batches"], state["finished"])

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import resumable_streams as rs
 from resumable_streams.core import watchdog
-from resumable_streams.loader import resizing
+from resumable_streams.loader import missed_calls
 from tests.support.data import flat, ids, load, write_shards
 from tests.support.jobs import from_step, job, whole
 from tests.support.ranks import on_ranks, results_on_ranks
@@ -168,7 +168,7 @@ def test_bad_sizes(size):
 )
 def test_ranks_that_differ_are_refused_although_the_model_makes_them_wait(dataset, first, later, message):
     def run(rank):
-        resizing.IDLE_SECONDS = watchdog.TICK_SECONDS = 0.05
+        missed_calls.IDLE_SECONDS = watchdog.TICK_SECONDS = 0.05
         loader = rs.ResumableLoader(dataset, first[rank], timeout=1000)
         for step, _ in enumerate(loader, 1):
             dist.barrier()
@@ -181,7 +181,7 @@ def test_ranks_that_differ_are_refused_although_the_model_makes_them_wait(datase
 
 def test_a_rank_that_is_only_late_to_set_the_size_is_waited_for(dataset):
     def run(rank):
-        resizing.IDLE_SECONDS = watchdog.TICK_SECONDS = 0.01
+        missed_calls.IDLE_SECONDS = watchdog.TICK_SECONDS = 0.01
         loader, sizes = rs.ResumableLoader(dataset, 2, 0, len, timeout=60), []
         list(islice(loader, 30))
         loader.set_epoch(1)

@@ -1,6 +1,6 @@
 """A ResumableLoader as Trainer wants a loader."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...errors import ResumableError, logger
@@ -22,6 +22,14 @@ class Feed:
     @property
     def epoch(self) -> int:
         return self.dataset.run.epoch.get()
+
+    def set_weights(self, weights: Mapping[str, float] | None) -> None:
+        """For callbacks, which get this object as `train_dataloader`."""
+        self.loader.set_weights(weights)
+
+    @property
+    def weights(self) -> dict[str, float] | None:
+        return self.loader.weights
 
     def leave_a_finished_epoch(self) -> None:
         if self.loader.snapshot().finished:

@@ -12,13 +12,15 @@ from itertools import accumulate
 from typing import TypedDict
 
 import numpy as np
+import numpy.typing as npt
 
 from ...core.block import Block
 from ...core.position import at
+from ...core.steering import Probe
 from ...ledger.counters import CountedOrigins, Marks
 from ...ledger.origins import MixedOrigins, in_order
 from ...randomness import Indices
-from .schedule import Schedule
+from .schedule import SteeredSchedule
 from .source import UNKNOWN, MixSource, SourceAnchor
 
 AT_ONCE = 16
@@ -35,6 +37,7 @@ class MixAnchor(TypedDict):
 
 _Turn = tuple[float, int]
 """When a source's next row is due, and the source's index. The earliest goes first."""
+_Counts = npt.NDArray[np.float64]
 _NEVER: _Turn = (math.inf, 0)
 
 
@@ -46,7 +49,7 @@ class Mixer:
     """
 
     def __init__(
-        self, schedule: Schedule, sources: list[MixSource], lanes: int, anchor: MixAnchor, most_tokens: float
+        self, schedule: SteeredSchedule, sources: list[MixSource], lanes: int, anchor: MixAnchor, most_tokens: float
     ) -> None:
         """A block ends once it has `most_tokens`."""
         self._most_tokens = most_tokens
@@ -55,13 +58,15 @@ class Mixer:
         self._start_phase()
         self._open_ahead(AT_ONCE)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, probe: Probe | None) -> Iterator[Block]:
         position = at(self._first_anchor)
+        if probe:
+            probe.count = self._count
         for source in self._sources:
             source.rebuild_for_the_ledger()
         while indices := self._ready_sources():
             sources = [self._sources[index] for index in indices]
-            drawn, tokens = self._order(sources, indices)
+            drawn, tokens, reached = self._order(sources, indices)
             counts, order = np.bincount(drawn, minlength=len(sources)).tolist(), drawn.tolist()
             rows, origins = zip(*(source.take(count) for source, count in zip(sources, counts)))
             for index, source in zip(indices, sources):
@@ -70,7 +75,10 @@ class Mixer:
             if order:
                 marks = Marks([source.counter for source in sources], drawn, tokens)
                 start, position = position, at(self._anchor())
-                yield Block(in_order(rows, order), CountedOrigins(MixedOrigins(origins, drawn), marks), start, position)
+                block = Block(
+                    in_order(rows, order), CountedOrigins(MixedOrigins(origins, drawn), marks), start, position
+                )
+                yield from _singly(block, reached, probe) if probe else [block]
         yield Block([], [], position, at(self._anchor()))
 
     def _anchor(self) -> MixAnchor:
@@ -119,8 +127,8 @@ class Mixer:
         self._since, self._anchors = count, [each.anchor() for each in self._sources]
         self._start_phase()
 
-    def _order(self, sources: list[MixSource], indices: list[int]) -> tuple[Indices, Indices]:
-        """The source and the tokens of each row of the next block. This moves the count to the block's end."""
+    def _order(self, sources: list[MixSource], indices: list[int]) -> tuple[Indices, Indices, _Counts]:
+        """For each row of the next block: its source, its tokens and the count after it. This moves the count on."""
         due = [each.due(self._phase.weights[each.name]) for each in sources]
         horizon, next_index = self._heap[0] if self._heap else _NEVER
         before_the_others = sum(
@@ -138,4 +146,10 @@ class Mixer:
         in_phase, in_budget = counts.searchsorted(self._phase.stop), tokens.cumsum().searchsorted(self._most_tokens) + 1
         length = min(len(by_turn), int(in_phase), int(in_budget), before_the_others if self._heap else len(by_turn))
         self._count = float(counts[length])
-        return np.arange(len(sources)).repeat(lengths)[by_turn[:length]], tokens[:length]
+        return np.arange(len(sources)).repeat(lengths)[by_turn[:length]], tokens[:length], counts[1 : length + 1]
+
+
+def _singly(block: Block, reached: _Counts, probe: Probe) -> Iterator[Block]:
+    for row, count in zip(block.slices(1), reached.tolist()):
+        probe.count = count
+        yield row

@@ -24,7 +24,7 @@ from ..tokenize.base import Tokenize
 from .config import MixConfig
 from .memory import BUDGET, parts_of
 from .mixer import AT_ONCE, MixAnchor, Mixer
-from .schedule import Schedule
+from .schedule import Schedule, SteeredSchedule
 from .source import MixSource, SourceAnchor, Unit, check_source, tokens_in
 
 _BLOCK_TOKENS = 1 << 15
@@ -72,7 +72,8 @@ class Mix(Mixture):
         sources = [self._source(index, lane, each) for index, each in enumerate(anchor["sources"])]
         # A resume tokenizes the used part of one block again.
         most_tokens = _BLOCK_TOKENS if any(isinstance(each, Tokenize) for each in nodes_in(self)) else math.inf
-        return resume(Mixer(self.schedule, sources, lane.count, anchor, most_tokens).blocks(), position, lane)
+        schedule = SteeredSchedule(self.schedule, self.config.names, lane.switches)
+        return resume(Mixer(schedule, sources, lane.count, anchor, most_tokens).blocks(lane.probe), position, lane)
 
     def _first_anchor(self, lane: Lane) -> MixAnchor:
         count = 0.0 if self.is_inner else lane.carryover.scheduled
@@ -88,11 +89,14 @@ class Mix(Mixture):
         name, below = self.config.names[index], self.lane_for(index, lane)
         counter = (INNER_SOURCE if self.is_inner else SOURCE) + name
         node, limit, is_among_many = self.parents[index], self.config.max_epochs[index], len(self.parents) > AT_ONCE
-        return MixSource(name, node, self.unit, limit, counter, below, anchor, is_among_many=is_among_many)
+        return MixSource(
+            name, node, self.unit, limit, counter, below, anchor, is_among_many=is_among_many, tapes=lane.tapes
+        )
 
     def lane_for(self, index: int, lane: Lane) -> Lane:
         # Also in a run that began with format 1, or a lane with an empty share of a source would lose that source.
         lane = replace(lane, even=True, rules=replace(lane.rules, rotates_shares=True))
+        lane = replace(lane, switches=(), probe=None, tapes=None)
         return lane.on_branch(index, key_of(self.config.names[index]))
 
     def most_laps(self, index: int) -> int | None:

@@ -2,10 +2,12 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from numbers import Real
 from typing import NamedTuple, TypedDict
+
+from ...core.steering import Switch
 
 Weights = Mapping[str, float]
 _RAMP_STEPS = 256
@@ -116,6 +118,20 @@ class Schedule:
 
     def __repr__(self) -> str:
         return f"Schedule({self.points}, ramp={self.ramp})"
+
+
+class SteeredSchedule(NamedTuple):
+    """A schedule, but for the stretches in which a lane has weights that were set."""
+
+    schedule: Schedule
+    names: Sequence[str]
+    switches: Sequence[Switch]
+
+    def phase(self, count: float, names: Collection[str]) -> Phase:
+        passed = bisect_right(self.switches, count, key=lambda switch: switch[0])
+        weights = dict(zip(self.names, self.switches[passed - 1][1])) if passed else {}
+        phase = (Schedule({0: weights}) if weights else self.schedule).phase(count, names)
+        return phase._replace(stop=min([phase.stop, *(start for start, _ in self.switches[passed:])]))
 
 
 def _is_amount(value: object) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import repeat
 from operator import itemgetter
 from typing import Literal, NamedTuple, TypedDict
@@ -17,6 +17,7 @@ from ...core.lane import Lane
 from ...core.node import Node
 from ...core.position import START
 from ...core.shuffling import MemoryPart
+from ...core.tapes import Tapes
 from ...errors import ResumableError, logger
 from ...ledger.origins import Origin, error_at
 from ...randomness import Indices, key_of, permute
@@ -76,14 +77,16 @@ def tokens_in(row: Row, column: str) -> int:
     return Unit("rows", column).tokens_in([row])[0]
 
 
-class _AmongMany(TypedDict, total=False):
+class _SinceFormat3(TypedDict, total=False):
+    row: int
+    """How many rows it has given in this lap, by which a tape knows the place."""
     waits: bool
     """Whether it has not been due yet. Its first turn is then that of a row of the usual size."""
     next: int
     """The size of its next row, so that a resume need not open it before that is due."""
 
 
-class SourceAnchor(SourcePlace, _AmongMany):
+class SourceAnchor(SourcePlace, _SinceFormat3):
     ahead: float
     """How far it was ahead of its share when the weights last changed, plus what it has given since."""
     has_given: bool
@@ -118,6 +121,7 @@ class MixSource:
         anchor: SourceAnchor,
         *,
         is_among_many: bool,
+        tapes: Tapes | None,
     ) -> None:
         self.name, self._node, self._unit, self._max_epochs, self.counter = name, node, unit, max_epochs, counter
         self._lane, self._position, self._lap = lane, anchor["position"], anchor["lap"]
@@ -125,6 +129,7 @@ class MixSource:
         self.has_left = anchor["closed"] or not self._may_read(self._lap)
         self.waits, self._next, self._is_among_many = anchor.get("waits", False), anchor.get("next"), is_among_many
         self._cursor: Cursor | None = None
+        self._tapes, self._row = tapes, anchor.get("row", 0)
         self._empty_laps, self._wanted, self.has_looked = 0, 2, False
         self._rows: list[Row] = []
         self.tokens: Indices = np.zeros(0, np.int64)
@@ -140,6 +145,8 @@ class MixSource:
         anchor = SourceAnchor(
             position=position, lap=self._lap, closed=self.has_left, ahead=self.ahead, has_given=self._has_given
         )
+        if self._row:
+            anchor["row"] = self._row
         if self.waits:
             anchor["waits"] = True
         elif self._is_among_many and self._next is not None:
@@ -162,7 +169,12 @@ class MixSource:
 
     def open(self) -> Cursor:
         if self._cursor is None:
-            blocks = open_lap(self._node, self._lane, self._lap, self._max_epochs, self._position)
+            open_there = partial(open_lap, self._node, self._lane, self._lap, self._max_epochs, self._position)
+            if self._tapes:
+                own, may_divide = (self._lane.route.branches[-1], self._lap), not self._node.has_fixed_rows
+                blocks = self._tapes.blocks(own, self._row, open_there, may_divide=may_divide)
+            else:
+                blocks = open_there()
             self._cursor = Cursor(blocks, self._position)
         return self._cursor
 
@@ -196,6 +208,7 @@ class MixSource:
         cursor = self.open()
         origins = cursor.look_at_origins(count)
         cursor.advance(count)
+        self._row += count
         self._has_given = self._has_given or bool(self.sizes[:count].any())
         self.ahead = float(self._ahead_before[count])
         self._wanted = min(_MOST_ROWS_AT_ONCE, max(2 * count + 2, self._wanted * 7 // 8))
@@ -216,4 +229,4 @@ class MixSource:
             next_step = "leaves the mix" if self.has_left else "starts again"
             logger.warning("Source %r has ended its epoch %d in lane 0, and %s.", self.name, lap + 1, next_step)
         if not self.has_left:
-            self._position, self._lap, self._has_given = START, lap + 1, False
+            self._position, self._lap, self._row, self._has_given = START, lap + 1, 0, False
