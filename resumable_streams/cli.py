@@ -12,7 +12,7 @@ import torch
 
 from .core.node import Node
 from .errors import DataChangedError, ResumableError
-from .reports.progress import progress_of
+from .reports.progress import progress_of, seen_counts
 from .sources.base import Source, open_files, sources_in
 from .sources.files.file_list import FileSummary, change_of, short_tag, unpack
 from .sources.files.span_reader import SpanAnchor
@@ -70,7 +70,9 @@ def _read(path: str) -> tuple[State, dict[str, str], dict[str, Any]]:
 def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
     saved = saved_snapshot(state)
     root, lanes = saved.plan.root, saved.lanes
-    progress = progress_of(saved.plan, saved.rows, [counts_in(root, lanes.values())], is_over=saved.finished)
+    counts = counts_in(root, lanes.values())
+    progress = progress_of(saved.plan, saved.rows, [counts], is_over=saved.finished)
+    seen = seen_counts(saved.plan, saved.epoch, counts, progress)
     return {
         "step": extra.get("step", state["batches"]),
         **{key: state.get(key) for key in ("epoch", "batches", "world_size")},
@@ -83,6 +85,8 @@ def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
         "share": progress.share,
         "sources": list(map(_source, sources_in(root))),
         "mix": {name: source._asdict() for name, source in progress.sources.items()},
+        "weights": saved.plan.weights or None,
+        "seen": {name: each._asdict() for name, each in seen.items()},
         "pack": progress.pack._asdict(),
         "lanes": [
             {"lane": number, "rows": lane.rows, "open": list(_open_files(root, lane))} for number, lane in lanes.items()
@@ -119,6 +123,11 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield line
     for name, given in summary["mix"].items():
         yield "{name}: {rows:,} rows, {tokens:,} tokens, {epochs:.3f} epochs".format(name=name, **given)
+    if summary["weights"]:
+        yield f"weights that were set: {summary['weights']}"
+    for name, seen in summary["seen"].items():
+        rows = {key: "an unknown number of" if count is None else f"about {count:,}" for key, count in seen.items()}
+        yield f"seen of {name}: {seen['share']:.2%}, {rows['seen_rows']} rows, and {rows['unseen_rows']} unseen"
     if summary["pack"]["packed"]:
         yield "tokens: " + ", ".join(f"{count:,} {name}" for name, count in summary["pack"].items())
     for lane in summary["lanes"]:

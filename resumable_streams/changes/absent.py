@@ -13,11 +13,12 @@ from ..errors import warn
 from ..ledger.assignments import Absent, Assignment
 from ..ledger.joining import joined
 from ..ledger.slices import Slice
+from ..ledger.unmet import Unmet
 from ..sources.files.corpus import Corpus
 from ..sources.files.file_list import FileList
 from ..storage.settings import Shard
 from .matching import Matching
-from .remainder import Remainder
+from .remainder import Remainder, unmet_in
 from .sources import SavedSource
 
 _ALL = 1 << 62
@@ -36,7 +37,8 @@ class Departure(NamedTuple):
 
         def part(remainder: Remainder) -> Assignment:
             assignment = Assignment.of([remainder.slices[lane::lanes]], None, lambda each: each.hi == _ALL)
-            return assignment.but(number=remainder.number, hands=tuple(remainder.hands[lane::lanes]))
+            hands = tuple(remainder.hands[lane::lanes])
+            return assignment.but(number=remainder.number, hands=hands, unmet=remainder.unmet.text())
 
         assignments = [list(map(part, of_leaf)) for of_leaf in self.remainders]
         return Absent(source=self.source, assignments=assignments, copy=copy, name=name)
@@ -47,7 +49,8 @@ def remainders_in(entries: Sequence[Absent]) -> list[list[Remainder]]:
 
     def together(parts: tuple[Assignment, ...]) -> Remainder:
         slices = [slice_ for each in parts for slice_ in each.unread(_whole)]
-        return Remainder(slices, parts[0].number, hands=[hand for each in parts for hand in each.hands])
+        hands, number = [hand for each in parts for hand in each.hands], parts[0].number
+        return Remainder(slices, number, hands=hands, unmet=unmet_in(parts[0], by_default=not number))
 
     return [list(map(together, zip(*of_leaf))) for of_leaf in zip(*(entry.assignments for entry in entries))]
 
@@ -87,8 +90,9 @@ def _of_files(
         known = match.earlier if match.saved is saved and match.earlier else shards
         gone -= {file for file, place in enumerate(claim.places) if place is not None or known[file].name in names}
     unread = [_whole_files_marked([part for part in each.slices if part.file in gone], shards) for each in remainders]
-    if knows_all_lanes:  # a file that nobody has begun is the same as a new one
-        gone -= set.intersection(*({part.file for part in slices if part.hi == _ALL} for slices in unread))
+    if knows_all_lanes:  # a file that nobody has ever begun is the same as a new one
+        whole = set.intersection(*({part.file for part in slices if part.hi == _ALL} for slices in unread))
+        gone -= {file for file in whole if remainders[0].unmet.has(file)}
     if not gone:
         return None
     numbers = {file: number for number, file in enumerate(sorted(gone))}
@@ -97,9 +101,9 @@ def _of_files(
     renumbered = []
     for each, slices in zip(remainders, unread):
         own = [part.but(file=numbers[part.file]) for part in slices if part.file in gone]
-        renumbered.append(
-            replace(each, slices=own, hands=saved.listed_corpus.renumbered(each.hands, numbers.get, left))
-        )
+        hands = saved.listed_corpus.renumbered(each.hands, numbers.get, left)
+        unmet = Unmet(each.unmet.renumbered(gone, numbers.get))
+        renumbered.append(replace(each, slices=own, hands=hands, unmet=unmet))
     return Departure({**left.config.saved(), "facts": left.facts}, [renumbered], files)
 
 

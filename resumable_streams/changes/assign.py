@@ -10,6 +10,7 @@ from ..ledger.joining import joined
 from ..ledger.route import Route
 from ..ledger.slices import Slice
 from ..ledger.turns import Hand
+from ..ledger.unmet import Unmet
 from ..randomness import key_of
 from ..sources.base import Divisible
 from ..sources.files.corpus import Corpus
@@ -48,6 +49,7 @@ class Assigner:
         self.table = LapTable()
         self.takes: dict[str, int] = {}
         self.indices: dict[str, int] = {}
+        self.joined: list[str] = []
 
     def assign(self, matching: Matching, remainders: Remainders) -> None:
         sources = [each for match in matching.matches for each in self._matched_sources(match, remainders)]
@@ -60,6 +62,9 @@ class Assigner:
                 self._add_pass(leaf, laps, Remainder(), [])
             for laps, remainder in zip(placed[finished:], unread):
                 self._add_pass(leaf, laps, remainder, added)
+        with_a_past = {each.leaf.branches for each in sources}
+        new = (leaf for leaf in self._leaves if leaf.branches not in with_a_past)
+        self.joined = [Route(leaf.branches, self.table.first_laps(leaf.levels)).name for leaf in new]
 
     def _matched_sources(self, match: Match, remainders: Remainders) -> Iterator[MatchedSource]:
         saved, branches = match.saved, match.source.branches
@@ -119,6 +124,7 @@ class Assigner:
                 hands=tuple(turns[index % count]),
                 number=0 if times_of(leaf.levels) else remainder.number,
                 read=len(range(index, total - size, len(self.lanes))),
+                unmet=remainder.unmet.text(),
                 left=round(min(1.0, size / total), 6) if total else 1.0,
             )
         self._go_on_counting(leaf, laps, remainder)
@@ -165,16 +171,18 @@ def _in_present_files(
     """A file that has come from another source goes on here, pass by pass. `added` is read on every pass."""
     first, result = claims[0][1], []
     for ahead in range(max(len(remainders) for _, remainders in claims)):
-        slices, hands = list(added), list[Hand]()
+        slices, hands, unmet = list(added), list[Hand](), {each.file for each in added if not ahead}
         for claim, remainders in claims:
             if ahead < len(remainders):
                 slices += _renumbered(corpus, claim, remainders[ahead])
                 hands += _renumbered_hands(corpus, claim, remainders[ahead].hands)
+                unmet |= remainders[ahead].unmet.renumbered(range(len(claim.places)), claim.places.__getitem__)
             else:
                 slices += [corpus.whole_files[file] for file in sorted(corpus.whole_files.keys() & claim.places)]
         beyond = max(0, ahead + 1 - len(first))
         remainder = first[ahead - beyond]
-        result.append(replace(remainder, slices=slices, hands=hands, number=remainder.number + beyond))
+        files = Unmet(is_all=True) if unmet >= corpus.whole_files.keys() else Unmet(frozenset(unmet))
+        result.append(replace(remainder, slices=slices, hands=hands, number=remainder.number + beyond, unmet=files))
     return result
 
 

@@ -66,6 +66,7 @@ class Change:
                 indices=assigner.indices,
                 scheduled=count,
                 absent=absent[index],
+                joined=assigner.joined,
                 bad_rows=0 if index else round(counts.below("bad_rows")),
                 bad_files=0 if index else round(counts.below("bad_files")),
             )

@@ -39,6 +39,13 @@ class LapTable:
     def __init__(self) -> None:
         self.laps: dict[str, tuple[int, int]] = {}
 
+    def first_laps(self, levels: Sequence[Level]) -> Laps:
+        """Those on which a source without a past begins."""
+        laps: Laps = ()
+        for level in levels:
+            laps += (self.laps.get(Route(level.branches, laps).name, (0, 0))[0],)
+        return laps
+
     def place(self, levels: Sequence[Level], numbers: Sequence[int]) -> list[Laps]:
         """The laps for a source's passes with these numbers. The first source that is placed below a level decides.
 

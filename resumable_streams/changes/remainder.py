@@ -13,11 +13,13 @@ from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import START, CountingAnchor, Position
 from ..core.walk import step_down
+from ..ledger.assignments import Assignment
 from ..ledger.bits import Bits
 from ..ledger.joining import stop_of
 from ..ledger.slices import Slice, SliceId
 from ..ledger.tokens import together
 from ..ledger.turns import Hand
+from ..ledger.unmet import Unmet
 from ..ledger.writer import NO_ENTRY, Ledger, LedgerEntry, LedgerWriter, merge
 from ..sources.base import Divisible
 from .leaves import Branches
@@ -64,6 +66,7 @@ class Remainder:
     numbering: Numbering = field(default=Numbering())
     hands: Sequence[Hand] = ()
     """Under a shuffle by slices, the turns that nobody has begun."""
+    unmet: Unmet = field(default=Unmet())
 
 
 class RemainderFinder:
@@ -149,7 +152,8 @@ class RemainderFinder:
         return SavedLane(lane, position, ledger)
 
     def _visit_leaf(self, node: Divisible, lanes: list[SavedLane], numbering: Numbering) -> None:
-        route, assignment = lanes[0].lane.route, lanes[0].lane.assignment
+        first = lanes[0].lane
+        route, assignment = first.route, first.assignment
         slices: list[Slice] = []
         hands: list[Hand] = []
         for lane, position, ledger in lanes:
@@ -158,7 +162,9 @@ class RemainderFinder:
             slices += (self._with_entry(slice_, ledger.get(slice_id)) for slice_id, slice_ in rest.slices)
             hands += rest.hands
         remainders, number = self.remainders[route.branches], assignment.number if assignment else 0
-        remainders.append(Remainder(slices, number, route.laps, numbering=numbering, hands=hands))
+        is_first = route.name in first.carryover.joined or not (first.epoch or any(route.laps) or number)
+        unmet = unmet_in(assignment, by_default=is_first)
+        remainders.append(Remainder(slices, number, route.laps, numbering=numbering, hands=hands, unmet=unmet))
         # Without a repeat above it, a source reads only the first of the passes that were under way.
         for ahead in count(1):
             later = [each.lane.carryover.assignments.get(route.on_lap(ahead).name) for each in lanes]
@@ -166,7 +172,8 @@ class RemainderFinder:
                 break
             slices = [slice_ for each in later if each for slice_ in each.unread(node.whole_file)]
             hands = [hand for each in later if each for hand in each.hands]
-            remainders.append(Remainder(slices, later[0].number, route.laps, numbering=numbering, hands=hands))
+            number, unmet = later[0].number, unmet_in(later[0], by_default=False)
+            remainders.append(Remainder(slices, number, route.laps, numbering=numbering, hands=hands, unmet=unmet))
 
     def _with_entry(self, slice_: Slice, entry: LedgerEntry | None) -> Slice:
         if entry is None and not slice_.has_used_rows:
@@ -183,6 +190,12 @@ class RemainderFinder:
         self.continued += len(tokens)
         reach = max(slice_.reach, stop_of(done, tokens) if slice_.order else entry.reach)
         return slice_.but(done=done.text(), tokens=tokens, reach=reach, row_bytes=entry.row_bytes or slice_.row_bytes)
+
+
+def unmet_in(assignment: Assignment | None, *, by_default: bool) -> Unmet:
+    if assignment is None or assignment.unmet is None:
+        return Unmet(is_all=by_default)
+    return Unmet.parse(assignment.unmet)
 
 
 def _anchor_row(position: Position) -> int:

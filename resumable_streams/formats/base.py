@@ -240,6 +240,10 @@ class Reader:
             found.append(range(offsets[0], offsets[:count][-1] + 1) if offsets else range(0))
         return found
 
+    def offsets_of(self, file: File, extent: Extent) -> range:
+        """For a format that `splits`: a range with the offsets of the extent's rows, and of no others in the file."""
+        raise NotImplementedError
+
     def extent_with(self, whole: Extent, byte: int, offsets: range) -> Extent:
         """A small extent that has the records which `rows_from` has found from this byte."""
         return whole._replace(lo=byte, hi=min(whole.hi, offsets.stop) if self.offsets_are_bytes and byte else whole.hi)

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import sys
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -98,6 +99,11 @@ class LineReader(TextualReader):
         stream, head = self.open_start(file, 0)
         seeks = stream.plain and self.reader_for(head) is self
         return Seeker(partial(self._entry, file), end=file.size) if seeks else None
+
+    def offsets_of(self, file: File, extent: Extent) -> range:
+        if self.seeker(file):
+            return range(extent.lo, extent.hi)
+        return range(sys.maxsize if extent.lo <= extent.first else 0)  # as in `read_file`
 
     def _entry(self, file: File, first: int, last: int) -> Entry | None:
         for start, data in looking_back(file, first, _LOOK_BACK, CONTEXT):

@@ -49,6 +49,8 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """This lane's part of the bytes that were read before the change."""
     left: float = 1.0
     """The share of the source's bytes that was unread."""
+    unmet: str | None = None
+    """As `Unmet`. Format 2 lacks it."""
 
     @classmethod
     def of(cls, spans: list[list[Slice]], order: int | None, is_whole: Callable[[Slice], bool]) -> "Assignment":
@@ -124,6 +126,8 @@ class Carryover(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     scheduled: float = 0.0
     """The job's count of rows or tokens at which the schedule of a mix goes on."""
     absent: list[Absent] = []
+    joined: list[str] = []
+    """The first passes of the sources that were added at the change."""
     bad_rows: int = 0
     bad_files: int = 0
 

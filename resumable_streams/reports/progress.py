@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..core.labels import ALL_SOURCES
 from ..core.plan import Plan
 from ..core.progress import Counts, Reached, summed
-from ..ledger.counters import CUT, DROPPED, EXCLUDED, NONE, PACKED, PADDED, UNCOLLATED
+from ..ledger.counters import CUT, DROPPED, EXCLUDED, NONE, PACKED, PADDED, TOKENIZED, UNCOLLATED
 
 
 class SourceProgress(NamedTuple):
@@ -74,6 +75,36 @@ def progress_of(plan: Plan, rows: int, of_ranks: Iterable[Counts], *, is_over: b
         pack=PackProgress(*(round(counts.counters.get(name, NONE)[1]) for name in (PACKED, PADDED, CUT, DROPPED))),
         excluded=round(counts.counters.get(EXCLUDED, NONE)[0]),
     )
+
+
+class SeenCounts(NamedTuple):
+    """About what `stream.seen` and `stream.unseen` would give, without the rows that were filtered out."""
+
+    share: float
+    """Of the source's bytes."""
+    seen_rows: int | None
+    unseen_rows: int | None
+    """None where no count tells."""
+
+
+def seen_counts(plan: Plan, epoch: int, counts: Counts, progress: Progress) -> dict[str, SeenCounts]:
+    """By the names in `mix`, or else under "all"."""
+    by_source = {name: (each.rows, each.epochs) for name, each in progress.sources.items()}
+    if not by_source:
+        node, reached = plan.root, Reached(counts, plan.lanes, has_run_out=False)
+        while len(node.parents) == 1 and not node.links[0].has_laps:
+            node, reached = node.parents[0], reached.in_parent(node, 0)
+        passes = reached.passes(node)[0] if len(node.parents) == 1 else node.share(reached)
+        documents, _ = counts.counters.get(TOKENIZED) or counts.counters.get(PACKED) or (progress.rows, 0)
+        by_source = {ALL_SOURCES: (round(documents), passes)}
+    found = {}
+    for name, (rows, passes) in by_source.items():
+        share, size = 1.0 if epoch else min(1.0, passes), rows / passes if rows and passes else None
+        if size is None:
+            found[name] = SeenCounts(share, None if share else 0, 0 if share == 1 else None)
+        else:
+            found[name] = SeenCounts(share, round(size * share), round(size * (1 - share)))
+    return found
 
 
 def with_progress(rows: Any, **options: Any) -> Iterator[Any]:

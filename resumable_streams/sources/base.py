@@ -1,10 +1,11 @@
 """The roles in which the ledger and a change know a node: divisible, a source, or pinned."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+from ..core.block import Row
 from ..core.lane import Lane
 from ..core.node import Node, nodes_in
 from ..core.position import Position
@@ -13,8 +14,10 @@ from ..core.sample import Budget, Sample
 from ..core.walk import walk
 from ..formats.base import Reader
 from ..ledger.assignments import Assignment
+from ..ledger.origins import Address
 from ..ledger.slices import Slice, SliceId
 from ..ledger.turns import Hand
+from ..ledger.unmet import Unmet
 from .config import ALL_ROWS, Rows, SourceConfig
 from .exclusions import Exclusions
 from .fetching import Fetcher
@@ -32,6 +35,14 @@ class Rest(NamedTuple):
     """One that is open begins at the lane's position."""
     hands: list[Hand]
     """The turns of which it has not begun any slice."""
+
+
+class UnreadPass(NamedTuple):
+    """What the whole job has not read of a pass that is under way."""
+
+    slices: Sequence[Slice]
+    hands: Sequence[Hand]
+    unmet: Unmet
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -124,6 +135,10 @@ class Source(Divisible):
         raise NotImplementedError
 
     def fetcher(self) -> Fetcher:
+        raise NotImplementedError
+
+    def rows_by_use(self, passes: Sequence[UnreadPass], *, seen: bool) -> Iterator[tuple[Address, Row]]:
+        """In their stored order, the rows that have been read in some pass, or else those that never have."""
         raise NotImplementedError
 
     def share(self, reached: Reached) -> float:

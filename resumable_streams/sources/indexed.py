@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import dropwhile
 from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
@@ -18,11 +19,12 @@ from ..core.shuffling import Shuffling
 from ..core.size import Size, within
 from ..errors import StateMismatchError
 from ..ledger.assignments import Assignment
+from ..ledger.bits import Mask
 from ..ledger.joining import cut
-from ..ledger.origins import Origin, OriginsInPlace, Place
+from ..ledger.origins import Address, Origin, OriginsInPlace, Place
 from ..ledger.slices import Slice, SliceId, Step, Unread
 from ..randomness import Indices, key_of, permute
-from .base import Rest, Source
+from .base import Rest, Source, UnreadPass
 from .config import ALL_ROWS, SourceConfig
 from .fetching import Fetcher
 from .items import ItemFetcher, ItemLoader, bytes_in
@@ -220,6 +222,22 @@ class Indexed(Source):
 
     def fetcher(self) -> Fetcher:
         return ItemFetcher(self.dataset, self.config.items)
+
+    def rows_by_use(self, passes: Sequence[UnreadPass], *, seen: bool) -> Iterator[tuple[Address, Row]]:
+        since_the_first = list(dropwhile(lambda each: not each.unmet.has(0), passes))
+        is_unseen = np.full(self.config.items, bool(since_the_first))
+        for each in since_the_first:
+            is_unseen &= self._mask_of(each.slices)
+        indices = np.flatnonzero(self._mask_of(self.spans(Lane())[0]) & (is_unseen != seen))
+        return ItemFetcher(self.dataset, self.config.items).rows("", (Address("", int(each)) for each in indices))
+
+    def _mask_of(self, slices: Sequence[Slice]) -> Mask:
+        mask = np.zeros(self.config.items, bool)
+        for slice_, unread in zip(slices, map(Unread, slices)):
+            for first in range(slice_.start, slice_.hi, _LONGEST_BLOCK):
+                rows = np.array(unread.among(first, min(slice_.hi - first, _LONGEST_BLOCK)), np.int64)
+                mask[_indices(slice_, first + rows)] = True
+        return mask
 
     def shuffled(self, shuffling: Shuffling) -> Node:
         return replace(self, config=self.config.but(seed=shuffling.seed))

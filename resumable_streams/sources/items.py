@@ -1,6 +1,6 @@
 """Loading the items of map-style data. Seeding the global generators for each costs far more than most items do."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -64,7 +64,7 @@ class ItemFetcher(Fetcher):
     def __init__(self, dataset: Any, items: int) -> None:
         self._dataset, self._items = dataset, items
 
-    def rows(self, file: str, addresses: Collection[Address]) -> Iterator[tuple[Address, Row]]:
+    def rows(self, file: str, addresses: Iterable[Address]) -> Iterator[tuple[Address, Row]]:
         for address in addresses:
             if address.batch is None and address.offset < self._items:
                 with seeded(address.offset, mersenne=True):  # the training's own generators must not move

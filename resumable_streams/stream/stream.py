@@ -1,6 +1,6 @@
 """The stages that can be added to a stream. Those that `datasets` has too take the same arguments."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NoReturn
@@ -20,6 +20,7 @@ from ..hf.table_maps import TensorBatch
 from ..reports.fetch.checkpoints import DocumentsArguments
 from ..reports.fetch.documents import Document, documents_of
 from ..reports.fetch.origins import fetch
+from ..reports.seen import rows_by_use
 from ..reports.summary import summary_of
 from ..run.run import Run
 from ..run.shared import Epoch
@@ -415,6 +416,32 @@ class ResumableStream(StatefulStream):
         return documents_of(
             self.run, checkpoint, step, DocumentsArguments(global_batch, saved_step, drop_last, seed, allow)
         )
+
+    def seen(self, checkpoint: object, *, source: str | None = None) -> Iterator[Row]:
+        """The whole source rows that the run had come past at `checkpoint`, in any pass or epoch. See docs/audits.md.
+
+        >>> stream = rs.resumable([{"n": 1}, {"n": 2}, {"n": 3}])
+        >>> next(iter(stream))
+        {'n': 1}
+        >>> list(stream.seen(stream.state_dict()))
+        [{'n': 1}]
+
+        Args:
+            checkpoint: A folder of Trainer, Accelerate or `loader.save`, or the whole job's state.
+            source: The name of one source of the mix.
+        """
+        return rows_by_use(self.run.plan, checkpoint, source, seen=True)
+
+    def unseen(self, checkpoint: object, *, source: str | None = None) -> Iterator[Row]:
+        """The source rows that `seen` does not give.
+
+        >>> stream = rs.resumable([{"n": 1}, {"n": 2}, {"n": 3}])
+        >>> next(iter(stream))
+        {'n': 1}
+        >>> list(stream.unseen(stream.state_dict()))
+        [{'n': 2}, {'n': 3}]
+        """
+        return rows_by_use(self.run.plan, checkpoint, source, seen=False)
 
     def with_root(self, root: Node) -> "ResumableStream":
         """For integrations: a stream with these settings over other stages, whose columns are not known."""

@@ -69,6 +69,19 @@ class Arrow(TableReader):
     def offset_of(self, offset: int, batch: int | None) -> int | None:
         return None if batch is None or offset > _ROW_BITS else (batch << 32) + offset
 
+    def offsets_of(self, file: File, extent: Extent) -> range:
+        with decoding("the Arrow footer", source := RandomAccess(file)):
+            reader = pa.ipc.open_file(source)
+        if not (shares := list(filter(None, _shares_of_batches(extent, reader.num_record_batches).values()))):
+            return range(0)
+
+        def offset(edge: int) -> int:
+            number, part = edge >> 32, edge & _ROW_BITS
+            rows = _decoded(partial(reader.get_batch, number), source, file).num_rows if part else 0
+            return (number << 32) + (rows * part >> 32)
+
+        return range(offset(shares[0].start), offset(shares[-1].stop))
+
     def seeker(self, file: File) -> Seeker | None:
         is_file = file.read(0, len(FILE_MAGIC)) == FILE_MAGIC
         return Seeker(_entry_in_file if is_file else _StreamWalk(file).enter, gap=_ROW_BITS // 2)
@@ -129,11 +142,8 @@ class Arrow(TableReader):
         mark, source = _checked_mark(file, anchor), RandomAccess(file)
         with decoding("the Arrow footer", source):
             reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
-        # Only reading a batch tells how many rows it has. So each batch counts as 2**32 rows when the file is divided
-        # among extents, and an extent's share is scaled to the real count afterwards.
         count, whole = reader.num_record_batches, extent._replace(first=0, stop=None)
-        near = range(count * extent.lo // file.size, min(count, count * extent.hi // file.size + 1))
-        shares = {number: whole.rows_of(number << 32, number + 1 << 32, count << 32) for number in near}
+        shares = _shares_of_batches(extent, count)
         batches = sum(map(len, shares.values())) / (1 << 32)
         first = anchor["batch"] if anchor else 0
         numbers = [number for number, share in shares.items() if share and number >= first]
@@ -191,6 +201,14 @@ def _checked_mark(file: File, anchor: Anchor | None) -> Mark:
             known.keep_footer(tail, len(tail))
     file.hold_tail(cast(bytes, known.footer))
     return identify(file, anchor)
+
+
+def _shares_of_batches(extent: Extent, count: int) -> dict[int, range]:
+    """Only reading a batch tells how many rows it has. So each of the `count` batches counts as 2**32 rows when the
+    file is divided among extents, and an extent's share is scaled to the real number afterwards."""
+    whole, size = extent._replace(first=0, stop=None), extent.shard.size
+    near = range(count * extent.lo // size, min(count, count * extent.hi // size + 1))
+    return {number: whole.rows_of(number << 32, number + 1 << 32, count << 32) for number in near}
 
 
 def _entry_in_file(first: int, last: int) -> Entry:

@@ -75,6 +75,11 @@ class Parquet(TableReader):
             found.append(range(first, min(footer.rows, first + count)))
         return found
 
+    def offsets_of(self, file: File, extent: Extent) -> range:
+        if not (wanted := self._wanted(_sound_footer(file), extent, 0)):
+            return range(0)
+        return range(wanted[0].first_row + wanted[0].rows.start, wanted[-1].first_row + wanted[-1].rows.stop)
+
     def extent_with(self, whole: Extent, byte: int, offsets: range) -> Extent:
         return whole._replace(first=offsets.start, stop=offsets.stop)
 

@@ -26,14 +26,15 @@ class Save(NamedTuple):
     folder: Location | None = None
 
 
-def read_save(saved: object) -> Save:
+def read_save(saved: object, *, needs_steps: bool = True) -> Save:
+    """With `needs_steps` it must be that of an `rs.ResumableLoader`, whose steps can be worked out."""
     if isinstance(saved, (str, os.PathLike)):
         save = _of_lightning(_loaded(Path(saved))) if Path(saved).suffix == ".ckpt" else _in_folder(Location.of(saved))
     elif isinstance(saved, Mapping) and "loops" in saved:
         save = _of_lightning(saved)
     else:
-        save = Save(_whole(saved), {}, {})
-    if save.state["batches"] is None and save.state["world_size"] > 1:
+        save = Save(_whole(saved) if needs_steps else merge_states([saved]), {}, {})
+    if needs_steps and save.state["batches"] is None and save.state["world_size"] > 1:
         raise _other_order()
     return save
 

@@ -10,16 +10,17 @@ from ...core.block import Row
 from ...core.equality import same
 from ...core.position import Position
 from ...errors import BadDataError, DataChangedError, ResumableError, ResumableWarning, bad_data, warn
-from ...formats.base import Anchor, Extent, InferredFormat, Reader
+from ...formats.base import Anchor, Extent, InferredFormat, Reader, Visit
 from ...formats.columns import ALL_COLUMNS
 from ...formats.values import MisfitError
 from ...ledger.origins import Address
 from ...storage.settings import Shard, redact
 from ..config import ALL_ROWS
 from ..fetching import Fetcher
+from ..ranges import Ranges
 from .anchor import files_open_at
 from .corpus import Corpus
-from .seeking import Found, rows_at
+from .seeking import Found, records_in, rows_at
 
 Decoding = Callable[[list[Row]], list[Row]]
 
@@ -65,6 +66,16 @@ class FilesFetcher(Fetcher):
 
     def is_ambiguous(self, file: str) -> bool:
         return len(self.files[file]) > 1 and not self._given_reader.seeks
+
+    def rows_in(self, shard: Shard, ranges: Ranges, restarts: Sequence[Anchor]) -> Iterator[tuple[Address, Row]]:
+        """Those with these offsets. Bad records are logged and passed."""
+        file, whole = redact(shard.url) or shard.name, Extent(shard, 0, shard.size, random_key=0)
+        if self._reader.splits(shard) and not self._reader.offsets_are_bytes:  # so that the footer is fetched once
+            whole = whole._replace(visit=Visit(self._corpus.files.known.of(shard, self._reader.store), 0, 0))
+        for records in records_in(self._reader, whole, ranges, restarts):
+            for offset, row in zip(records.offsets(), records.rows):
+                address = Address(file, **self._reader.origin(offset))
+                yield address, self.decoded(row, address)
 
     def _of_file(self, file: str, shard: Shard, offsets: list[int]) -> dict[int, Row]:
         """Columns that the stream never reads may be damaged, where the others are sound."""

@@ -1,14 +1,14 @@
 """A list of shards as a source."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import cast
 
-from ...core.block import Block, resume
+from ...core.block import Block, Row, resume
 from ...core.cursor import Cursor
 from ...core.lane import Lane
 from ...core.node import Node, cannot_split
@@ -18,20 +18,22 @@ from ...core.round_robin import RoundRobin
 from ...core.sample import Budget, Sample
 from ...core.shuffling import MemoryPart, Shuffling
 from ...core.size import Size, within
-from ...errors import logger, warn
+from ...errors import ResumableError, logger, warn
 from ...formats.base import RULES, Reader, Shape, stand_in_reader
 from ...formats.skips import SkipCounter
 from ...ledger.assignments import READ, Assignment, in_order
+from ...ledger.origins import Address
 from ...ledger.slices import Slice, SliceId
 from ...ledger.turns import Hand, Turns
 from ...randomness import key_of, uniform
 from ...storage.file import ReadAhead
 from ...storage.settings import protocol_of
-from ..base import Rest, Source
+from ..base import Rest, Source, UnreadPass
 from ..config import ALL_ROWS, Rows
 from ..fetching import Fetcher
 from .anchor import FilesAnchor, anchor_of, files_open_at, in_spans, span_number
 from .by_bytes import ByBytes, Clock
+from .by_use import rows_by_use
 from .config import FilesConfig
 from .corpus import Corpus, FilesFacts
 from .counting import estimate_rows, locate
@@ -338,6 +340,13 @@ class Files(Source):
 
     def fetcher(self) -> Fetcher:
         return FilesFetcher(self.corpus, self.decoding)
+
+    def rows_by_use(self, passes: Sequence[UnreadPass], *, seen: bool) -> Iterator[tuple[Address, Row]]:
+        if self.config.is_held_out:
+            raise ResumableError("seen and unseen are for the stream that was trained on, and this is a hold-out.")
+        node = replace(self._with_cuts(counts_rows=False) if "limit" in self.found else self, window=0)
+        fetcher, open_lane = FilesFetcher(node.corpus, self.decoding), partial(node.open, position=START)
+        return rows_by_use(node.corpus, fetcher, open_lane, passes, seen=seen)
 
     def shuffled(self, shuffling: Shuffling) -> Node:
         files = self.files
