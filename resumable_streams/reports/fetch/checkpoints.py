@@ -20,6 +20,8 @@ from .saves import read_save
 from .steps import Stepping, TrainerSteps
 
 _TRAINER_KEYS = {"step", "global_batch", "skip_steps", "steps_skipped"}
+WeightsByStep = Mapping[int, Mapping[str, float] | None]
+"""The calls of `set_weights`, each under the last step before it."""
 
 
 class DocumentsArguments(NamedTuple):
@@ -30,6 +32,7 @@ class DocumentsArguments(NamedTuple):
     drop_last: bool | None
     seed: int | None
     allow: Collection[str]
+    weights: WeightsByStep | None
 
 
 def stepping_from(run: Run, saved: object, arguments: DocumentsArguments) -> Stepping:

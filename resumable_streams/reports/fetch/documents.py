@@ -4,11 +4,12 @@ An origin does not name its source, so the lanes run once more under a plan that
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ...core.arguments import whole_number
 from ...core.block import Block, Row
 from ...core.config import Config
 from ...core.lane import Lane
@@ -19,9 +20,12 @@ from ...ledger.origins import Address, ShownOrigin, SourceRow, source_rows
 from ...randomness import noting_draws
 from ...run.run import Run
 from ...sources.base import Source
+from ...stages.mix.schedule import Weights
+from ...stages.mix.steered import checked_weights
 from ...state.snapshot import Snapshot
-from .checkpoints import DocumentsArguments, stepping_from
+from .checkpoints import DocumentsArguments, WeightsByStep, stepping_from
 from .origins import NamedSource, named_sources, own_copy, rows_of
+from .steps import Stepping
 
 
 class Document(NamedTuple):
@@ -34,7 +38,7 @@ class Document(NamedTuple):
     source: str | None
     """Its source's name in the innermost `rs.mix`, if there is one."""
     used_in: tuple[int, ...]
-    """The step's rows that were made from it, counted from 0 along the global order."""
+    """The rows of the step, or steps, that were made from it, counted from 0 along the global order."""
 
 
 class _Seen(NamedTuple):
@@ -71,11 +75,13 @@ class _Use(NamedTuple):
     rows: list[int]
 
 
-def documents_of(run: Run, checkpoint: object, step: int, arguments: DocumentsArguments) -> list[Document]:
+def documents_of(run: Run, checkpoint: object, step: int | range, arguments: DocumentsArguments) -> list[Document]:
+    steps = _steps_of(step)
     try:
         with noting_draws() as draws:
             stepping = stepping_from(run, checkpoint, arguments)
-            documents = _documents_between(*replace(stepping, start=stepping.start.on_scratch()).around(step))
+            stepping = replace(stepping, start=stepping.start.on_scratch())
+            documents = _documents_in(stepping.stretches(steps, _calls_of(stepping, arguments.weights)))
     except StateMismatchError as error:
         if "allow=" not in str(error):
             raise
@@ -91,12 +97,43 @@ def documents_of(run: Run, checkpoint: object, step: int, arguments: DocumentsAr
     return documents
 
 
+def _steps_of(step: int | range) -> range:
+    if not isinstance(step, range):
+        return range(number := whole_number("step", step), number + 1)
+    if not step or step.step != 1:
+        raise ValueError(f"step must be a number, or a range of steps that follow each other, and is {step}.")
+    return step
+
+
+def _calls_of(stepping: Stepping, given: WeightsByStep | None) -> dict[int, Weights]:
+    plan = stepping.start.plan
+    if given is None and plan.weights is not None:
+        raise ValueError(
+            "This run calls set_weights, and a checkpoint cannot tell the calls after it. Pass weights={step: weights} "
+            "with each of them, under the last step before it, or weights={} if there was none."
+        )
+    calls = (given or {}).items()
+    return {whole_number("A step in weights", step): checked_weights(plan.root, each) for step, each in calls}
+
+
 def _depends_on_draws(root: Node) -> bool:
     return not (root.has_fixed_rows and all(source.fetcher.is_addressable for source in named_sources(root)))
 
 
-def _documents_between(before: Snapshot, after: Snapshot) -> list[Document]:
-    uses = sorted(_uses(before, after), key=lambda use: use.rows[0])
+def _documents_in(stretches: Iterable[tuple[Snapshot, Snapshot]]) -> list[Document]:
+    uses: list[_Use] = []
+    first, sources = 0, list[NamedSource]()
+    earlier: dict[tuple[NamedSource, Address], _Use] = {}
+    for before, after in stretches:
+        sources = sources or list(named_sources(before.plan.root))
+        own = sorted(_uses(before, after, sources, first), key=lambda use: use.rows[0])
+        for use in own:
+            if begun := use.seen.source.fetcher.is_addressable and earlier.get((use.seen.source, use.address)):
+                begun.rows.extend(use.rows)
+            else:
+                uses.append(use)
+        earlier = {(use.seen.source, use.address): use for use in uses}
+        first += after.rows - before.rows
     fetched: dict[NamedSource, dict[Address, Row]] = {}
     documents = []
     for (source, row), address, used_in in uses:
@@ -111,13 +148,13 @@ def _documents_between(before: Snapshot, after: Snapshot) -> list[Document]:
     return documents
 
 
-def _uses(before: Snapshot, after: Snapshot) -> Iterator[_Use]:
-    """The lanes run one after another, so that only one shuffle window is held."""
+def _uses(before: Snapshot, after: Snapshot, sources: list[NamedSource], first: int) -> Iterator[_Use]:
+    """The lanes run one after another, so that only one shuffle window is held. The rows count from `first`."""
     seen: dict[SourceRow, _Seen] = {}
-    root = _watched(before.plan.root, named_sources(before.plan.root), seen)
+    root = _watched(before.plan.root, iter(sources), seen)
     counts = {number: after.lanes[number].rows - lane.rows for number, lane in before.lanes.items()}
     turns = ((index, number < before.turn, number) for number, count in counts.items() for index in range(count))
-    places = {(number, index): place for place, (index, _, number) in enumerate(sorted(turns))}
+    places = {(number, index): place for place, (index, _, number) in enumerate(sorted(turns), first)}
     for number in filter(counts.get, counts):
         with closing(before.lane(number)) as lane:
             origins = root.cursor(lane, before.lanes[number].position).take(counts[number]).origins

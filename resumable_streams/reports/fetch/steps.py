@@ -1,12 +1,15 @@
 """Going from a snapshot of the whole job to a later optimizer step, in one process."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...core.ramp import Ramp
 from ...errors import ResumableError
+from ...stages.mix.schedule import Weights
 from ...state.skipping import skip_rows
 from ...state.snapshot import Snapshot
+from ...state.steering import with_weights
 
 _LATER = "Pass a checkpoint from the step's own epoch."
 
@@ -33,6 +36,34 @@ class Stepping:
     """The rows of each step, on all ranks together."""
     drop_last: bool | None
     trainer: TrainerSteps | None = None
+
+    def stretches(self, steps: range, calls: Mapping[int, Weights]) -> Iterator[tuple[Snapshot, Snapshot]]:
+        """The snapshots before and after each part of `steps` in which the run simply read on."""
+        stepping, first = self, steps.start
+        for step in sorted(each for each in calls if self.step <= each < steps[-1]):
+            if step >= first:
+                yield from stepping._parts(first, step)
+                first = step + 1
+            stepping = stepping._after(step)
+            if calls[step] != (stepping.start.plan.weights or {}):
+                stepping = replace(stepping, start=with_weights(stepping.start, calls[step]))
+        yield from stepping._parts(first, steps[-1])
+
+    def _parts(self, first: int, last: int) -> Iterator[tuple[Snapshot, Snapshot]]:
+        before, after = self.around(first)
+        after = self.around(last)[1] if last > first else after
+        if before.epoch == after.epoch and self._with_skipped(last) - self._with_skipped(first) == last - first:
+            yield before, after
+        else:
+            yield from self._parts(first, middle := (first + last) // 2)
+            yield from self._parts(middle + 1, last)
+
+    def _after(self, step: int) -> "Stepping":
+        if step == self.step:
+            return self
+        trainer, skipped = self.trainer, self._with_skipped(step) - step
+        trainer = trainer and trainer._replace(steps_skipped=trainer.steps_skipped + skipped)
+        return replace(self, start=self.around(step)[1], step=step, trainer=trainer)
 
     def around(self, step: int) -> tuple[Snapshot, Snapshot]:
         """The snapshots before and after `step`."""
