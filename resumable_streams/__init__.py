@@ -16,6 +16,7 @@ from .loader.profile import Profile, StageTime
 from .loader.varlen import collate_packed
 from .reports.estimate import Estimate
 from .reports.fetch.documents import Document
+from .reports.losses import SourceLoss, loss_by_source
 from .reports.progress import PackProgress, Progress, SourceProgress, with_progress
 from .stages.mix.schedule import Schedule
 from .state.merging import merge_states
@@ -41,12 +42,14 @@ __all__ = [
     "ResumableWarning",
     "Retry",
     "Schedule",
+    "SourceLoss",
     "SourceProgress",
     "StageTime",
     "StateMismatchError",
     "StorageError",
     "accumulation_steps",
     "collate_packed",
+    "loss_by_source",
     "merge_states",
     "mix",
     "resumable",

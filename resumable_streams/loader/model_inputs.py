@@ -28,8 +28,8 @@ from ..stages.marks import (
     mark_in,
     widened,
 )
-from ..stages.pack.base import packings_in
-from ..stages.pack.rows import POSITION_IDS
+from ..stages.pack.base import gives_source_ids, packings_in
+from ..stages.pack.rows import NO_SOURCE, POSITION_IDS, SOURCE_IDS
 from ..stages.tokenize.base import TOKENS, tokenizers_in
 from .default_collation import CollationError, collate_by_default
 
@@ -58,6 +58,7 @@ class ModelInputs:
     """Those that a trainer's settings switch off."""
     end_tokens: frozenset[int] = frozenset()
     """Those that end a document or a turn, and that a collator may take for padding."""
+    has_source_ids: bool = False
 
     @classmethod
     def of(cls, function: CollateFn | None, root: Node) -> "ModelInputs":
@@ -72,6 +73,7 @@ class ModelInputs:
             has_own_labels,
             keeps_apart=any(each.position_ids for each in packings),
             end_tokens=frozenset(token for token in ends if token is not None),
+            has_source_ids=gives_source_ids(root),
         )
 
     @cached_property
@@ -115,6 +117,27 @@ class ModelInputs:
             collator.seed, collator.generator = before
 
     def __call__(self, rows: list[Row]) -> object:
+        is_in_the_way = self.has_source_ids and (self._stock_name or self.for_transformers)
+        if not (is_in_the_way and all(isinstance(row, Mapping) and SOURCE_IDS in row for row in rows)):
+            return self._batch(rows)
+        batch = self._batch([{name: row[name] for name in row if name != SOURCE_IDS} for row in rows])
+        if isinstance(batch, MutableMapping):
+            batch[SOURCE_IDS] = self._like_tokens(torch.from_numpy(np.stack([row[SOURCE_IDS] for row in rows])), batch)
+        return batch
+
+    def _like_tokens(self, source_ids: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """A collator may have joined the rows into one, or padded them."""
+        shape = getattr(batch.get(TOKENS), "shape", source_ids.shape)
+        source_ids = source_ids.reshape(1, -1) if shape[0] == 1 else source_ids
+        missing, tokenizer = shape[-1] - source_ids.shape[-1], getattr(self._innermost, "tokenizer", None)
+        sides = (missing, 0) if getattr(tokenizer, "padding_side", None) == "left" else (0, missing)
+        return torch.nn.functional.pad(source_ids, sides, value=NO_SOURCE) if missing > 0 else source_ids
+
+    @property
+    def predicts_next_token(self) -> bool:
+        return not getattr(self._innermost, "mlm", False)
+
+    def _batch(self, rows: list[Row]) -> object:
         if not all(isinstance(row, Mapping) and (self.has_own_labels or TOKENS in row) for row in rows):
             return self.function(rows) if self.function else collate_by_default(list(map(widened, rows)))
         if self.function is None:

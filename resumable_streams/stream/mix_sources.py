@@ -31,3 +31,10 @@ def heads_of_sources(node: Node, rows: int) -> dict[str, Node]:
     if isinstance(node, (Shuffle, Repeat, Select)):  # they change no row
         return below
     return {name: replace(node, parents=(source,)) for name, source in below.items()}
+
+
+def names_of_sources(node: Node) -> list[str]:
+    """Of the outermost mix, if all rows come through it."""
+    while len(node.parents) == 1 and not node.parent_names:
+        (node,) = node.parents
+    return list(node.parent_names)

@@ -24,6 +24,7 @@ from ..stages.marks import widened
 from ..stages.mix.config import MixConfig
 from ..stages.mix.node import Mix, refuse_schedules
 from ..stages.mix.schedule import Schedule, Weights
+from ..stages.pack.base import gives_source_ids
 from .mix_sources import has_mix
 from .row_type import RowType
 from .stream import ResumableStream
@@ -102,6 +103,8 @@ def _wrapped(name: str, source: object) -> ResumableStream:
     if stream.run.loaded:
         raise ResumableError(f"Source {name!r} holds a loaded state, which the mix would lose. Load it into the mix.")
     refuse_schedules(stream.run.plan.root, "another mix")
+    if gives_source_ids(stream.run.plan.root):
+        raise ValueError(f"Source {name!r} has source_ids of its own. Ask for them in a pack after the outer mix.")
     return stream
 
 

@@ -15,8 +15,9 @@ from ..stages.pack.base import Pack
 from ..stages.pack.best_fit import BestFit, default_window
 from ..stages.pack.concatenate import Concatenate
 from ..stages.pack.packing import EVERY_SOURCE, FROM_TOKENIZER, Packing, SpecialTokens
-from ..stages.pack.rows import POSITION_IDS, SEGMENT_IDS
+from ..stages.pack.rows import POSITION_IDS, SEGMENT_IDS, SOURCE_IDS
 from ..stages.tokenize.base import Tokenize
+from .mix_sources import names_of_sources
 
 IDS = List(Value("int64"))
 _LONGEST_ROW = 1 << 26
@@ -72,6 +73,14 @@ def _plain_number(value: float) -> float:
     return int(value) if isinstance(value, Integral) else float(value)
 
 
+def names_for_source_ids(parent: Node, source_ids: object) -> list[str]:
+    if source_ids not in (True, False):
+        raise ValueError(f"source_ids must be True or False, and is {source_ids!r:.60}.")
+    if source_ids and not names_of_sources(parent):
+        raise ValueError("source_ids=True numbers the sources of rs.mix, so this pack must come after the mix.")
+    return names_of_sources(parent) if source_ids else []
+
+
 def special_tokens_below(node: Node) -> SpecialTokens:
     stages = dict(_tokenizers_by_source(node, EVERY_SOURCE))
     encoders = {name: stage.encoder for name, stage in stages.items() if stage}
@@ -97,7 +106,7 @@ def _tokenizers_by_source(node: Node, name: str) -> Iterator[tuple[str, Tokenize
 
 
 def _numberings(packing: Packing) -> list[str]:
-    wanted = {POSITION_IDS: packing.position_ids, SEGMENT_IDS: packing.segment_ids}
+    wanted = {POSITION_IDS: packing.position_ids, SEGMENT_IDS: packing.segment_ids, SOURCE_IDS: packing.source_names}
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 

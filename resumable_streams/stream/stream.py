@@ -17,7 +17,7 @@ from ..hf import column_changes
 from ..hf.formatting import formatted, tensor_format
 from ..hf.known_columns import features_summary
 from ..hf.table_maps import TensorBatch
-from ..reports.fetch.checkpoints import DocumentsArguments
+from ..reports.fetch.checkpoints import DocumentsArguments, WeightsByStep
 from ..reports.fetch.documents import Document, documents_of
 from ..reports.fetch.origins import fetch
 from ..reports.seen import rows_by_use
@@ -32,7 +32,9 @@ from ..stages.filter import Filter, FilterConfig
 from ..stages.map import Batch, Map, MapConfig, batch_of, block_size_for
 from ..stages.marks import LABELS, MARKS
 from ..stages.mix.node import refuse_schedules
+from ..stages.pack.base import gives_source_ids
 from ..stages.pack.packing import FROM_TOKENIZER, EndToken, Overflow, Packing
+from ..stages.pack.rows import SOURCE_IDS
 from ..stages.repeat import repeat
 from ..stages.shuffle import DEFAULT_STREAMS, seed_of, shuffle
 from ..stages.take_in_order import take
@@ -42,7 +44,8 @@ from ..stages.tokenize.conversations import MESSAGES, TOOLS, ChatColumn, TrainOn
 from ..stages.tokenize.text import tokenize
 from .base import StatefulStream
 from .excluding import excluding
-from .packing import IDS, features_of, pack, special_tokens_below
+from .mix_sources import names_of_sources
+from .packing import IDS, features_of, names_for_source_ids, pack, special_tokens_below
 from .row_type import RowType
 
 
@@ -61,6 +64,15 @@ class ResumableStream(StatefulStream):
     @property
     def column_names(self) -> list[str] | None:
         return None if self.row_type.features is None else list(self.row_type.features)
+
+    @property
+    def source_names(self) -> list[str]:
+        """Those of its mix, sorted. Empty without one.
+
+        >>> rs.mix({"web": ["w"], "code": ["c"]}, {"web": 3, "code": 1}).source_names
+        ['code', 'web']
+        """
+        return names_of_sources(self.run.plan.root)
 
     def map(
         self,
@@ -308,6 +320,7 @@ class ResumableStream(StatefulStream):
         labels: bool | None = None,
         position_ids: bool = False,
         segment_ids: bool = False,
+        source_ids: bool = False,
         strategy: Literal["concatenate", "best_fit"] = "concatenate",
         columns: Mapping[str, float] | None = None,
         overflow: Overflow = "split",
@@ -328,6 +341,7 @@ class ResumableStream(StatefulStream):
             labels: False leaves "labels" out. They are -100 on masked tokens, on padding and where a document starts.
             position_ids: Keep the documents of a row apart, by "position_ids" that restart at each.
             segment_ids: Add "segment_ids", which number a row's documents from 1, and are 0 on padding.
+            source_ids: Add "source_ids": each token's source in the mix, as an index into `source_names`, or -1.
             strategy: "concatenate" cuts a document wherever a row is full. "best_fit" cuts none that fits a row.
             columns: Other columns that run along the tokens, each with its padding value.
             overflow: What happens to a document that is longer than a row.
@@ -350,6 +364,7 @@ class ResumableStream(StatefulStream):
             labels=True if labels is None else labels,
             position_ids=position_ids,
             segment_ids=segment_ids,
+            source_names=names_for_source_ids(self._unformatted, source_ids),
             left_out=frozenset(name for name in is_left_out if is_left_out[name]),
         )
         stage = pack(self._unformatted, packing, strategy, window, self.row_type.skips_bad)
@@ -390,12 +405,13 @@ class ResumableStream(StatefulStream):
         self,
         checkpoint: object,
         *,
-        step: int,
+        step: int | range,
         global_batch: int | Mapping[int, int] | None = None,
         saved_step: int | None = None,
         drop_last: bool | None = None,
         seed: int | None = None,
         allow: Collection[str] = (),
+        weights: WeightsByStep | None = None,
     ) -> list[Document]:
         """The source rows that all ranks had in an optimizer step after `checkpoint`. See docs/spikes.md.
 
@@ -406,15 +422,16 @@ class ResumableStream(StatefulStream):
 
         Args:
             checkpoint: A folder of Trainer, Accelerate or `loader.save`; a state; or None for the start of the epoch.
-            step: Counted from 1, as in Trainer's log. Step 101 is the first after `checkpoint-100`.
+            step: Counted from 1, as in Trainer's log. Step 101 is the first after `checkpoint-100`. Or a range.
             global_batch: The rows of a step, if the checkpoint lacks them. For a ramp, a dict by the job's rows.
             saved_step: The last step before the checkpoint, if it lacks that.
             drop_last: Whether the run left out an epoch's short last batch. An error asks for it where it matters.
             seed: Without a checkpoint, the seed of a run of Trainer.
             allow: What the run passed, if it resumed from this checkpoint with a change.
+            weights: What `set_weights` was given since the checkpoint, by the last step before each call.
         """
         return documents_of(
-            self.run, checkpoint, step, DocumentsArguments(global_batch, saved_step, drop_last, seed, allow)
+            self.run, checkpoint, step, DocumentsArguments(global_batch, saved_step, drop_last, seed, allow, weights)
         )
 
     def seen(self, checkpoint: object, *, source: str | None = None) -> Iterator[Row]:
@@ -470,7 +487,10 @@ class ResumableStream(StatefulStream):
             raise ResumableError("This stream holds a loaded state, which a new stage would lose. Load it last.")
         row_type = row_type or self.row_type
         root = formatted(root, row_type.format_type) if row_type.format_type else root
-        plan = with_exclude_on_top(replace(self.run.plan, root=root, features=features_summary(row_type.features)))
+        # The model never gets "source_ids", so that column may come and go at any resume.
+        saved = row_type.changed(lambda old: {name: old[name] for name in old if name != SOURCE_IDS})
+        features = features_summary((saved if gives_source_ids(root) else row_type).features)
+        plan = with_exclude_on_top(replace(self.run.plan, root=root, features=features))
         run = Run(plan, self.run.lanes, Epoch(self.run.epoch.get(), self.run.epoch.of_dataset))
         return ResumableStream(run, self.place, row_type)
 

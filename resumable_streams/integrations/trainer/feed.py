@@ -15,7 +15,7 @@ class Feed:
 
     def __init__(self, loader: ResumableLoader, rows_per_step: int) -> None:
         self.loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
-        self.rows_per_step = rows_per_step
+        self.rows_per_step, self.source_names = rows_per_step, loader.dataset.source_names
         self.exhausted, self.batches_given = False, 0
         self._passes = 0
 

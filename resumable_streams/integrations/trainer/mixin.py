@@ -24,6 +24,7 @@ from . import checkpoints, settings
 from .evaluation import StreamEvaluation
 from .feed import Feed, SizedFeed
 from .global_batch import keep_global_batch
+from .losses import SourceLosses
 from .trl import TrlStreams
 
 _MOST_STEPS_AGAIN = 10  # the optimizer's own memory comes with the first step, so a batch may fail only in the second
@@ -34,7 +35,7 @@ def takes_short_steps() -> bool:
     return Version(version("transformers")) >= Version("5.27.1")
 
 
-class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
+class ResumableTrainerMixin(SourceLosses, StreamEvaluation, TrlStreams):
     """Put it before a Trainer class: `class MyTrainer(ResumableTrainerMixin, SFTTrainer): ...`
 
     Args:
@@ -98,6 +99,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
         if self._feed is not None:
             self._begin_again(self._feed)
         self._feed, self._steps_skipped, self._before_fetch, self._is_starting = None, 0, None, True
+        self._loss_sums = None
         return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     @property
@@ -316,6 +318,7 @@ class ResumableTrainerMixin(StreamEvaluation, TrlStreams):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._feed is not None and "loss" in logs:
             progress, self.state.epoch = self._feed.loader.progress(), self._feed.epochs_done()
+            logs.update(self._losses_by_source())
             logs.update(data_rows=progress.rows, data_share=round(progress.share, 6))
             for name, source in progress.sources.items():
                 logs.update({f"data_{field}/{name}": value for field, value in source._asdict().items()})

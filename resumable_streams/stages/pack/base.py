@@ -77,6 +77,10 @@ def packings_in(root: Node) -> list[Packing]:
     return [node.packing for node in nodes_in(root) if isinstance(node, Pack)]
 
 
+def gives_source_ids(root: Node) -> bool:
+    return any(packing.source_names for packing in packings_in(root))
+
+
 def is_packed(node: Node) -> bool:
     """Whether all its rows have been through `pack`."""
     return isinstance(node, Pack) or (bool(node.parents) and all(map(is_packed, node.parents)))

@@ -1,6 +1,6 @@
 """The settings of `pack`, and those of them that it takes from the tokenizers below it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -58,6 +58,8 @@ class Packing:
     labels: bool
     position_ids: bool
     segment_ids: bool
+    source_names: Sequence[str] = ()
+    """Those of the mix below, if rows are to have "source_ids"."""
     left_out: frozenset[str]
     """The arguments that the user left at their defaults."""
     labels_for_collator: bool = False

@@ -1,18 +1,21 @@
 """Making packed rows of fragments of documents."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
 
 from ...core.block import Row
 from ...core.lane import Lane
-from ...ledger.counters import CUT, DROPPED, EXCLUDED, PACKED, PADDED
+from ...errors import ResumableError
+from ...ledger.counters import CUT, DROPPED, EXCLUDED, PACKED, PADDED, SOURCE, amounts_of
 from ...ledger.origins import Counted, Origin, Part
 from ..marks import IGNORED_LABEL, LABELS, Array
 from .documents import Document, Fragment
 from .packing import Packing
 
-POSITION_IDS, SEGMENT_IDS = "position_ids", "segment_ids"
+POSITION_IDS, SEGMENT_IDS, SOURCE_IDS = "position_ids", "segment_ids", "source_ids"
+NO_SOURCE = -1
 _Piece = tuple[Document, int, int]
 """The start and the stop of some of its tokens."""
 
@@ -47,8 +50,21 @@ def packed_rows(packing: Packing, rows: Sequence[Sequence[Fragment]]) -> list[Ro
             sizes.append(missing)
             segments.append(0)
     columns = _columns(packing, pieces, np.array(sizes), segments) if rows else {}
+    if packing.source_names and rows:
+        sources = (_source_of(packing, fragment.whole.origin) for fragments in rows for fragment in fragments)
+        columns[SOURCE_IDS] = np.repeat([next(sources) if number else NO_SOURCE for number in segments], sizes)
     by_row = zip(*(values.reshape(-1, packing.length) for values in columns.values()))
     return [dict(zip(columns, values)) for values in by_row]
+
+
+def _source_of(packing: Packing, origin: Origin) -> int:
+    name, *others = {counter for counter, _, _ in amounts_of(origin) if counter.startswith(SOURCE)}
+    if others:
+        raise ResumableError(
+            "source_ids=True cannot tell a document's source, since a batched map after the mix has regrouped the rows "
+            "of several. Apply that map to each source."
+        )
+    return bisect_left(packing.source_names, name.removeprefix(SOURCE))
 
 
 def _columns(packing: Packing, pieces: list[_Piece], sizes: Array, segments: list[int]) -> dict[str, Array]:
