@@ -17,6 +17,8 @@ from .loader.varlen import collate_packed
 from .reports.estimate import Estimate
 from .reports.fetch.documents import Document
 from .reports.losses import SourceLoss, loss_by_source
+from .reports.preview.findings import SourcePreview
+from .reports.preview.preview import Preview
 from .reports.progress import PackProgress, Progress, SourceProgress, with_progress
 from .stages.mix.schedule import Schedule
 from .state.merging import merge_states
@@ -34,6 +36,7 @@ __all__ = [
     "LimitError",
     "Limits",
     "PackProgress",
+    "Preview",
     "Profile",
     "Progress",
     "ResumableError",
@@ -43,6 +46,7 @@ __all__ = [
     "Retry",
     "Schedule",
     "SourceLoss",
+    "SourcePreview",
     "SourceProgress",
     "StageTime",
     "StateMismatchError",

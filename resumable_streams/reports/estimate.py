@@ -34,10 +34,10 @@ def estimate(root: Node, lanes: int) -> Estimate:
 
     def note(node: Node, samples: list[Sample]) -> None:
         for name, sample in zip(node.parent_names, samples):
-            sources[name] = _estimate_of(sample, _token_column(node))
+            sources[name] = _estimate_of(sample, token_column(node))
 
     sample = sample_of(root, Budget().shared_by(len(sources_in(root))), note)
-    found = _estimate_of(sample, _token_column(root))
+    found = _estimate_of(sample, token_column(root))
     packings = packings_in(root)
     if packings and lanes > 1:  # each lane has a last row of its own, which is padded or dropped
         tokens_error = None if found.tokens_error is None else found.tokens_error + lanes * packings[0].length
@@ -45,7 +45,7 @@ def estimate(root: Node, lanes: int) -> Estimate:
     return found._replace(sources=sources)
 
 
-def _token_column(root: Node) -> str:
+def token_column(root: Node) -> str:
     configs = (node.config for node in nodes_in(root))
     return next((each.column for each in configs if isinstance(each, (PackConfig, MixConfig))), TOKENS)
 

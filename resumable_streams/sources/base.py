@@ -25,6 +25,7 @@ from .files.corpus import Corpus
 from .files.file_list import FileList
 from .files.span_reader import SpanAnchor
 
+NOT_SHUFFLED = "is NOT shuffled, so the model gets the stored order"
 LEAK = "That would leak a hold-out set, so no allow= permits it."
 
 
@@ -136,6 +137,10 @@ class Source(Divisible):
 
     def fetcher(self) -> Fetcher:
         raise NotImplementedError
+
+    def mixing(self, lanes: int) -> str:
+        """How well its order mixes, in words."""
+        return "mixes fully: a permutation of all items" if self.is_shuffled else NOT_SHUFFLED
 
     def rows_by_use(self, passes: Sequence[UnreadPass], *, seen: bool) -> Iterator[tuple[Address, Row]]:
         """In their stored order, the rows that have been read in some pass, or else those that never have."""

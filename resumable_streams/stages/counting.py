@@ -32,10 +32,10 @@ def sample_of(node: Node, budget: Budget, note: Callable[[Node, list[Sample]], N
         return node.sample(budget)
     samples = [sample_of(parent, budget, note) for parent in node.parents]
     note(node, samples)
-    return node.sampled(samples) or _run_on(node, samples)
+    return node.sampled(samples) or run_on(node, samples)
 
 
-def _run_on(node: Node, samples: list[Sample]) -> Sample:
+def run_on(node: Node, samples: list[Sample]) -> Sample:
     """Each row that comes out has the weight of those that it was made from."""
     parents = tuple(_Given(config=Config(), given=sample) for sample in samples)
     rows, origins = replace(node, parents=parents).cursor(Lane()).take(sys.maxsize)

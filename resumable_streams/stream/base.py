@@ -15,6 +15,8 @@ from ..core.plan import Plan
 from ..core.process_group import in_process_group
 from ..errors import ResumableError, StateMismatchError, warn
 from ..reports.estimate import Estimate, estimate
+from ..reports.preview.forecast import preview
+from ..reports.preview.preview import Preview
 from ..reports.progress import Progress, progress_of
 from ..run.agreement import Agreement
 from ..run.iterator import StreamIterator
@@ -200,6 +202,16 @@ class StatefulStream(IterableDataset[Row]):
         """
         plan = self.run.plan_for(self._layout())
         return estimate(plan.root.on_scratch(), plan.lanes)
+
+    def preview(self, *, tokens: float | None = None, rows: float | None = None) -> Preview:
+        """What a run of that many tokens or rows would get, from the sample of `estimate`. By default, one epoch.
+
+        >>> sources = {"short": [{"input_ids": [1] * 10}], "long": [{"input_ids": [2] * 100}]}
+        >>> rs.mix(sources, {"short": 1, "long": 1}, by="tokens").preview(tokens=1000).sources["short"].epochs
+        50.0
+        """
+        plan = self.run.plan_for(self._layout())
+        return preview(plan.root, plan.lanes, tokens, rows)
 
     def __getstate__(self) -> dict[str, object]:
         # A spawned worker has no process group to ask, and does not see who started it.

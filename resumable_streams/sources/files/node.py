@@ -28,7 +28,7 @@ from ...ledger.turns import Hand, Turns
 from ...randomness import key_of, uniform
 from ...storage.file import ReadAhead
 from ...storage.settings import protocol_of
-from ..base import Rest, Source, UnreadPass
+from ..base import NOT_SHUFFLED, Rest, Source, UnreadPass
 from ..config import ALL_ROWS, Rows
 from ..fetching import Fetcher
 from .anchor import FilesAnchor, anchor_of, files_open_at, in_spans, span_number
@@ -403,6 +403,9 @@ class Files(Source):
             return False
         return not is_listed or saved.config.summary["root"] == self.config.summary["root"]
 
+    def mixing(self, lanes: int) -> str:
+        return mixing_of(self.corpus, self.shuffling, self.span_count, lanes) if self.is_shuffled else NOT_SHUFFLED
+
     def explain(self, lanes: int) -> str | None:
         reader, summary = self.corpus.reader, self.files.summary
         size = f", {summary['bytes'] / 1e6:,.1f} MB in {self.files.root}" if self.files.root else ""
@@ -412,7 +415,7 @@ class Files(Source):
             count = sum(bool(shard.version) for shard in self.files.shards) if reader.seeks else 0
             lines.append(f"  {count:,} of them can be cached in {cache.folder}")
         if self.is_shuffled:
-            lines.append(f"  {mixing_of(self.corpus, self.shuffling, self.span_count, lanes)}")
+            lines.append(f"  {self.mixing(lanes)}")
         if all(map(reader.splits, self.files.shards)):
             lines.append("  split between lanes by bytes")
         else:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 from numbers import Real
 from typing import NamedTuple, TypedDict
@@ -83,20 +83,27 @@ class Schedule:
                 return Phase(shares, stop)
         return Phase({}, math.inf)
 
-    def drawn(self, limits: Mapping[str, float]) -> dict[str, float]:
-        """How much each source gives until the mix ends, if it leaves at its limit. Limits may be infinite."""
-        drawn, left, count = dict.fromkeys(limits, 0.0), dict(limits), 0.0
+    def stretches(self, limits: Mapping[str, float]) -> Iterator[tuple[Weights, float]]:
+        """The weights, and for how long they hold, if each source leaves at its limit. Limits may be infinite."""
+        left, count = dict(limits), 0.0
         while (phase := self.phase(count, left)).weights:
             lasts = {name: left[name] / weight for name, weight in phase.weights.items()}
             length = min(phase.stop - count, *lasts.values())
+            yield phase.weights, length
+            if length == math.inf:
+                return
             for name, weight in phase.weights.items():
-                drawn[name] += weight * length
                 left[name] -= weight * length
                 if lasts[name] == length:
                     del left[name]
-            if length == math.inf:
-                break
             count = phase.stop if length == phase.stop - count else count + length
+
+    def drawn(self, limits: Mapping[str, float]) -> dict[str, float]:
+        """How much each source gives until the mix ends."""
+        drawn = dict.fromkeys(limits, 0.0)
+        for weights, length in self.stretches(limits):
+            for name, weight in weights.items():
+                drawn[name] += weight * length
         return drawn
 
     def first_difference(self, other: "Schedule") -> float:

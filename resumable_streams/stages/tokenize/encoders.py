@@ -46,6 +46,11 @@ class Encoder:
     def ids_of(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return list(map(int, self([text], add_special_tokens)[0]))
 
+    def text_of(self, ids: list[int]) -> str | None:
+        """With the special tokens. None for a function."""
+        decode = getattr(self._tokenizer, "decode", None)
+        return decode and str(decode(ids, skip_special_tokens=False))
+
     def with_spans(self, texts: list[str], spans: list[list[Span]]) -> list[tuple[Ids, list[Span]]]:
         """Each text's ids without special tokens, and for each span of its characters the tokens that touch it."""
         found: list[tuple[Ids, list[Span]]] = []
