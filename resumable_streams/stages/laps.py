@@ -13,7 +13,7 @@ from ..core.digest import digest_of, exact_part
 from ..core.lane import Lane
 from ..core.node import Node
 from ..core.position import Position
-from ..ledger.origins import Origin, is_one_row, source_rows
+from ..ledger.origins import Numbered, Origin, is_one_row, recorded_row, source_rows
 from ..randomness import GOLDEN, key_of
 
 _WHOLE = 1 << 64
@@ -27,13 +27,18 @@ def open_lap(node: Node, lane: Lane, lap: int, limit: float | None, position: Po
 
 
 def _part_of(blocks: Iterator[Block], lane: Lane, bound: int) -> Iterator[Block]:
-    epoch = 0 if lane.has_fixed_order else lane.epoch
+    """A row that is left out is done when the next one is handed on, so that progress sees it."""
+    epoch, passed = 0 if lane.has_fixed_order else lane.epoch, list[Origin]()
     for block in blocks:
-        origins = list(block.origins)
-        keeps = [_draw(row, origin, epoch) < bound for row, origin in zip(block.rows, origins)]
-        lane.ledger_writer.dropped(origin for origin, is_kept in zip(origins, keeps) if not is_kept)
-        kept = [index for index, is_kept in enumerate(keeps) if is_kept]
-        yield block.only(kept, [origins[index] for index in kept])
+        kept: dict[int, Origin] = {}
+        for index, (row, origin) in enumerate(zip(block.rows, block.origins)):
+            if _draw(row, origin, epoch) < bound:
+                kept[index], passed = Numbered(passed, origin, counts_inner=True) if passed else origin, []
+            elif is_one_row(origin):
+                passed.append(recorded_row(origin))
+            else:
+                lane.ledger_writer.dropped([origin])
+        yield block.only(list(kept), list(kept.values()))
 
 
 def _draw(row: Row, origin: Origin, epoch: int) -> int:

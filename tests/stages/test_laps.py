@@ -53,6 +53,12 @@ def test_it_resumes_anywhere(tmp_path, limited, packs):
     assert len(assert_resumes(make)) == pytest.approx(60 if packs else 36, rel=0.2)
 
 
+def test_progress_follows_a_last_pass_that_fits_one_window(tmp_path):
+    source = rs.resumable(load(write_shards(tmp_path, "jsonl", [400]))).shuffle(0, buffer_size=1000)
+    list(islice(stream := LIMITED["mix"](source, 1.5), 560))
+    assert stream.progress().sources["a"].epochs == pytest.approx(1.4, abs=0.05)
+
+
 def test_progress_counts_the_half_as_half_an_epoch():
     stream = rs.mix({"a": range(100), "b": range(100)}, {"a": 1, "b": 1}, max_epochs={"a": 2.5, "b": 0.25})
     assert sum(1 for _ in stream) == pytest.approx(275, abs=3)
