@@ -20,7 +20,7 @@ class Budget(NamedTuple):
     """No further place is opened after this. A row group, for one, can be much larger than what is used of it."""
     rows: float = 300_000
 
-    def shared_by(self, sources: int) -> "Budget":
+    def shared_by(self, sources: float) -> "Budget":
         return Budget(*(each / sources for each in self))
 
 

@@ -204,7 +204,7 @@ class StatefulStream(IterableDataset[Row]):
         return estimate(plan.root.on_scratch(), plan.lanes)
 
     def preview(self, *, tokens: float | None = None, rows: float | None = None) -> Preview:
-        """What a run of that many tokens or rows would get, from the sample of `estimate`. By default, one epoch.
+        """What a run of that many tokens or rows would get, from a sample. By default, one epoch.
 
         >>> sources = {"short": [{"input_ids": [1] * 10}], "long": [{"input_ids": [2] * 100}]}
         >>> rs.mix(sources, {"short": 1, "long": 1}, by="tokens").preview(tokens=1000).sources["short"].epochs

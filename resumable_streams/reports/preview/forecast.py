@@ -1,50 +1,32 @@
 """Making a preview: a sample of each source goes through the stages, and the schedule is followed by arithmetic."""
 
 import math
-import random
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from itertools import cycle, groupby, islice
 from numbers import Real
-from typing import NamedTuple
 
 import numpy as np
 
 from ...core.block import Row
 from ...core.node import Node
-from ...core.sample import Budget, Sample, Total
-from ...errors import ResumableError
-from ...ledger.counters import CUT, DROPPED, NONE, PACKED, PADDED, SOURCE, added, amounts_of, mix_names
-from ...ledger.origins import Counted
+from ...core.sample import Sample
+from ...ledger.counters import CUT, DROPPED, NONE, PACKED, PADDED, added, amounts_of, mix_names
 from ...sources.base import sources_in
-from ...stages.counting import sample_of
 from ...stages.marks import IGNORED_LABEL, as_array, labels_of
 from ...stages.mix.source import tokens_in
 from ...stages.pack.base import packings_in
 from ...stages.tokenize.base import tokenizers_in
 from ..estimate import token_column
 from .course import Course, Pass
-from .findings import QUANTILES, DecodedRow, Piece, SourcePreview
+from .findings import DecodedRow, Piece, SourcePreview
 from .preview import Preview
 from .recipe import Recipe
+from .sources import sampled_sources, sizes_in, with_rows
 
 _TRIAL_ROWS, _TRIAL_TOKENS, _MOST_TRIAL_ROWS = 384, 1 << 20, 30_000
 _WHOLE_WINDOWS = 0.7  # of the trial's packed rows; the last ones have padding that a long run has not
 _ROWS_SHOWN, _TOKENS_SHOWN = 4, 512
 _NO_END = 1e24
-
-
-class _Source(NamedTuple):
-    """The totals are of one pass."""
-
-    sample: Sample
-    rows: Total
-    tokens: Total
-    """Where the mix counts them. If they are made later, there."""
-    rows_out: float
-    tokens_out: float
-    """Without padding."""
-    lengths: Sequence[int]
 
 
 def preview(root: Node, lanes: int, tokens: float | None, rows: float | None) -> Preview:
@@ -60,34 +42,8 @@ class _Forecast:
     def __init__(self, root: Node, lanes: int) -> None:
         self._root, self._lanes, self._recipe, self._column = root, lanes, Recipe.of(root), token_column(root)
         self._length = next((each.length for each in packings_in(root)), None)
-        budget = Budget().shared_by(len(sources_in(root)))
-        self._sources = {name: self._sampled(name, node, budget) for name, node in self._recipe.sources.items()}
+        self._sources = sampled_sources(self._recipe, self._column)
         self._has_tokens = any(each.tokens_out for each in self._sources.values())
-
-    def _sampled(self, name: str, node: Node, budget: Budget) -> _Source:
-        sample = sample_of(node.on_scratch(), budget)
-        if not sample.rows:
-            raise ResumableError(f"The sample of {name!r} gives no rows. Check its files and filters.")
-        sample = replace(sample, origins=[Counted(origin, SOURCE + name, 0) for origin in sample.origins])
-        samples = self._recipe.through_stages(sample)
-        last, sizes = samples[-1], [self._sizes(each) for each in samples]
-        documents = next((number for number, own in enumerate(sizes) if any(own)), 0)
-        before_pack = [own for own, above in zip(sizes, [*self._recipe.above, None]) if above and packings_in(above)]
-        lengths = (before_pack[0] if before_pack and not packings_in(node) else sizes[-1]) or [0]
-        packed = (
-            [added({}, [amounts_of(origin)]).get(PACKED, NONE)[1] for origin in last.origins] if self._length else []
-        )
-        return _Source(
-            sample,
-            sample.total(),
-            _total(samples[documents], sizes[documents]),
-            last.total().value,
-            _total(last, packed or sizes[-1]).value,
-            np.quantile(lengths, QUANTILES).round().astype(int).tolist() if any(lengths) else [],
-        )
-
-    def _sizes(self, sample: Sample) -> list[int]:
-        return [tokens_in(row, self._column) for row in sample.rows]
 
     def _passes(self, filled: float, *, counts_rows: bool) -> dict[str, Pass]:
         """`filled` is the share of a packed row that is no padding."""
@@ -112,7 +68,7 @@ class _Forecast:
         counts = added({}, map(amounts_of, out.origins[: math.ceil(_WHOLE_WINDOWS * len(out.rows))]))
         packed, padded, cut, dropped = (counts.get(name, NONE)[1] for name in (PACKED, PADDED, CUT, DROPPED))
         passes = self._passes(packed / (packed + padded) if packed else 1.0, counts_rows=counts_rows)
-        row_cost = 1 if counts_rows else float(np.mean(self._sizes(out) or [0]))
+        row_cost = 1 if counts_rows else float(np.mean(sizes_in(out, self._column) or [0]))
         course = self._course(passes, wanted, most=self._recipe.most_rows(trial) * max(1, row_cost))
         rows_out, tokens_out = (
             sum(epochs * getattr(self._sources[name], field) for name, epochs in course.epochs.items())
@@ -128,7 +84,7 @@ class _Forecast:
             cut=cut / packed if packed else None,
             dropped=dropped / (packed + dropped) if packed else None,
             decoded=self._decoded(out),
-            sampled=sum(len(each.sample.rows) for each in self._sources.values()),
+            sampled=sum(each.sampled for each in self._sources.values()),
         )
 
     def _course(self, passes: Mapping[str, Pass], wanted: float | None, most: float = math.inf) -> Course:
@@ -141,16 +97,12 @@ class _Forecast:
         """Some rows in the run's mixture, before and after each stage above the mix."""
         rows = {name: epochs * self._sources[name].rows.value for name, epochs in course.epochs.items()}
         tokens = sum(epochs * self._sources[name].tokens_out for name, epochs in course.epochs.items())
-        wanted = max(_TRIAL_TOKENS, _TRIAL_ROWS * self._length) if self._length else 0
+        wanted = max(_TRIAL_TOKENS, _TRIAL_ROWS * (self._length or 0))
         scale = min(wanted / max(1, tokens), _MOST_TRIAL_ROWS / max(1, sum(rows.values())))
         parts = []
         for name, source in self._sources.items():
             sample, count = source.sample, max(math.ceil(rows[name] * scale), _ROWS_SHOWN if rows[name] else 0)
-            order = random.Random(0).sample(range(len(sample.rows)), len(sample.rows))
-            chosen = list(islice(cycle(order), count if self._length or not rows[name] else len(order)))
-            parts.append(
-                replace(sample, rows=[sample.rows[i] for i in chosen], origins=[sample.origins[i] for i in chosen])
-            )
+            parts.append(with_rows(sample, list(islice(cycle(range(len(sample.rows))), count))))
         return self._recipe.through_stages(Sample.mixed(parts))
 
     def _by_source(self, passes: Mapping[str, Pass], course: Course, *, is_all: bool) -> dict[str, SourcePreview]:
@@ -197,7 +149,3 @@ class _Forecast:
             text = encoders[0].text_of(ids) if encoders and min(ids) >= 0 else None
             pieces.append(Piece("".join(f" {token}" for token in ids) if text is None else text, has_loss))
         return pieces
-
-
-def _total(sample: Sample, sizes: Sequence[float]) -> Total:
-    return replace(sample, rows=list(sizes)).total(lambda size: size)
