@@ -30,6 +30,7 @@ NAMES = [
     "order_and_loss",
     "slices",
     "many_sources",
+    "steering",
     "loader",
     "planning",
     "changes",

@@ -190,11 +190,11 @@ class WorkerSupply(Supply):
         self._requests.needs = needs
         while any(buffer.lacks(needs[lane]) for lane, buffer in self.buffers.items()):
             message, start = self._next_message(needs), perf_counter()
-            number, chunks, times, sending_seconds = wire.loads(message)
+            if not message.endswith(self._requests.start.stamp):
+                continue
+            chunks, times, sending_seconds = wire.loads(message)
             for lane, sent in chunks.items():
-                chunk = sent.chunk(self._receivers[lane])
-                if number == self._requests.start.number:
-                    self.buffers[lane].add(chunk)
+                self.buffers[lane].add(sent.chunk(self._receivers[lane]))
             self._timings.add_lane(times)
             self._timings.add(SEND, sending_seconds + perf_counter() - start)
 
@@ -230,6 +230,11 @@ class _Start(NamedTuple):
     needs: Mapping[int, Need]
     """Each lane's rows in the first message."""
     steering: Mapping[int, SavedSteering]
+
+    @property
+    def stamp(self) -> bytes:
+        """It ends each message, so that one from before a call need not be unpickled."""
+        return self.number.to_bytes(8, "big")
 
 
 class _Request(NamedTuple):
@@ -286,7 +291,7 @@ class _Lanes(Dataset[bytes]):
         self._lanes: dict[int, OpenLane] = {}
         self._sending_seconds = 0.0
         """What the last message took to pack, which the next one tells."""
-        self._senders = {lane: wire.Sender() for lane in snapshot.lanes}
+        self._senders: dict[int, wire.Sender] = {}
 
     def __getitem__(self, request: _Request) -> bytes:
         left_out, rows, trained, start = request
@@ -297,19 +302,21 @@ class _Lanes(Dataset[bytes]):
                 lane.go_back(start.steering[number])
         if start.number != self._start:
             self._most, self._start = 0, start.number
+            self._senders = {lane: wire.Sender() for lane in self._lanes}
             needs = {lane: need for lane in self._lanes if (need := start.needs[lane]).most}
         else:
             self._most = min(2 * max(self._most, rows.step), rows.most)
             # However large the rows are, the messages that are under way hold the next step.
             need = Need(-(-rows.step // self._prefetch_factor), self._most)
             needs = {number: need for number, lane in self._lanes.items() if lane.is_live and number not in left_out}
-        return self._message({lane: self._lanes[lane].read(need, self._room) for lane, need in needs.items()})
+        chunks = {lane: self._lanes[lane].read(need, self._room) for lane, need in needs.items()}
+        return self._message(chunks) + start.stamp
 
     def _message(self, chunks: Mapping[int, Chunk]) -> bytes:
         start = perf_counter()
         sent = {lane: _SentChunk.of(chunk, self._senders[lane]) for lane, chunk in chunks.items()}
         times = [each for lane in chunks for each in self._lanes[lane].meter.take_seconds()]
-        message = wire.dumps((self._start, sent, times, self._sending_seconds))
+        message = wire.dumps((sent, times, self._sending_seconds))
         self._sending_seconds = perf_counter() - start
         return message
 

@@ -74,7 +74,8 @@ def loss_sums(outputs: object, labels: Tensor, source_ids: Tensor, count: int, *
     kind = torch.float32 if device.type == "mps" else torch.float64
     # The first column is for padding.
     sums = torch.zeros(2, count + 1, dtype=kind, device=device)
-    return sums.index_add_(1, sources.to(device).flatten() + 1, values.to(kind))[:, 1:].contiguous()
+    columns = (sources.to(device).flatten() + 1).expand(2, -1)
+    return sums.scatter_add_(1, columns, values.to(kind))[:, 1:].contiguous()
 
 
 def _from_graph(loss: Tensor, targets: Tensor) -> Tensor | None:

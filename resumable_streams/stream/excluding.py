@@ -43,7 +43,11 @@ def _collect(origins: object, named: _Named, name: str | None) -> None:
         _collect(origins.origin, named, origins.source)
     elif isinstance(origins, Iterable) and not isinstance(origins, (Mapping, str, bytes)):
         for each in origins:
-            _collect(each, named, name)
+            file, offset = (each.get("file"), each.get("offset")) if type(each) is dict else (None, None)
+            if type(file) is str and type(offset) is int and offset >= 0 and len(each) == 2:  # far faster than `mapped`
+                named[name, file].append(Address(file, offset))
+            else:
+                _collect(each, named, name)
     else:
         mapped(origins, lambda address: named[name, address.file].append(address))
 
