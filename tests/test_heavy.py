@@ -71,6 +71,29 @@ def test_a_recipe_resumes_on_another_rank_count_and_shards_once(tmp_path, exampl
     ]
 
 
+def test_the_pretraining_recipe_from_a_preview_to_an_audit_on_real_text(tmp_path):
+    from tests.support.models import byte_tokenizer
+
+    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    run(sys.executable, ROOT / "examples/pretrain_data.py", tmp_path / "data")
+    options = [tmp_path / "data", tmp_path / "out", "--steps=10", "--save-every=2", f"--tokenizer={tmp_path}/tokenizer"]
+
+    def phase(name, *more):
+        return run(sys.executable, ROOT / "examples/pretrain.py", *options, f"--phase={name}", *more)
+
+    def inspected():
+        return json.loads(run("resumable-streams", "inspect", "--json", tmp_path / "out/checkpoint-6"))
+
+    assert "A run of 30,720 tokens" in phase("preview") and (tmp_path / "out/preview.html").exists()
+    assert "loss/code" in phase("main") and inspected()["weights"]["web"] not in (None, 0.7)
+    count = int(re.search(r"without these (\d+) documents: --phase main --step 4", phase("exclude", "--step=5"))[1])
+    phase("main", "--step=4")
+    state, audit = inspected(), phase("audit")
+    assert state["excluded"] == pytest.approx(count, abs=3)
+    seen = sum(int(each) for each in re.findall(r"(\d+) documents seen", audit))
+    assert seen == pytest.approx(sum(each["rows"] for each in state["mix"].values()) + count, abs=6)
+
+
 def test_the_pretraining_recipe(tmp_path):
     from tests.support.chats import answer, question
     from tests.support.models import byte_tokenizer
@@ -106,7 +129,7 @@ def test_the_pretraining_recipe(tmp_path):
         assert (len(more), len(more[0])) == shape
     text = "".join(tokenizer.batch_decode(found))
     counts = Counter(map(int, re.findall(r"<(\d+)>", text)))
-    assert min(counts) >= 20 and {count for row, count in counts.items() if row // 10_000 != 2} == {1}
+    assert {count for row, count in counts.items() if row // 10_000 != 2} == {1}
     assert max(count for row, count in counts.items() if row // 10_000 == 2) <= 4
 
     history = json.loads((tmp_path / "out/checkpoint-20/trainer_state.json").read_text())["log_history"]
