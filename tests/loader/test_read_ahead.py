@@ -9,7 +9,7 @@ import torch
 
 import resumable_streams as rs
 from resumable_streams.core.row_size import size_of_all
-from resumable_streams.loader import supply
+from resumable_streams.loader import lanes as open_lanes
 from resumable_streams.loader.supply import AHEAD_BYTES
 from tests.support.data import flat, ids, load, write_shards
 from tests.support.marks import has_empty_shares
@@ -31,14 +31,14 @@ def files(tmp_path):
 @pytest.fixture
 def taken(monkeypatch):
     """How many rows the loader has taken from its lanes, in all processes."""
-    counts, read = torch.zeros(8, dtype=torch.int64).share_memory_(), supply._read_chunk
+    counts, read = torch.zeros(8, dtype=torch.int64).share_memory_(), open_lanes._read_chunk
 
     def counted(*arguments):
         chunk, worker = read(*arguments), torch.utils.data.get_worker_info()
         counts[worker.id if worker else 0] += sum(len(block.rows) for block in chunk.blocks)
         return chunk._replace(blocks=[block._replace(rows=[{"id": i} for i in ids(block.rows)]) for block in chunk[0]])
 
-    monkeypatch.setattr(supply, "_read_chunk", counted)
+    monkeypatch.setattr(open_lanes, "_read_chunk", counted)
     return lambda: int(counts.sum())
 
 
@@ -85,8 +85,8 @@ def test_the_first_batch_takes_only_its_own_rows_from_the_lanes(files, taken, mo
     expected = ids(stream)[given : given + batch_size]
     list(islice(stream, given))
     (loader := rs.ResumableLoader(rs.resumable(load(files)), batch_size, 0, ids)).load_state_dict(stream.state_dict())
-    asked, read = Counter(), supply._read_chunk
-    monkeypatch.setattr(supply, "_read_chunk", lambda cursor, *rest: asked.update([cursor]) or read(cursor, *rest))
+    asked, read = Counter(), open_lanes._read_chunk
+    monkeypatch.setattr(open_lanes, "_read_chunk", lambda cursor, *rest: asked.update([cursor]) or read(cursor, *rest))
     assert next(iter(loader)) == expected and taken() == batch_size
     assert given > 1000 or len(asked) == min(16, batch_size)
 
