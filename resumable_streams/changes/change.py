@@ -15,12 +15,13 @@ from .absent import departure, remainders_in
 from .assign import Assigner, Remainders
 from .counters import carried, scheduled
 from .laps import pass_number, times_of
-from .leaves import leaves_of
+from .leaves import Leaf, leaves_of
 from .matching import Matching
+from .partial_laps import has_begun, raised_parts, too_late
 from .recovery import Recovery
 from .remainder import Remainder, RemainderFinder, SavedLane
 from .saved_plan import RunnablePlan
-from .sources import SavedSource, outermost_mix
+from .sources import PlacedSource, SavedSource, outermost_mix
 
 
 class Change:
@@ -77,10 +78,24 @@ class Change:
         finder = RemainderFinder(
             self._root, list(map(self._saved_lane, lanes)), self.recovery, same_functions=self._same_functions
         )
+        self._refuse_late_raises(finder, lanes)
         self.partly_used += finder.partly_used
         self.continued += finder.continued
         found = {source: self._of_source(source, finder, lanes) for source in self._matching.saved}
         return {source: remainders for source, remainders in found.items() if remainders}
+
+    def _refuse_late_raises(self, finder: RemainderFinder, numbers: Sequence[int]) -> None:
+        if not any(level.limit and level.limit % 1 for leaf in self._saved_leaves for level in leaf.levels):
+            return
+        saved, leaves = self._saved, leaves_of(self._plan.root)
+        lanes = [(saved.lanes[number], counts_in(saved.plan.root, [saved.lanes[number]])) for number in numbers]
+        for match in self._matching.matches:
+            if not match.saved or match.saved.absent:
+                continue
+            for old, new in zip(_below(match.saved, self._saved_leaves), _below(match.source, leaves)):
+                for depth, limit in raised_parts(old, new):
+                    if has_begun(old, depth, int(limit), finder.remainders[old.branches], lanes):
+                        raise too_late(match.source.title, limit)
 
     def _saved_lane(self, number: int) -> SavedLane:
         lane, (_, position, lazy_ledger, *_) = self._saved.lane(number), self._saved.lanes[number]
@@ -91,12 +106,11 @@ class Change:
         if source.absent:
             return remainders_in([source.absent[lane] for lane in lanes if lane in source.absent])
         found = []
-        for leaf in self._saved_leaves:
-            if leaf.branches[: len(source.branches)] == source.branches:
-                remainders, times = finder.remainders[leaf.branches], times_of(leaf.levels)
-                if times:
-                    remainders = [replace(each, number=pass_number(leaf.levels, each.laps)) for each in remainders]
-                found.append([replace(each, inner_times=times[1:]) for each in remainders])
+        for leaf in _below(source, self._saved_leaves):
+            remainders, times = finder.remainders[leaf.branches], times_of(leaf.levels)
+            if times:
+                remainders = [replace(each, number=pass_number(leaf.levels, each.laps)) for each in remainders]
+            found.append([replace(each, inner_times=times[1:]) for each in remainders])
         return found
 
     def _absent(self, remainders: Remainders, lanes: Sequence[int]) -> list[list[Absent]]:
@@ -111,3 +125,7 @@ class Change:
                 if left.files:
                     self.absent_files[left.files.digest] = left.files.packed
         return entries
+
+
+def _below(source: PlacedSource, leaves: Sequence[Leaf]) -> list[Leaf]:
+    return [leaf for leaf in leaves if leaf.branches[: len(source.branches)] == source.branches]

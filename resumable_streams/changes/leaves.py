@@ -1,5 +1,6 @@
 """Following a plan's nodes down to what the ledger counts as sources."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,8 +15,13 @@ class Level(NamedTuple):
     """A repeat, or a source's place in a mix."""
 
     branches: Branches
-    times: int | None
-    """The most laps that it makes."""
+    limit: float | None
+    """As `Link.most_laps`."""
+
+    @property
+    def times(self) -> int | None:
+        """The most laps that it begins."""
+        return None if self.limit is None else math.ceil(self.limit)
 
 
 class Counter(NamedTuple):

@@ -17,7 +17,8 @@ class Link(NamedTuple):
     """Whether the node adds the parent's index to the route."""
     has_laps: bool = False
     """Whether the node starts the parent again when it ends, and adds the lap to the route."""
-    most_laps: int | None = None
+    most_laps: float | None = None
+    """With 2.5, the third lap leaves out half of the rows."""
     is_read_by_all: bool = False
     """Whether every lane reads all of the parent's rows, and numbers them. The numbers go on through a change."""
     most_rows: int | None = None

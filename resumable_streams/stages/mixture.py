@@ -24,7 +24,7 @@ class _MixtureAnchor(TypedDict):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Mixture(Branches):
-    def most_laps(self, index: int) -> int | None:
+    def most_laps(self, index: int) -> float | None:
         """How often a source can be read."""
         raise NotImplementedError
 

@@ -53,7 +53,7 @@ class Repeat(Stage):
 
     @cached_property
     def links(self) -> Sequence[Link]:
-        return [Link(has_laps=True, most_laps=None if self.times is None else math.ceil(self.times))]
+        return [Link(has_laps=True, most_laps=self.times)]
 
     def inputs(self, anchor: RepeatAnchor) -> list[Input]:
         return [Input(anchor["parent"], anchor["lap"])]

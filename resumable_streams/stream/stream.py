@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any, Literal, NoReturn
 
 import datasets
@@ -183,6 +184,8 @@ class ResumableStream(StatefulStream):
         >>> [row["n"] for row in rs.resumable([{"n": 1}, {"n": 2}]).repeat(2)]
         [1, 2, 1, 2]
         """
+        if not (num_times is None or (isinstance(num_times, Real) and float(num_times) >= 0)):
+            raise ValueError(f"num_times must be None or a number of at least 0, and is {num_times!r:.60}.")
         refuse_schedules(self._unformatted, "repeat")
         return self._then(repeat(self._unformatted, num_times))
 

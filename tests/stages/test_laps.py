@@ -69,3 +69,61 @@ def test_progress_counts_the_half_as_half_an_epoch():
 def test_a_bad_limit_is_refused(limit):
     with pytest.raises(ValueError, match="max_epochs of 'a' must be a number above 0"):
         rs.mix({"a": range(3)}, {"a": 1}, max_epochs=limit)
+
+
+@pytest.mark.parametrize("limited", LIMITED.values(), ids=LIMITED)
+@pytest.mark.parametrize(
+    ("before", "after", "reached"), [(0.5, 1, 0), (0.25, 0.75, 0.1), (1.5, 2.5, 0.4), (1.5, 2.5, 0.9), (1.5, 2, 1)]
+)
+def test_a_raised_limit_gives_the_rows_of_a_run_that_began_with_it_or_is_refused(data, limited, before, after, reached):
+    def make(limit, lanes=2):
+        return limited(rs.resumable(data, lanes=lanes).shuffle(0, buffer_size=20), limit)
+
+    rows = ids(islice(first := make(before), None if reached == 1 else int(600 * before * reached)))
+    (old := make(before, lanes=3)).load_state_dict(first.state_dict(), allow={"lanes"})
+    for state in (first.state_dict(), old.state_dict()):
+        new, allow = make(after), {"weights", "pipeline", "lanes"}
+        if len(rows) > 600 * int(before):
+            with pytest.raises(rs.StateMismatchError, match=f"limit of {before} passes .* can no longer be raised"):
+                new.load_state_dict(state, allow=allow)
+            make(None).load_state_dict(state, allow=allow)
+            make(before - 0.125).load_state_dict(state, allow=allow)
+        else:
+            new.load_state_dict(state, allow=allow)
+            assert Counter(rows + ids(new)) == Counter(ids(make(after)))
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_no_stop_under_a_window_loses_a_row_to_a_raised_limit(tmp_path, lanes):
+    data = load(write_shards(tmp_path, "jsonl", [5, 25]))
+
+    def make(limit, lanes=2):
+        source = rs.resumable(data, lanes=lanes).map(lambda row: {"input_ids": [1 + row["id"]] * (2 + row["id"] % 3)})
+        return source.repeat(limit).pack(5, strategy="best_fit", window=4)
+
+    def tokens(rows):
+        return Counter(int(token) for row in rows for token in row["input_ids"] if token)
+
+    refused, expected = [], tokens(make(2))
+    for stop in range(len(list(make(1.5)))):
+        rows = list(islice(first := make(1.5), stop))
+        (old := make(1.5, lanes)).load_state_dict(first.state_dict(), allow={"lanes"})
+        try:
+            (new := make(2)).load_state_dict(old.state_dict(), allow={"lanes", "pipeline"})
+        except rs.StateMismatchError:
+            refused.append(stop)
+        else:
+            assert tokens([*rows, *new]) == expected
+    assert refused[0] > 8
+
+
+def test_a_source_with_a_begun_part_cannot_become_a_whole_one():
+    list(islice(old := rs.resumable(range(100)).repeat(0.5), 10))
+    with pytest.raises(rs.StateMismatchError, match="can no longer be raised"):
+        rs.resumable(range(100)).load_state_dict(old.state_dict(), allow={"pipeline"})
+
+
+@pytest.mark.parametrize("times", [-1.5, float("nan"), "2"])
+def test_a_bad_repeat_is_refused(times):
+    with pytest.raises(ValueError, match="num_times must be"):
+        rs.resumable(range(3)).repeat(times)

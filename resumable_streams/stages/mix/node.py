@@ -99,9 +99,8 @@ class Mix(Mixture):
         lane = replace(lane, switches=(), probe=None, tapes=None)
         return lane.on_branch(index, key_of(self.config.names[index]))
 
-    def most_laps(self, index: int) -> int | None:
-        limit = self.config.max_epochs[index]
-        return None if limit is None else math.ceil(limit)
+    def most_laps(self, index: int) -> float | None:
+        return self.config.max_epochs[index]
 
     def size(self, of_parents: Sequence[Size]) -> Size:
         last, sources = self.schedule.last_shares, zip(self.config.names, of_parents, self.config.max_epochs)
