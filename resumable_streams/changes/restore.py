@@ -11,7 +11,7 @@ from ..core.node import Node, nodes_in
 from ..core.plan import Plan
 from ..core.position import for_edited_functions
 from ..errors import StateMismatchError, logger, warn
-from ..sources.base import corpora_in, open_files
+from ..sources.base import corpora_in, open_files, sources_in
 from ..sources.files.span_reader import SpanAnchor
 from ..stages.mix.steered import steerable_names, steered
 from ..stages.version2 import can_take_present_order
@@ -187,7 +187,11 @@ class _Restoring:
         is_unexplained = all(each.only_warns or each.is_ahead or each.allowed_by == ("weights",) for each in found)
         if is_unexplained and old and new and old != new:
             found.append(in_features(old, new))
-        if self._plan.excluded != saved.excluded:
+        has_a_list = self._plan.excluded or any(each.exclusions.was_given for each in sources_in(self._plan.root))
+        if saved.excluded and not has_a_list and "pipeline" not in self._allow:
+            hint = "To let the excluded rows in again, write exclude([]). "
+            found.append(Difference("exclude was removed", hint=hint))
+        elif self._plan.excluded != saved.excluded:
             found.append(Difference("other rows are excluded", (), is_ahead=True))
         if self._lane_count != saved.lanes:
             hint = "" if "lanes" in self._allow else "Without lanes=, the stream takes the state's. "

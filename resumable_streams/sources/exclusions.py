@@ -14,6 +14,8 @@ from ..randomness import Indices
 class Exclusions:
     offsets: Mapping[str, Indices] = field(default_factory=dict)
     """Sorted, by `Place.file`. They take 8 bytes each."""
+    was_given: bool = False
+    """Whether `exclude` was called, if only with an empty list."""
 
     def __len__(self) -> int:
         return sum(map(len, self.offsets.values()))
@@ -23,7 +25,7 @@ class Exclusions:
 
     def with_more(self, more: Mapping[str, Indices]) -> "Exclusions":
         joined = {file: np.union1d(self.offsets.get(file, own), own) for file, own in more.items()}
-        return Exclusions({**self.offsets, **joined})
+        return Exclusions({**self.offsets, **joined}, was_given=True)
 
     def mark(self, place: Place) -> None:
         if (named := self.offsets.get(place.file)) is not None:

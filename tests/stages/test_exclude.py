@@ -91,6 +91,16 @@ def test_it_resumes_anywhere_and_progress_counts_the_rows(tmp_path, strategy, la
         assert loader.progress().excluded == 10
 
 
+def test_a_resume_that_has_lost_the_call_is_refused():
+    stream = rs.resumable(range(10))
+    next(iter(old := stream.exclude([{"file": "", "offset": 5}])))
+    with pytest.raises(rs.StateMismatchError, match=r"exclude was removed.*exclude\(\[\]\)"):
+        stream.load_state_dict(old.state_dict())
+    for new, allow in ((stream.exclude([]), ()), (stream, {"pipeline"})):
+        new.load_state_dict(old.state_dict(), allow=allow)
+        assert list(new) == list(range(1, 10))
+
+
 def test_each_lane_keeps_its_order():
     rows = [{"id": n} for n in range(300)]
     unbroken = ids(rs.resumable(rows, lanes=3).shuffle(0))
