@@ -45,6 +45,20 @@ def loss_by_source(
         names: `stream.source_names`.
         group: The data-parallel process group, if that is not all ranks.
     """
+    if list(names) != sorted(names):
+        raise ValueError(f"names must be stream.source_names, which are sorted, and is {list(names)!r:.200}.")
+    lowest, highest = (int(each) for each in source_ids.aminmax())
+    if lowest < -1 or highest >= len(names):
+        raise ValueError(
+            f"source_ids runs from {lowest} to {highest}, which does not fit {len(names)} names. Pass the batch's "
+            "labels, then its source_ids, then stream.source_names."
+        )
+    if not (isinstance(outputs, Mapping) or (isinstance(outputs, Tensor) and outputs.shape[:-1] == labels.shape)):
+        found = f"has the shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else f"is {type(outputs)}"
+        raise ValueError(
+            f"outputs must be the model's whole output, or logits for all {tuple(labels.shape)} labels, and {found}. "
+            "Shift neither of them."
+        )
     sums = loss_sums(outputs, labels, source_ids, len(names))
     if in_process_group():
         dist.all_reduce(sums, group=group)
