@@ -86,6 +86,19 @@ def test_the_function_gives_the_same_from_the_graph_and_from_logits(model):
         losses({"loss": outputs.loss})
 
 
+def test_the_function_refuses_what_would_give_other_losses():
+    logits, labels, source_ids = torch.zeros(1, 3, 9), torch.tensor([[-100, 5, 6]]), torch.tensor([[0, 0, 1]])
+    for arguments, message in [
+        ((logits, labels, source_ids, ["web", "code"]), "which are sorted"),
+        ((logits, labels, source_ids, ["code"]), "does not fit 1 names"),
+        ((logits, source_ids, labels, ["code", "web"]), "runs from -100 to 6"),
+        ((logits[:, :-1], labels, source_ids, ["code", "web"]), r"has the shape \(1, 2, 9\)"),
+        (((logits.sum(), logits), labels, source_ids, ["code", "web"]), "the model's whole output"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            rs.loss_by_source(*arguments)
+
+
 def test_the_function_adds_up_all_ranks():
     def on_rank(rank, size=3):
         batch = next(iter(rs.ResumableLoader(stream(), size)))
@@ -162,6 +175,22 @@ def test_the_logs_add_up_and_a_callbacks_weights_survive_a_kill(tmp_path, ranks)
     assert found == sorted(
         token for step in range(4, 9) for call in steps[step] for row in call["ids"] for token in row if token
     )
+
+
+@pytest.mark.parametrize(("hook", "ranks"), [("on_save", 1), ("on_save", 2), ("on_step_end", 1), ("on_step_begin", 1)])
+def test_weights_from_any_hook_survive_a_kill(tmp_path, hook, ranks):
+    def adapt(self, args, state, control, train_dataloader, **kwargs):
+        train_dataloader.set_weights({"high": 1, "low": 10 if state.global_step % 4 else 0.1})
+
+    def make_trainer(dataset, arguments):
+        callback = type("Callback", (TrainerCallback,), {hook: adapt})
+        return ResumableTrainer(tiny_gpt2(), TrainingArguments(**arguments), None, dataset, callbacks=[callback()])
+
+    run = partial(train, make_dataset=stream, ranks=ranks, make_trainer=make_trainer)
+    steps, _ = finished(run(tmp_path / "whole"))
+    run(tmp_path / "killed", stop=(signal.SIGKILL, "after", 5))
+    resumed, _ = finished(run(tmp_path / "killed", resume=True))
+    assert resumed == {step: steps[step] for step in range(5, 9)}
 
 
 @pytest.mark.parametrize("is_fused", [False, True])

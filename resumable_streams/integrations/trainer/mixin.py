@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import datasets
 from packaging.version import Version
@@ -28,6 +28,13 @@ from .losses import SourceLosses
 from .trl import TrlStreams
 
 _MOST_STEPS_AGAIN = 10  # the optimizer's own memory comes with the first step, so a batch may fail only in the second
+
+
+class _Save(NamedTuple):
+    folder: Path
+    step: int
+    calls: int
+    """Of `set_weights`."""
 
 
 def takes_short_steps() -> bool:
@@ -75,6 +82,7 @@ class ResumableTrainerMixin(SourceLosses, StreamEvaluation, TrlStreams):
         self._is_starting = False
         """Whether it is the training that asks for a loader, and not a callback or the user."""
         self._before_fetch: tuple[int, State] | None = None
+        self._last_save: _Save | None = None
         super().__init__(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +107,7 @@ class ResumableTrainerMixin(SourceLosses, StreamEvaluation, TrlStreams):
         if self._feed is not None:
             self._begin_again(self._feed)
         self._feed, self._steps_skipped, self._before_fetch, self._is_starting = None, 0, None, True
-        self._loss_sums = None
+        self._loss_sums = self._last_save = None
         return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     @property
@@ -286,10 +294,23 @@ class ResumableTrainerMixin(SourceLosses, StreamEvaluation, TrlStreams):
                 for name in stale:
                     (folder / name).unlink(missing_ok=True)
             if self.control.should_save:
-                self._feed.loader.save(folder, extra=self._extra(self._feed), write=self.args.should_save)
+                self._save_together(self._feed, folder)
             else:
                 self._save_alone(self._feed, folder)
         super()._save_checkpoint(model, trial)
+
+    def _save_together(self, feed: Feed, folder: Path) -> None:
+        feed.loader.save(folder, extra=self._extra(feed), write=self.args.should_save)
+        self._last_save = _Save(folder, self.state.global_step, feed.loader.snapshot().plan.calls)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """A resume does not repeat `on_save` or `on_epoch_end`, so weights that they set go into the checkpoint."""
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        feed, save = self._feed, self._last_save
+        if feed is None or save is None or save.step != self.state.global_step:
+            return
+        if save.calls != feed.loader.snapshot().plan.calls:
+            self._save_together(feed, save.folder)
 
     def _save_alone(self, feed: Feed, folder: Path) -> None:
         """On SIGTERM each rank saves on its own timer, perhaps with the next step's batches already fetched."""
