@@ -51,6 +51,8 @@ class Lane:
     rebuilding: Rebuilding = field(default_factory=Rebuilding, compare=False)
     open_files: WeakSet[ReadAhead] = field(default_factory=WeakSet, compare=False)
     """Sources add their files here, so that closing the lane closes them at once."""
+    logged: set[Route] = field(default_factory=set, compare=False)
+    """The laps whose end is in the log. New weights make a lane come there again."""
     switches: Sequence[Switch] = field(default=(), compare=False)
     probe: Probe | None = field(default=None, compare=False)
     tapes: Tapes | None = field(default=None, compare=False)

@@ -132,6 +132,15 @@ def test_they_take_effect_at_once_and_nothing_is_fetched_again(server, workers):
     assert sizes[0] == sizes[1]
 
 
+def test_the_end_of_a_source_is_logged_once(caplog):
+    sources = {name: [{"input_ids": [1, 2, 3]}] * size for name, size in (("a", 20), ("b", 500))}
+    stream = rs.mix(sources, {"a": 1, "b": 1}, max_epochs=1).pack(6, strategy="best_fit", window=32)
+    loader = rs.ResumableLoader(stream, 2)
+    for step, _ in enumerate(islice(loader, 10)):
+        loader.set_weights({"a": 2 + step, "b": 1})
+    assert caplog.text.count("Source 'a' has ended") == 1
+
+
 def test_they_hold_in_place_of_a_schedule_until_none_or_an_edit(files):
     def loader(last=None):
         points = {0: {"a": 1, "b": 0, "c": 0}, 300: {"b": 1}, 10**6: last or {"c": 1}}

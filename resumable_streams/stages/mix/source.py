@@ -225,7 +225,9 @@ class MixSource:
         if not self._has_given and lap not in lane.laps_under_way:
             check_source(self.name, self._node, self._unit)
         self.has_left = not self._may_read(lap + 1) or lane.is_source_empty(lap, self._empty_laps)
-        if lane.index == 0 and (self.has_left or lap < _LAPS_LOGGED or not lap & lap + 1):
+        is_notable = self.has_left or lap < _LAPS_LOGGED or not lap & lap + 1
+        if lane.index == 0 and is_notable and lane.route.on_lap(lap) not in lane.logged:
+            lane.logged.add(lane.route.on_lap(lap))
             next_step = "leaves the mix" if self.has_left else "starts again"
             logger.warning("Source %r has ended its epoch %d in lane 0, and %s.", self.name, lap + 1, next_step)
         if not self.has_left:
