@@ -4,7 +4,7 @@ import argparse
 import json
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from .core.node import Node
 from .errors import DataChangedError, ResumableError
+from .reports.fetch.saves import Save, read_save
 from .reports.progress import progress_of, seen_counts
 from .sources.base import Source, open_files, sources_in
 from .sources.files.file_list import FileSummary, change_of, short_tag, unpack
@@ -19,7 +20,6 @@ from .sources.files.span_reader import SpanAnchor
 from .state import checkpoint
 from .state.counts import counts_in
 from .state.lane_snapshot import LaneSnapshot
-from .state.merging import merge_states
 from .state.schema import State, window_names
 from .state.upgrade import saved_plan, saved_snapshot
 from .state.window_files import WindowFiles
@@ -39,12 +39,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     verify = commands.add_parser("verify", help="check that the data still fits; exit 0 if so, 1 if not, 2 if unknown")
     verify.add_argument("--storage-options", type=json.loads, default={}, metavar="JSON", help="fsspec's, by protocol")
     for command in (inspect, verify):
-        command.add_argument("checkpoint", help="a folder or URL of save() or Trainer, or a state as JSON or .pt")
+        command.add_argument("checkpoint", help="a checkpoint of save() or a trainer, or a state as JSON or .pt")
     options = parser.parse_args(arguments)
     try:
-        state, manifest, extra = _read(options.checkpoint)
+        state, manifest, extra, folder = _read(options.checkpoint)
         if options.command == "verify":
-            _report_windows(state, checkpoint.windows_of(options.checkpoint))
+            _report_windows(state, checkpoint.windows_of(folder or options.checkpoint))
             return _verify(state, manifest, Store(options.storage_options))
     except (ResumableError, OSError) as error:
         print(f"resumable-streams: {error}", file=sys.stderr)
@@ -54,9 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _read(path: str) -> tuple[State, dict[str, str], dict[str, Any]]:
+def _read(path: str) -> Save:
     if Path(path).suffix not in (".pt", ".pth"):
-        return checkpoint.read(path)
+        return read_save(path, needs_steps=False)
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
@@ -64,7 +64,7 @@ def _read(path: str) -> tuple[State, dict[str, str], dict[str, Any]]:
             f"{path} cannot be loaded safely: it is damaged, or holds objects that could run code. If you trust it, "
             "load it yourself and write the data state alone with json.dump."
         ) from None
-    return merge_states([saved]), {}, {}
+    return read_save([saved], needs_steps=False)
 
 
 def summarize(state: State, extra: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def _report_windows(state: State, files: WindowFiles) -> None:
         )
 
 
-def _verify(state: State, manifest: dict[str, str], store: Store) -> int:
+def _verify(state: State, manifest: Mapping[str, str], store: Store) -> int:
     problems: list[str] = []
     unchecked, checked = [], 0
     root = saved_plan(state)

@@ -42,6 +42,13 @@ def test_inspect_a_stock_loaders_state(files, tmp_path, capsys):
     assert main(["inspect", str(tmp_path / "state.pt")]) == 0 and "30 rows" in capsys.readouterr().out
 
 
+def test_inspect_finds_the_state_in_a_folder_of_accelerate_and_names_trainers_checkpoints(files, tmp_path, capsys):
+    (folder := tmp_path / "out" / "checkpoint-100").mkdir(parents=True)
+    (tmp_path / "saved").rename(folder / "data_loader")
+    assert main(["inspect", str(folder)]) == 0 and "10,000 rows" in capsys.readouterr().out
+    assert main(["inspect", str(folder.parent)]) == 2 and "checkpoint-100" in capsys.readouterr().err
+
+
 def test_verify(files, tmp_path, capsys):
     command = ["verify", str(tmp_path / "saved")]
     assert main(command) == 0 and "3 files fit" in capsys.readouterr().out

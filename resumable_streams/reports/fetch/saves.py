@@ -10,7 +10,7 @@ import torch
 
 from resumable_streams_lightning import states_in
 
-from ...errors import ResumableError
+from ...errors import ResumableError, StateMismatchError
 from ...state import checkpoint
 from ...state.location import Location
 from ...state.merging import merge_states
@@ -42,6 +42,8 @@ def read_save(saved: object, *, needs_steps: bool = True) -> Save:
 def _in_folder(folder: Location) -> Save:
     if checkpoint.files_in(folder / _ACCELERATE_FOLDER):
         folder /= _ACCELERATE_FOLDER
+    elif not checkpoint.files_in(folder) and (own := [name for name in folder.names() if "checkpoint" in name]):
+        raise StateMismatchError(f"{folder} has no data state of its own. Name one checkpoint, such as {max(own)}.")
     return Save(*checkpoint.read(folder), folder)
 
 
