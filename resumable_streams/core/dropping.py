@@ -24,7 +24,8 @@ class DropWatch:
             return
         self._rows += len(origins)
         for place, _ in source_rows(list(origins)):
-            branches, (lap, *_) = place.slice_id.route
+            branches, laps = place.slice_id.route
+            lap = laps[0] if laps else 0  # the rows of a preview's sample have none
             first, last = self._laps.get(branches, (lap, lap))
             self._laps[branches] = (min(first, lap), max(last, lap))
         # In as many laps as there are lanes, this lane has had every row of a source.

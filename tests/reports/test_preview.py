@@ -40,6 +40,9 @@ RECIPES = {
     "best fit that pads and truncates": lambda texts: rs.mix(tokenized(texts), SCHEDULE, by="tokens").pack(
         128, strategy="best_fit", overflow="truncate", window=8
     ),
+    "best fit that drops": lambda texts: rs.mix(tokenized(texts), SCHEDULE, by="tokens").pack(
+        128, strategy="best_fit", overflow="drop", window=8
+    ),
     "by rows, with a filter after the mix": lambda texts: (
         rs.mix(tokenized(texts), dict.fromkeys(texts, 1)).filter(lambda row: len(row["input_ids"]) > 9).pack(128)
     ),
@@ -57,12 +60,25 @@ def test_each_sources_tokens_and_epochs_are_those_of_a_run(texts, name):
     progress = stream.progress()
     for source, real in progress.sources.items():
         assert found.sources[source].epochs == pytest.approx(real.epochs, rel=0.03)
-        if "filter" not in name:  # `progress` leaves out what that drops
-            assert found.sources[source].tokens == pytest.approx(real.tokens, rel=0.03)
+        assert found.sources[source].tokens == pytest.approx(real.tokens, rel=0.03)
     pack = progress.pack
     assert found.padded == pytest.approx(pack.padded / (4000 * 128), abs=0.01)
     assert found.cut == pytest.approx(pack.cut / pack.packed, abs=0.03)
     assert found.dropped == pytest.approx(pack.dropped / (pack.packed + pack.dropped), abs=0.03)
+
+
+@pytest.mark.parametrize("limit", [0.1, 0.3, 1.5])
+def test_the_error_covers_the_rows_that_a_part_of_a_pass_draws(texts, limit):
+    stream = rs.mix(tokenized(texts), dict.fromkeys(texts, 1), by="tokens", max_epochs=limit)
+    found, _ = stream.preview(), list(stream)
+    for name, real in stream.progress().sources.items():
+        assert abs(found.sources[name].tokens - real.tokens) <= found.sources[name].tokens_error < 0.4 * real.tokens
+
+
+def test_a_source_that_a_later_filter_drops_has_no_share():
+    mixed = rs.mix({"short": [{"input_ids": [1]}], "long": [{"input_ids": [2] * 9}]}, {"short": 1, "long": 1})
+    found = mixed.filter(lambda row: len(row["input_ids"]) > 1).pack(8).preview(tokens=9000).sources
+    assert (found["short"].tokens, found["short"].share, found["long"].tokens) == (0, 0, pytest.approx(9000, rel=0.03))
 
 
 def test_it_says_where_a_source_runs_out(texts):

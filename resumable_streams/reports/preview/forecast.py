@@ -53,7 +53,7 @@ class _Forecast:
             if counts_rows:
                 cost = cost / self._length if self._length else each.rows_out
             units = each.tokens if self._recipe.by == "tokens" else each.rows
-            passes[name] = Pass(units.value, each.tokens.value, cost, each.sample.is_endless)
+            passes[name] = Pass(units.value, each.counted, cost, each.sample.is_endless)
         return passes
 
     def preview(self, tokens: float | None, rows: float | None) -> Preview:
@@ -116,6 +116,7 @@ class _Forecast:
         for name, epochs in course.epochs.items():
             tokens = epochs * passes[name].tokens
             moved = max(abs(other.epochs[name] * own[name].tokens - tokens) for other, own in zip(courses, others))
+            moved += passes[name].tokens * self._sources[name].error_of_part(self._recipe.max_epochs[name], epochs)
             orders = (source.mixing(self._lanes) for source in sources_in(self._recipe.sources[name]))
             found[name] = SourcePreview(
                 tokens=round(tokens),

@@ -1,5 +1,6 @@
 """What a sample tells of one pass over each source."""
 
+import math
 import random
 import statistics
 import time
@@ -31,6 +32,10 @@ class SampledSource(NamedTuple):
     rows: Total
     tokens: Total
     """Where the mix counts them. If they are made later, there."""
+    counted: float
+    """Those of the documents that no later stage drops."""
+    spread: float
+    """The root mean square of the documents' lengths, over their mean."""
     rows_out: float
     tokens_out: float
     """Without padding."""
@@ -39,6 +44,11 @@ class SampledSource(NamedTuple):
     @property
     def error(self) -> float:
         return max(each.error / max(1, each.value) for each in (self.rows, self.tokens))
+
+    def error_of_part(self, limit: float | None, epochs: float) -> float:
+        """In passes. The last pass of `max_epochs=2.5` has about half of the rows, and they may be long or short."""
+        part = (limit or 0) % 1 if epochs > int(limit or 0) else 0
+        return 2 * self.spread * math.sqrt(part * (1 - part) / max(1, self.rows.value))
 
 
 def sampled_sources(recipe: Recipe, column: str) -> dict[str, SampledSource]:
@@ -63,8 +73,8 @@ def _sampled(recipe: Recipe, name: str, column: str, budget: Budget) -> SampledS
     whole = sample_of(recipe.sources[name].on_scratch(), budget)
     if not whole.rows:
         raise ResumableError(f"The sample of {name!r} gives no rows. Check its files and filters.")
-    whole = replace(whole, origins=[Counted(origin, SOURCE + name, 0) for origin in whole.origins])
     sizes, count = sizes_in(whole, column), len(whole.rows)
+    whole = replace(whole, origins=[Counted(origin, SOURCE + name, size) for origin, size in zip(whole.origins, sizes)])
     most = _ROWS_TRIED // len(recipe.sources) if any(sizes) else count
     tried = with_rows(whole, random.Random(0).sample(range(count), min(count, max(1, most))))
     samples = recipe.through_stages(tried)
@@ -74,14 +84,18 @@ def _sampled(recipe: Recipe, name: str, column: str, budget: Budget) -> SampledS
     if any(sizes):
         tokens = _total(whole, sizes)
         scale = tokens.value / (_total(tried, later[0]).value or 1)
+        counted = _total(out, _counted(out, SOURCE + name)).value * scale
     else:
         tokens, scale = next((_total(each, own) for each, own in zip(samples, later) if any(own)), Total(0, 0)), 1.0
-    real = [added({}, [amounts_of(origin)]).get(PACKED, NONE)[1] for origin in out.origins] if packs else later[-1]
+        counted = tokens.value
+    real = _counted(out, PACKED) if packs else later[-1]
     return SampledSource(
         sample=tried,
         sampled=count,
         rows=whole.total(),
         tokens=tokens,
+        counted=counted,
+        spread=float(np.sqrt(np.mean(np.square(lengths))) / np.mean(lengths)) if any(lengths) else 1.0,
         rows_out=out.total().value * count / len(tried.rows),
         tokens_out=_total(out, real).value * scale,
         lengths=np.quantile(lengths, QUANTILES).round().astype(int).tolist() if any(lengths) else [],
@@ -90,6 +104,10 @@ def _sampled(recipe: Recipe, name: str, column: str, budget: Budget) -> SampledS
 
 def sizes_in(sample: Sample, column: str) -> list[int]:
     return [tokens_in(row, column) for row in sample.rows]
+
+
+def _counted(sample: Sample, counter: str) -> list[float]:
+    return [added({}, [amounts_of(origin)]).get(counter, NONE)[1] for origin in sample.origins]
 
 
 def with_rows(sample: Sample, numbers: Sequence[int]) -> Sample:
