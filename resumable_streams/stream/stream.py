@@ -501,6 +501,8 @@ class ResumableStream(StatefulStream):
         problem = f"A wrapped stream has no {name!r}."
         if name == "shard":
             problem += " It divides the data among ranks and workers itself. For a subset, call it before wrapping."
+        elif name == "set_weights":
+            problem += " Call it on its ResumableLoader."
         elif not name.startswith("_") and hasattr(datasets.IterableDataset, name):
             problem += f" Use it on the dataset before wrapping, as in rs.resumable(dataset.{name}(...))."
         raise AttributeError(problem)

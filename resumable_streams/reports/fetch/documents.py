@@ -7,6 +7,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import NamedTuple
 
 from ...core.arguments import whole_number
@@ -98,10 +99,10 @@ def documents_of(run: Run, checkpoint: object, step: int | range, arguments: Doc
 
 
 def _steps_of(step: int | range) -> range:
-    if not isinstance(step, range):
+    if isinstance(step, Real):
         return range(number := whole_number("step", step), number + 1)
-    if not step or step.step != 1:
-        raise ValueError(f"step must be a number, or a range of steps that follow each other, and is {step}.")
+    if not isinstance(step, range) or not step or step.step != 1:
+        raise ValueError(f"step must be a number, or a range of steps that follow each other, and is {step!r:.60}.")
     return step
 
 
@@ -112,7 +113,8 @@ def _calls_of(stepping: Stepping, given: WeightsByStep | None) -> dict[int, Weig
             "This run calls set_weights, and a checkpoint cannot tell the calls after it. Pass weights={step: weights} "
             "with each of them, under the last step before it, or weights={} if there was none."
         )
-    calls = (given or {}).items()
+    # JSON turns the steps into text.
+    calls = [(int(step) if str(step).isdecimal() else step, each) for step, each in (given or {}).items()]
     return {whole_number("A step in weights", step): checked_weights(plan.root, each) for step, each in calls}
 
 
