@@ -317,6 +317,24 @@ STREAMS |= {
     "gzip window": Case(lambda: rs.resumable(files("windows/*.gz")), stop=700),
     "zstd checkpoint": Case(lambda: rs.resumable(files("windows/*.zst")), stop=700),
 }
+
+
+def without_some(stream):
+    origins = [row["origin"] for row in rs.resumable(plain(), origin_column="origin") if row["id"] % 4 == 0]
+    return stream.exclude(origins)
+
+
+# Since format version 3.
+STREAMS |= {
+    "slices": Case(lambda: rs.resumable(plain(), lanes=2).shuffle(3, None, 8, slice_bytes=150)),
+    "the rest of a split": Case(lambda: rs.resumable(plain(), lanes=2).split(8, seed=1)[0].shuffle(3, None, 8)),
+    "a hold-out": Case(lambda: rs.resumable(plain(), lanes=2).split(20, seed=1)[1], stop=5),
+    "a part of a lap": Case(lambda: named_mix({"plain": 1, "third": 1}, max_epochs=1.5, lanes=2), stop=75),
+    "exclusions under best fit": Case(lambda: without_some(best_fit(tokenized("plain/*", lanes=2), 8)), stop=5),
+    "many sources": Case(
+        lambda: rs.mix({f"s{n}": items(None) for n in range(20)}, {f"s{n}": 1 + n for n in range(20)}, lanes=2)
+    ),
+}
 WITH_WINDOWS = ("gzip window", "zstd checkpoint")
 
 
@@ -362,6 +380,11 @@ def for_loaders():
 
 def our_loader(workers=0):
     return rs.ResumableLoader(rs.resumable(for_loaders(), lanes=4), batch_size=3, num_workers=workers, collate_fn=list)
+
+
+def steered_loader(workers=0):
+    stream = best_fit(three_sources(by="tokens", lanes=4), 8)
+    return rs.ResumableLoader(stream, batch_size=2, num_workers=workers, collate_fn=list)
 
 
 def torchdata_loader():

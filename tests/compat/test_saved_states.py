@@ -10,12 +10,13 @@ from packaging.version import Version
 
 import resumable_streams as rs
 from resumable_streams.state.schema import VERSION
+from resumable_streams.storage.settings import HEAD
 from tests.compat import cases
 from tests.compat.cases import MOST_ROWS, outline
 from tests.support.data import flat, ids, through_json
 from tests.support.marks import has_empty_shares, ranks_end_apart, shares_files, skips_over_1_percent
 
-RELEASED = ["v1", "v2"]
+RELEASED = ["v1", "v2", "v3"]
 each_version = pytest.mark.parametrize("version", RELEASED)
 since_version_2 = pytest.mark.parametrize("version", RELEASED[1:])
 
@@ -37,7 +38,7 @@ def saved_cases(file):
 def test_each_case_and_each_released_format_have_fixtures():
     assert {name for _, name in saved_cases("streams.json")} == set(cases.STREAMS)
     assert {name for _, name in saved_cases("changes.json")} == set(cases.CHANGES)
-    assert [f"v{number}" for number in range(1, VERSION)] == RELEASED  # the present format is not final yet
+    assert [f"v{number}" for number in range(1, VERSION + 1)] == RELEASED
 
 
 @pytest.mark.parametrize(("version", "name"), saved_cases("streams.json"))
@@ -92,8 +93,11 @@ def test_a_folder_with_window_files(version, tmp_path, monkeypatch):
     with cases.loader_with_windows() as loader:
         for path in (tmp_path / "windows").iterdir():  # now only the windows lead to the rows
             data = path.read_bytes()
-            path.write_bytes(data[:1000] + bytes(4000) + data[5000:])
+            path.write_bytes(data[:HEAD] + bytes(900) + data[HEAD + 900 :])  # a load compares the heads
         loader.load(folder)
+        if version != "v2":  # its state has the checksum so far
+            assert outline(list(loader)) == batches
+            return
         found = []
         with pytest.raises(rs.BadDataError, match="zstd data is corrupt"):  # the frame's checksum needs all of it
             found.extend(loader)
@@ -106,6 +110,13 @@ def test_a_folder_of_our_loader(version, workers):
     with cases.our_loader(workers) as loader:
         assert loader.load(fixture_path(version, "loader")) == {"step": 7}
         assert outline(list(loader)) == fixture(version, "loader/batches.json")
+
+
+@pytest.mark.parametrize("version", RELEASED[2:])
+def test_a_folder_with_weights_that_were_set(version):
+    with cases.steered_loader() as loader:
+        loader.load(fixture_path(version, "weights"))
+        assert outline(list(loader)) == fixture(version, "weights/batches.json")
 
 
 @each_version

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
 
+from resumable_streams import BadDataError
 from resumable_streams.state.schema import VERSION
 from resumable_streams.storage import chunks
 from resumable_streams.storage.compression import gzip
@@ -47,6 +48,16 @@ def saved_stream(name, case):
     return saved | {"next epoch": outline(list(islice(stream, 30)))}
 
 
+def saved_streams():
+    saved = {}
+    for name, case in cases.STREAMS.items():
+        try:
+            saved[name] = saved_stream(name, case)
+        except BadDataError as error:  # only a run that began under an earlier format may read that file
+            print(f"Leaving out {name!r}: {error}")
+    return saved
+
+
 def saved_change(change):
     first, _rows = run_to_its_stop(change.saved)
     state, stream = first.state_dict(), change.make()
@@ -63,7 +74,7 @@ def main():
     target.mkdir()
     # A state records where its files were, so they are read from a copy under a neutral path.
     cases.CORPUS = Path(shutil.copytree(cases.CORPUS, Path(tempfile.gettempdir(), "corpus"), dirs_exist_ok=True))
-    write_json(target / "streams.json", {name: saved_stream(name, case) for name, case in cases.STREAMS.items()})
+    write_json(target / "streams.json", saved_streams())
     write_json(target / "changes.json", {name: saved_change(change) for name, change in cases.CHANGES.items()})
 
     with cases.our_loader(workers=2) as loader:
@@ -75,6 +86,13 @@ def main():
         list(islice(loader, 70))
         loader.save(target / "windows")
         write_json(target / "windows" / "batches.json", outline(list(loader)))
+
+    with cases.steered_loader() as loader:  # one call has taken effect, and one is still to
+        for weights in ({"plain": 5, "other": 1, "third": 1}, {"plain": 1, "other": 1, "third": 5}):
+            list(islice(loader, 7))
+            loader.set_weights(weights)
+        loader.save(target / "weights")
+        write_json(target / "weights" / "batches.json", outline(list(loader)))
 
     loader = cases.torchdata_loader()
     batches = iter(loader)
