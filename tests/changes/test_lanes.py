@@ -210,20 +210,24 @@ def test_a_chain_of_changes_on_other_ranks_and_workers(tmp_path, seed):
 
 @pytest.mark.parametrize("kind", quick_first(1, ["jsonl", "parquet", "csv.gz", "map-style"]))
 @pytest.mark.parametrize("files", [2, 40])
-def test_the_state_does_not_grow_over_a_hundred_changes(tmp_path, small_reads, kind, files):
+def test_the_state_does_not_grow_over_many_changes(tmp_path, small_reads, kind, files):
+    """Loose slices gather until they are enough for an order of their own. With Parquet that takes 175 changes."""
     small_reads(2000)
-    dataset, rng = source(tmp_path, kind, [8000 // files] * files, group=100), random.Random(0)
+    count = 400 if kind == "parquet" else 100
+    dataset, rng = source(tmp_path, kind, [80 * count // files] * files, group=100), random.Random(0)
     found, sizes, state = [], [], None
-    for change in range(101):
+    for change in range(count + 1):
         stream = rs.resumable(dataset, lanes=(4, 1, 3, 5, 2)[change % 5])
         stream = stream.shuffle(seed=change, buffer_size=rng.choice([20, 40]), max_buffer_input_shards=3)
         if state:
             stream.load_state_dict(state, allow=EVERYTHING)
-        found += ids(islice(stream, 30 if change < 100 else 0))
+        found += ids(islice(stream, 30 if change < count else 0))
         state = stream.state_dict()
         sizes.append(len(json.dumps(state)))
-    assert max(sizes[50:]) <= 1.1 * max(sizes[:50]) and sum(sizes[80:]) <= 1.1 * sum(sizes[20:40]), sizes[::5]
-    assert sorted(found + ids(stream)) == list(range(8000))
+    half, fifth = count // 2, count // 5
+    assert max(sizes[half:]) <= 1.1 * max(sizes[:half]), sizes[::5]
+    assert sum(sizes[4 * fifth :]) <= 1.1 * sum(sizes[fifth : 2 * fifth]), sizes[::5]
+    assert sorted(found + ids(stream)) == list(range(80 * count))
 
 
 def test_the_ledger_of_a_large_buffer_is_small(tmp_path):

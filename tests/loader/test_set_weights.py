@@ -86,7 +86,7 @@ def test_the_batches_are_the_same_on_any_workers_and_ranks_and_through_saves(fil
 
 
 @pytest.mark.skipif(not NEW_DATASETS, reason="needs the mix that reads every row once")
-@pytest.mark.parametrize("seed", quick_first(12, range(int(os.environ.get("CHAINS", 60)))))
+@pytest.mark.parametrize("seed", quick_first(5, range(int(os.environ.get("CHAINS", 60)))))
 def test_random_recipes_resume_and_give_each_token_once_a_lap(tmp_path, seed):
     rng = random.Random(seed)
     corpus, every, workers = Corpus(tmp_path, rng), rng.choice([1, 2, 7]), 2 * (seed % 6 == 0)
