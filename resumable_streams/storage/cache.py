@@ -1,15 +1,18 @@
 """Remote bytes on a local disk: one file for each block, with a checksum.
 
-There is no index and no lock, so processes can share a folder, and a kill at any moment leaves at most one bad file.
+Processes share a folder without an index or a lock, so a kill at any moment leaves at most one bad file.
 A block is in one of 256 subfolders, by its hash. Those form groups, and each group keeps to its part of the size.
 """
 
 import os
 import re
+import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from numbers import Real
+from typing import BinaryIO
 
 import xxhash
 
@@ -19,7 +22,8 @@ BLOCK = 128 << 10
 _FOLDERS, _CHECKSUM = 256, 8
 _BLOCKS_A_GROUP = 4096  # or more, so that chance fills the groups alike
 _HEADROOM = 0.04
-"""A group is trimmed whenever this share of its size has been written, and to so much below its size."""
+"""A group is trimmed before each such share of its size is written, and to so much below its size."""
+_LONGEST_TRIM = 1.0  # seconds, after which its process is taken to be killed or paused
 _SMALLEST = 64 * BLOCK
 _OURS = re.compile(r"[0-9a-f]{32}\.block")
 
@@ -58,9 +62,10 @@ class Cache:
         try:
             os.makedirs(self.folder, 0o700, exist_ok=True)  # the data may be private
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-            with open(path, "wb") as file:
-                file.writelines([_checksum(name, data), data])
-            self._make_room(int(os.path.basename(os.path.dirname(path)), 16))
+            with _lock_of(os.getpid()):
+                self._make_room(int(os.path.basename(os.path.dirname(path)), 16))
+                with open(path, "wb") as file:
+                    file.writelines([_checksum(name, data), data])
         except OSError as error:
             with suppress(OSError):
                 os.unlink(path)
@@ -71,14 +76,18 @@ class Cache:
         return os.path.join(self.folder, digest[:2], f"{digest}.block")
 
     def _make_room(self, subfolder: int) -> None:
-        """Each write adds a byte to its group's tally, which all processes can do at once."""
+        """Each write draws a number, by adding a byte to its group's tally, which all processes can do at once.
+
+        The first for which there is no room trims the group and empties the tally. Later ones wait, and draw again.
+        """
         groups = min(_FOLDERS, 1 << max(0, (self.max_bytes // BLOCK // _BLOCKS_A_GROUP).bit_length() - 1))
         group, size = subfolder % groups, self.max_bytes / groups
+        room = int(_HEADROOM * size / BLOCK)
         with open(os.path.join(self.folder, f"written-{group}"), "ab", buffering=0) as tally:
-            tally.write(b".")
-            if tally.tell() * BLOCK >= _HEADROOM * size:
-                tally.truncate(0)  # first, so that what others write during the trim is counted
-                self._trim(range(group, _FOLDERS, groups), (1 - _HEADROOM) * size - BLOCK)
+            while (number := _draw(tally)) > room:
+                if number == room + 1 or not _is_emptied_soon(tally, number):
+                    self._trim(range(group, _FOLDERS, groups), size - room * BLOCK)
+                    tally.truncate(0)
 
     def _trim(self, subfolders: range, size: float) -> None:
         found = []
@@ -94,6 +103,26 @@ class Cache:
             excess -= own
             with suppress(FileNotFoundError):
                 os.unlink(path)
+
+
+@cache
+def _lock_of(process: int) -> threading.Lock:
+    """A trim misses the blocks that have a number and are not written yet, so each process has only one of those."""
+    return threading.Lock()
+
+
+def _draw(tally: BinaryIO) -> int:
+    tally.write(b".")
+    return tally.tell()
+
+
+def _is_emptied_soon(tally: BinaryIO, number: int) -> bool:
+    end = time.monotonic() + _LONGEST_TRIM
+    while time.monotonic() < end:
+        if os.fstat(tally.fileno()).st_size < number:
+            return True
+        time.sleep(0.002)
+    return False
 
 
 def _checksum(name: str, data: bytes | memoryview) -> bytes:

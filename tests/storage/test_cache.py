@@ -3,7 +3,9 @@
 import errno
 import os
 import random
+import signal
 import time
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -130,12 +132,25 @@ def test_it_removes_only_its_own_files_and_keeps_them_from_other_users(server, t
     assert own.exists() and 7 * MB < size_of(cache) <= 1.1 * 8 * MB and not os.stat(cache.folder).st_mode & 0o077
 
 
+def test_a_trim_that_was_killed_is_taken_over(cache):
+    cache.put("first", b"1")
+    (tally := Path(cache.folder, "written-0")).write_bytes(b"." * 1000)
+    cache.put("second", b"2")
+    assert (cache.get("first"), cache.get("second"), tally.read_bytes()) == (b"1", b"2", b".")
+
+
 def check_epochs(urls, paths, cache, seed, epochs):
     texts = [row["text"] for row in rs.resumable(load(paths))]
     stream = rs.resumable(load(urls), cache=cache).shuffle(seed)
     for epoch in range(epochs):
         stream.set_epoch(epoch)
         assert sum(texts[row["id"]] == row["text"] for row in stream) == len(texts)
+
+
+def send(processes, number):
+    for process in (each for each in processes if each.is_alive()):
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, number)
 
 
 @pytest.mark.heavy
@@ -150,7 +165,9 @@ def test_eight_processes_that_are_killed_share_a_cache_of_half_the_corpus(server
     processes, sizes, kills = list(map(started, range(8))), [], 0
     while any(each.is_alive() for each in processes):
         time.sleep(0.1)
+        send(processes, signal.SIGSTOP)  # or the count would have files that were never there together
         sizes.append(size_of(cache))
+        send(processes, signal.SIGCONT)
         if kills < 8 and sizes[-1] > cache.max_bytes / 2 and processes[victim := rng.randrange(8)].is_alive():
             processes[victim].kill(), processes[victim].join()
             processes[victim], kills = started(8 + kills), kills + 1
