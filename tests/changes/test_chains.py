@@ -69,7 +69,7 @@ def test_a_chain_of_changes(tmp_path, seed, small_reads):
             stream.load_state_dict(state, allow=EVERYTHING)
         read_again += sum(reported)
         # After a change that only a function's results show, some lanes may go on in the middle of a row.
-        if reported and stream.state_dict()["plan"] != state["plan"]:
+        if reported and any(stream.state_dict()[key] != state[key] for key in ("plan", "lane_count")):
             whole, partly = used_up(since_change)
             assert partly == read_again
             counts, since_change, read_again = counts + whole, [], 0
