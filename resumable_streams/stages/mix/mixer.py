@@ -55,6 +55,8 @@ class Mixer:
         self._most_tokens = most_tokens
         self._schedule, self._sources, self._lanes, self._first_anchor = schedule, sources, lanes, anchor
         self._count, self._since, self._anchors = anchor["count"], anchor["since"], list(anchor["sources"])
+        self._width = AT_ONCE
+        """How many sources the next block is drawn from. Fewer while their rows at hand allow only short blocks."""
         self._start_phase()
         self._open_ahead(AT_ONCE)
 
@@ -72,6 +74,8 @@ class Mixer:
             for index, source in zip(indices, sources):
                 self._anchors[index] = source.anchor()
                 heapq.heappush(self._heap, self._turn(index))
+            if len(self._sources) > AT_ONCE:
+                self._width = min(AT_ONCE, len(order) + 1)
             if order:
                 marks = Marks([source.counter for source in sources], drawn, tokens)
                 start, position = position, at(self._anchor())
@@ -116,7 +120,7 @@ class Mixer:
         heap, indices = self._heap, list[int]()
         while heap:
             due, index = heap[0]
-            if due > UNKNOWN and indices and (len(indices) >= AT_ONCE or self._sources[index].waits):
+            if due > UNKNOWN and indices and (len(indices) >= self._width or self._sources[index].waits):
                 break
             indices.append(heapq.heappop(heap)[1])
         return sorted(indices)
