@@ -41,7 +41,7 @@ def source(folder, kind, sizes, **options):
     return make_rows(sum(sizes)) if kind == "map-style" else load(write_shards(folder, kind, sizes, **options))
 
 
-@pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.parametrize("shuffles", quick_first(1, [False, True]))
 @pytest.mark.parametrize("kind", [*FORMATS, *COMPRESSED, "json", "generator", "map-style"])
 def test_every_format(tmp_path, small_reads, kind, shuffles):
     small_reads(200)
@@ -64,6 +64,7 @@ def test_every_format(tmp_path, small_reads, kind, shuffles):
 @pytest.mark.parametrize(
     "kind", quick_first(2, ["jsonl", "parquet", "one row group", "jsonl.gz", "generator", "map-style"])
 )
+@pytest.mark.heavy
 def test_one_lane_grows_to_eight_on_four_ranks_that_share_the_work(tmp_path, kind):
     options = {"group": 10**6} if kind == "one row group" else {"group": 500}
     dataset = source(tmp_path, "parquet" if kind == "one row group" else kind, [3000, 3000], **options)
@@ -172,7 +173,7 @@ def test_a_change_straight_after_skip(tmp_path, kind):
 
 
 @pytest.mark.skipif(not NEW_DATASETS, reason="needs the mix that reads every row once")
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", quick_first(2, range(6)))
 @has_empty_shares
 def test_a_chain_of_changes_on_other_ranks_and_workers(tmp_path, seed):
     rng = random.Random(seed)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.support.marks import skips_over_1_percent
+from tests.support.marks import quick_first, skips_over_1_percent
 from tests.support.mutations import KINDS, Bench
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", quick_first(5, KINDS))
 @skips_over_1_percent
 def test_mutations(server, kind):
     bench = Bench(kind, server)

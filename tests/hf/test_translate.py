@@ -108,7 +108,7 @@ def rows_of_datasets(name, a, b):
     return list(PIPELINES[name](a, b))
 
 
-@pytest.mark.parametrize("kind", quick_first(2, ["parquet", "jsonl", "csv"]))
+@pytest.mark.parametrize("kind", quick_first(1, ["parquet", "jsonl", "csv"]))
 @pytest.mark.parametrize("name", PIPELINES)
 def test_rows_of_datasets(tmp_path, name, kind):
     a, b = load(write_shards(tmp_path, kind, [9, 1, 12])), load(write_shards(tmp_path, kind, [6], 50, "b"))

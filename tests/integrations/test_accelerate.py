@@ -229,7 +229,9 @@ def test_deepspeeds_micro_batch_is_the_loaders(files, tmp_path):
 
 @pytest.mark.parametrize(
     ("ranks", "dispatch", "workers", "context"),
-    [(2, None, 2, None), (3, None, 0, None), (3, False, 0, None), (2, False, 2, None), (2, False, 1, "spawn")],
+    quick_first(
+        3, [(2, None, 2, None), (3, None, 0, None), (3, False, 0, None), (2, False, 2, None), (2, False, 1, "spawn")]
+    ),
 )
 def test_torchdatas_loader_through_prepare_gives_each_row_once(files, tmp_path, ranks, dispatch, workers, context):
     def run(record):

@@ -38,7 +38,7 @@ def optimizer_steps(loader, accumulation, count=None):
     return [flat(batches[at : at + accumulation]) for at in range(0, len(batches), accumulation)]
 
 
-@pytest.mark.parametrize(("seed", "lanes"), quick_first(4, list(enumerate([1, 2, 3, 5, 8, 12, None, 7]))))
+@pytest.mark.parametrize(("seed", "lanes"), quick_first(2, list(enumerate([1, 2, 3, 5, 8, 12, None, 7]))))
 def test_chains_of_layouts(tmp_path, seed, lanes):
     rng = random.Random(seed)
     a, b = write_shards(tmp_path, "jsonl", [150, 11, 260]), write_shards(tmp_path, "parquet", [90], 1000, "b", group=45)

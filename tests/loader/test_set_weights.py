@@ -55,7 +55,7 @@ def files(tmp_path):
     return {name: write_shards(tmp_path / name, "jsonl", [100] * 2, 1000 * n) for n, name in enumerate(NAMES)}
 
 
-@pytest.mark.parametrize("strategy", ["concatenate", "best_fit"])
+@pytest.mark.parametrize("strategy", quick_first(1, ["concatenate", "best_fit"]))
 def test_the_batches_are_the_same_on_any_workers_and_ranks_and_through_saves(files, strategy, tmp_path):
     def loader(size=4, workers=0):
         return rs.ResumableLoader(mixed(files, strategy), size, workers, as_lists, even_batches=True)
@@ -86,7 +86,7 @@ def test_the_batches_are_the_same_on_any_workers_and_ranks_and_through_saves(fil
 
 
 @pytest.mark.skipif(not NEW_DATASETS, reason="needs the mix that reads every row once")
-@pytest.mark.parametrize("seed", quick_first(5, range(int(os.environ.get("CHAINS", 60)))))
+@pytest.mark.parametrize("seed", quick_first(2, range(int(os.environ.get("CHAINS", 60)))))
 def test_random_recipes_resume_and_give_each_token_once_a_lap(tmp_path, seed):
     rng = random.Random(seed)
     corpus, every, workers = Corpus(tmp_path, rng), rng.choice([1, 2, 7]), 2 * (seed % 6 == 0)

@@ -8,6 +8,7 @@ import pytest
 
 import resumable_streams as rs
 from tests.support.data import load, write_shards
+from tests.support.marks import quick_first
 from tests.support.models import byte_tokenizer
 
 MEANS = {"web": 60, "code": 200, "math": 20}
@@ -52,7 +53,7 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", quick_first(2, RECIPES))
 def test_each_sources_tokens_and_epochs_are_those_of_a_run(texts, name):
     stream = RECIPES[name](texts)
     found = stream.preview(tokens=4000 * 128)

@@ -14,6 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import resumable_streams as rs
 from tests.support.data import batch_ids, flat, ids, load, make_rows, text_rows, write_shards
+from tests.support.marks import quick_first
 from tests.support.ranks import on_ranks, results_on_ranks
 
 
@@ -85,7 +86,7 @@ def test_a_pass_after_a_peek_at_torchdatas_workers_is_refused(dataset, stop, per
     first._iterator._shutdown_workers()
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", quick_first(1, [False, True]))
 def test_a_pass_after_a_peek_that_took_torchs_workers_to_the_end_is_refused(dataset, persistent):
     stream = rs.resumable(dataset)
     stream.load_state_dict(state_after(dataset, 39))

@@ -12,7 +12,7 @@ import pytest
 import resumable_streams as rs
 from resumable_streams.testing import assert_resumes
 from tests.support.data import ids, load, make_rows, write_shards
-from tests.support.marks import shares_files
+from tests.support.marks import quick_first, shares_files
 from tests.support.shares import EARLY, along_a_ramp, around_a_step, worst_miss
 from tests.support.tokens import by_words, documents, worded
 
@@ -24,6 +24,7 @@ def test_token_shares(measure, lanes, tokens):
     assert measure(lanes, tokens) <= 0.005
 
 
+@pytest.mark.heavy
 def test_long_documents_are_not_early_on_many_lanes():
     assert worst_miss(rs.Schedule({0: EARLY}), 256, 1_500_000, [(0, 100)]) <= 0.005
 
@@ -78,7 +79,7 @@ def test_weights_are_brought_forward_when_no_source_is_left_to_draw():
     assert ids(rs.mix(parts, schedule, max_epochs=1)) == [0, 1, 2, 10, 11]
 
 
-@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("lanes", quick_first(1, [1, 3]))
 @pytest.mark.parametrize("ramp", [False, True])
 def test_resumes_at_every_row(tmp_path, lanes, ramp):
     web = load(write_shards(tmp_path, "parquet", [20, 9], rows=worded(6)))

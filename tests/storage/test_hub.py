@@ -25,6 +25,7 @@ from resumable_streams.storage.listing import list_shards, measure
 from resumable_streams.storage.settings import Store
 from tests.support.data import batch_ids, encode, ids, load, make_rows, text_rows, write_shards
 from tests.support.hub import BUCKET, COMMIT, REPO, TOKEN, hashes
+from tests.support.marks import quick_first
 from tests.support.server import FileServer
 
 QUICK = rs.Retry(patience=30, first_delay=0.005, max_delay=0.2, stall=0.5)
@@ -182,7 +183,7 @@ def test_a_listing_waits_for_the_window_too(hub):
     assert hub.rate_limited == 1
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", quick_first(1, [0, 2]))
 def test_a_run_outlives_a_token_change_expired_urls_403s_and_a_429(hub, tmp_path, workers, caplog):
     paths = upload(hub, "jsonl", [1200] * 6, rows=text_rows)
     dataset = from_hub()
@@ -371,7 +372,7 @@ def test_a_large_listing_of_a_branch_comes_from_the_cache(hub, many_files):
     assert len(measure(urls, Store())) == 2000 and hub.api_calls == 0
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", quick_first(1, ["fork", "spawn"]))
 def test_rows_are_exact_while_every_third_request_fails(hub, context):
     paths = upload(hub, "jsonl.gz", [150] * 4, rows=text_rows)
     dataset = from_hub(token=TOKEN)

@@ -46,6 +46,7 @@ def batches_of(folder, run):
     return {path.stem.partition("-")[2]: json.loads(path.read_text()) for path in sorted(folder.glob(f"{run}-*.json"))}
 
 
+@pytest.mark.heavy
 def test_two_ranks_with_workers_are_killed_and_lose_and_repeat_nothing(hub, tmp_path):
     _, rows = write_corpus(hub.root / COMMIT, "dclm", FILES, ROWS_A_FILE, length=1500)
     assert train(hub.address, tmp_path, "unbroken") == [0, 0]

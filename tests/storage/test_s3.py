@@ -21,6 +21,7 @@ from resumable_streams.storage.file import File
 from resumable_streams.storage.listing import list_shards, measure
 from resumable_streams.storage.settings import Store
 from tests.support.data import batch_ids, encode, flat, ids, load, make_rows, text_rows, write_shards
+from tests.support.marks import quick_first
 from tests.support.ranks import FORK_SERVER
 from tests.support.server import Proxy
 
@@ -180,7 +181,7 @@ def test_a_directory_bucket_lists_only_whole_folders(monkeypatch, bucket, reques
     assert [entry.size for entry in found.values()] == [5] * 12 and len(calls) == requests
 
 
-@pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (1, 2), (2, 1)])
+@pytest.mark.parametrize(("before", "after"), quick_first(1, [(1, 1), (2, 2), (1, 2), (2, 1)]))
 def test_a_save_to_s3_that_is_killed_at_any_write_leaves_one_that_loads(s3, moto, tmp_path, monkeypatch, before, after):
     import s3fs
 

@@ -17,6 +17,7 @@ from transformers import (
 import resumable_streams as rs
 from resumable_streams.trainer import ResumableTrainer
 from tests.support.data import flat
+from tests.support.marks import quick_first
 from tests.support.models import byte_tokenizer, tiny_model
 from tests.support.ranks import results_on_ranks
 from tests.support.training import finished, tiny_gpt2, train
@@ -177,7 +178,9 @@ def test_the_logs_add_up_and_a_callbacks_weights_survive_a_kill(tmp_path, ranks)
     )
 
 
-@pytest.mark.parametrize(("hook", "ranks"), [("on_save", 1), ("on_save", 2), ("on_step_end", 1), ("on_step_begin", 1)])
+@pytest.mark.parametrize(
+    ("hook", "ranks"), quick_first(1, [("on_save", 1), ("on_save", 2), ("on_step_end", 1), ("on_step_begin", 1)])
+)
 def test_weights_from_any_hook_survive_a_kill(tmp_path, hook, ranks):
     def adapt(self, args, state, control, train_dataloader, **kwargs):
         train_dataloader.set_weights({"high": 1, "low": 10 if state.global_step % 4 else 0.1})

@@ -38,7 +38,9 @@ def test_bit_for_bit_over_two_kills_and_into_a_second_epoch(files, tmp_path, ran
     assert 1 < [log["epoch"] for log in resumed["logs"] if "data_share" in log][-1] <= 2
 
 
-@pytest.mark.parametrize(("ranks", "moment", "saved"), [(1, "inside", 2), (1, "after", 3), (2, "inside", 2)])
+@pytest.mark.parametrize(
+    ("ranks", "moment", "saved"), quick_first(1, [(1, "inside", 2), (1, "after", 3), (2, "inside", 2)])
+)
 def test_a_sigterm_checkpoint_resumes_on_the_right_row(files, tmp_path, ranks, moment, saved):
     arguments = {
         "ranks": ranks,
