@@ -16,7 +16,7 @@ from ..sources.base import Divisible
 from ..sources.files.corpus import Corpus
 from .dealing import Dealer
 from .laps import LapTable, laps_of, times_of
-from .leaves import Leaf, leaves_of
+from .leaves import Leaf, leaves_below, leaves_of
 from .matching import Claim, Match, Matching
 from .remainder import Remainder
 from .sources import SavedSource
@@ -69,7 +69,7 @@ class Assigner:
     def _matched_sources(self, match: Match, remainders: Remainders) -> Iterator[MatchedSource]:
         saved, branches = match.saved, match.source.branches
         claims = [each for each in match.claims if each.saved in remainders]
-        for index, leaf in enumerate(each for each in self._leaves if each.branches[: len(branches)] == branches):
+        for index, leaf in enumerate(leaves_below(branches, self._leaves)):
             corpus, added = leaf.node.corpus, []
             if corpus and claims:
                 added = self._added(leaf.node, corpus, claims)

@@ -15,13 +15,13 @@ from .absent import departure, remainders_in
 from .assign import Assigner, Remainders
 from .counters import carried, scheduled
 from .laps import pass_number, times_of
-from .leaves import Leaf, leaves_of
+from .leaves import leaves_below, leaves_of
 from .matching import Matching
 from .partial_laps import has_begun, raised_parts, too_late
 from .recovery import Recovery
 from .remainder import Remainder, RemainderFinder, SavedLane
 from .saved_plan import RunnablePlan
-from .sources import PlacedSource, SavedSource, outermost_mix
+from .sources import SavedSource, outermost_mix
 
 
 class Change:
@@ -92,7 +92,8 @@ class Change:
         for match in self._matching.matches:
             if not match.saved or match.saved.absent:
                 continue
-            for old, new in zip(_below(match.saved, self._saved_leaves), _below(match.source, leaves)):
+            before = leaves_below(match.saved.branches, self._saved_leaves)
+            for old, new in zip(before, leaves_below(match.source.branches, leaves)):
                 for depth, limit in raised_parts(old, new):
                     if has_begun(old, depth, int(limit), finder.remainders[old.branches], lanes):
                         raise too_late(match.source.title, limit)
@@ -106,7 +107,7 @@ class Change:
         if source.absent:
             return remainders_in([source.absent[lane] for lane in lanes if lane in source.absent])
         found = []
-        for leaf in _below(source, self._saved_leaves):
+        for leaf in leaves_below(source.branches, self._saved_leaves):
             remainders, times = finder.remainders[leaf.branches], times_of(leaf.levels)
             if times:
                 remainders = [replace(each, number=pass_number(leaf.levels, each.laps)) for each in remainders]
@@ -125,7 +126,3 @@ class Change:
                 if left.files:
                     self.absent_files[left.files.digest] = left.files.packed
         return entries
-
-
-def _below(source: PlacedSource, leaves: Sequence[Leaf]) -> list[Leaf]:
-    return [leaf for leaf in leaves if leaf.branches[: len(source.branches)] == source.branches]

@@ -1,7 +1,7 @@
 """Following a plan's nodes down to what the ledger counts as sources."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..core.inputs import Link
@@ -45,6 +45,10 @@ class Leaf(NamedTuple):
 
 def leaves_of(root: Node) -> list[Leaf]:
     return list(_leaves(root, (), (), (), False))
+
+
+def leaves_below(branches: Branches, leaves: Sequence[Leaf]) -> list[Leaf]:
+    return [leaf for leaf in leaves if leaf.branches[: len(branches)] == branches]
 
 
 def _leaves(
