@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from ..core.block import Block
 from ..core.cursor import Cursor
 from ..core.lane import Lane
-from ..core.meter import Meter
 from ..core.plan import Plan
 from ..errors import StateMismatchError
 from ..ledger.check import LedgerCheck
@@ -44,11 +43,11 @@ class Snapshot:
         at = self.lanes[number]
         return self.plan.lane(number, self.epoch, at.carryover, recovering=at.lazy_ledger is None)
 
-    def open(self, number: int, top: Callable[[Block], Block] | None = None, meter: Meter | None = None) -> Cursor:
+    def open(self, number: int, top: Callable[[Block], Block] | None = None) -> Cursor:
         """A lane at its position. Each of its blocks goes through `top`."""
         lane, position = self.lane(number), self.lanes[number].position
         lane.rebuilding.check = self.ledger_check(number)
-        blocks = self.plan.open(lane, position, meter)
+        blocks = self.plan.open(lane, position)
         return Cursor(map(top, blocks) if top else blocks, position, lane.close)
 
     def on_scratch(self) -> "Snapshot":
