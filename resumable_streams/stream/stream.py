@@ -490,10 +490,10 @@ class ResumableStream(StatefulStream):
             raise ResumableError("This stream holds a loaded state, which a new stage would lose. Load it last.")
         row_type = row_type or self.row_type
         root = formatted(root, row_type.format_type) if row_type.format_type else root
-        # The model never gets "source_ids", so that column may come and go at any resume.
-        saved = row_type.changed(lambda old: {name: old[name] for name in old if name != SOURCE_IDS})
-        features = features_summary((saved if gives_source_ids(root) else row_type).features)
-        plan = with_exclude_on_top(replace(self.run.plan, root=root, features=features))
+        saved = row_type
+        if gives_source_ids(root):  # the model never gets that column, so it may come and go at any resume
+            saved = row_type.changed(lambda old: {name: old[name] for name in old if name != SOURCE_IDS})
+        plan = with_exclude_on_top(replace(self.run.plan, root=root, features=features_summary(saved.features)))
         run = Run(plan, self.run.lanes, Epoch(self.run.epoch.get(), self.run.epoch.of_dataset))
         return ResumableStream(run, self.place, row_type)
 
