@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core.process_group import in_process_group
 from ..errors import ResumableError
 from ..stages.marks import IGNORED_LABEL
+from ..stages.pack.rows import NO_SOURCE
 
 _MOST_NODES = 24  # of the graph, between a loss and its cross-entropy
 _VALUES_AT_ONCE = 1 << 26  # logits, which are copied to 32 bits
@@ -48,7 +49,7 @@ def loss_by_source(
     if list(names) != sorted(names):
         raise ValueError(f"names must be stream.source_names, which are sorted, and is {list(names)!r:.200}.")
     lowest, highest = (int(each) for each in source_ids.aminmax())
-    if lowest < -1 or highest >= len(names):
+    if lowest < NO_SOURCE or highest >= len(names):
         raise ValueError(
             f"source_ids runs from {lowest} to {highest}, which does not fit {len(names)} names. Pass the batch's "
             "labels, then its source_ids, then stream.source_names."
